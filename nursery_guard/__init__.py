@@ -1,0 +1,45 @@
+"""A supervisor for trees of subagents that cannot run away, deadlock or leak."""
+
+from nursery_guard._accounting.errors import (
+    DeadlockError,
+    DepthLimitError,
+    NurseryGuardError,
+    ResumeError,
+    SessionClosedError,
+    SpawnRefusedError,
+    SubagentCancelledError,
+    SubagentConcurrencyError,
+    TreeLimitError,
+)
+from nursery_guard._accounting.ledger import Grant
+from nursery_guard._accounting.limits import Limits
+from nursery_guard._core.root import RootSession, open_session
+from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
+from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
+from nursery_guard.events import State
+
+__all__ = [
+    "DeadlockError",
+    "DepthLimitError",
+    "Grant",
+    "Limits",
+    "NurseryGuardError",
+    "ResumeError",
+    "RootSession",
+    "Session",
+    "SessionClosedError",
+    "SpawnRefusedError",
+    "State",
+    "Statistics",
+    "Subagent",
+    "SubagentCancelledError",
+    "SubagentConcurrencyError",
+    "TreeLimitError",
+    "current_session",
+    "open_session",
+    "resume_subagent",
+    "spawn_subagent",
+    "start_monitor",
+    "start_subagent",
+    "wait_any",
+]

@@ -1,0 +1,113 @@
+"""The core's errors. A refusal is worded for a model: what stopped it, and what to do next."""
+
+from typing import Any, Literal
+
+ConcurrencyGate = Literal["breadth", "live", "monitors"]
+Gate = Literal["depth", "tree", "budget"] | ConcurrencyGate
+
+
+def _rebuild(kind: type[Exception], args: tuple[object, ...]) -> Exception:
+    return kind.__new__(kind, *args)
+
+
+class NurseryGuardError(Exception):
+    """The base of every error of the library's own kinds."""
+
+    @property
+    def message(self) -> str:
+        """The same text as `str(error)`."""
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would call __init__ with the message, but most kinds take their fields.
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+class SpawnRefusedError(NurseryGuardError):
+    """A gate said no. Nothing was created, and no count changed."""
+
+    def __init__(
+        self, message: str, gate: Gate, spawner_id: str, count: float, limit: float, retryable: bool
+    ) -> None:
+        super().__init__(message)
+        self.gate = gate
+        self.spawner_id = spawner_id
+        self.limit = limit
+        self.retryable = retryable
+        self._count = count
+
+
+class DepthLimitError(SpawnRefusedError):
+    """The spawner, at level `depth`, is on the last level or is a monitor."""
+
+    limit: int
+
+    def __init__(self, *, spawner_id: str, depth: int, limit: int, monitor: bool = False) -> None:
+        why = "a monitor is always the last level" if monitor else "no level may be added"
+        message = (
+            f"Depth limit reached: you are at level {depth} of {limit}, and {why}. "
+            "Waiting will not help. Do this work yourself."
+        )
+        super().__init__(message, "depth", spawner_id, depth, limit, retryable=False)
+        self.depth = depth
+
+
+class TreeLimitError(SpawnRefusedError):
+    """The tree has started all the subagents that it may."""
+
+    limit: int
+
+    def __init__(self, *, spawner_id: str, started: int, limit: int) -> None:
+        message = (
+            f"Tree limit reached: {started} of {limit} subagents have been started, and finished "
+            "ones still count. Waiting will not help. Do the remaining work yourself."
+        )
+        super().__init__(message, "tree", spawner_id, started, limit, retryable=False)
+        self.started = started
+
+
+_CROWDED: dict[ConcurrencyGate, str] = {
+    "breadth": "Breadth limit reached: you have {} of {} subagents running.",
+    "live": "Live limit reached: {} of {} subagents are running in the whole tree.",
+    "monitors": "Monitor limit reached: {} of {} monitors are running in the whole tree.",
+}
+
+
+class SubagentConcurrencyError(SpawnRefusedError):
+    """Too many are alive right now. `gate` says which count is full."""
+
+    gate: ConcurrencyGate
+    limit: int
+
+    def __init__(
+        self, *, gate: ConcurrencyGate, spawner_id: str, running: int, limit: int, retryable: bool
+    ) -> None:
+        if gate == "monitors":
+            advice = "Wait for one to end, or stop one that you no longer need, then try again."
+        elif retryable:
+            advice = "Wait for one of yours to finish and try again, or do this work yourself."
+        else:
+            advice = "None of them is yours, so waiting will not help. Do this work yourself."
+        message = f"{_CROWDED[gate].format(running, limit)} {advice}"
+        super().__init__(message, gate, spawner_id, running, limit, retryable)
+        self.running = running
+
+
+class SessionClosedError(NurseryGuardError):
+    """Something was started under a session that has ended."""
+
+
+class ResumeError(NurseryGuardError):
+    """The handle to resume is not one of that parent's own subagents."""
+
+
+class DeadlockError(NurseryGuardError):
+    """This wait could never end, so it was not begun."""
+
+
+class SubagentCancelledError(NurseryGuardError):
+    """The subagent was cancelled. `partial` is what it last gave to `heartbeat`."""
+
+    def __init__(self, message: str, *, partial: object = None) -> None:
+        super().__init__(message)
+        self.partial = partial

@@ -1,0 +1,40 @@
+"""Argument checks. Misuse raises what Python would, and names the argument."""
+
+import math
+
+
+def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= value <= high:
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")
+
+
+def check_limit(name: str, value: object) -> None:
+    """A positive integer, or None for no limit."""
+    if value is not None:
+        check_int(name, value)
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}")
+    if not value >= 0:  # written this way round to catch NaN
+        raise ValueError(f"{name} must be 0 or more seconds, not {value}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
+
+
+def check_text(name: str, value: object) -> None:
+    check_type(name, value, str)
+    if not value:
+        raise ValueError(f"{name} must not be empty")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {value!r}")

@@ -1,0 +1,1 @@
+"""Layer 1: sessions on trio. `run.py` is the heart; start reading there."""

@@ -1,0 +1,49 @@
+"""What all the sessions of one tree share."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+
+from nursery_guard._accounting.ledger import Ledger
+from nursery_guard._core.alarm import Alarm
+from nursery_guard._core.failures import logger
+from nursery_guard.events import Event
+
+if TYPE_CHECKING:
+    from nursery_guard._core.root import RootRun
+
+Observer = Callable[[Event], object]
+
+
+@attrs.define(eq=False)
+class Tree:
+    ledger: Ledger
+    stop_grace: float
+    root: RootRun = attrs.field(init=False)
+    observers: dict[object, Observer] = attrs.Factory(dict)
+    """Keyed by registration, since one callable may be registered twice."""
+    _undelivered: deque[Event] = attrs.Factory(deque)
+
+    @trio.lowlevel.enable_ki_protection
+    def emit(self, event: Event) -> None:
+        """Tell every observer. Callers test `observers` first, to build no event for nobody."""
+        self._undelivered.append(event)
+        if len(self._undelivered) > 1:
+            return  # an observer caused this one: the others must hear of the cause first
+        while self._undelivered:
+            for key, observer in tuple(self.observers.items()):
+                try:
+                    observer(self._undelivered[0])
+                except BaseException:  # whatever it is, it must not split a finaliser
+                    logger.exception("observer %r raised an exception, and is dropped", observer)
+                    self.observers.pop(key, None)
+            self._undelivered.popleft()
+
+    def alarm(self, deadline: float, ring: Callable[[], None]) -> Alarm:
+        assert self.root.nursery is not None
+        return Alarm(self.root.nursery, deadline, ring)

@@ -1,0 +1,41 @@
+"""The `nursery-guard` command. Each subcommand's module has `configure` and `main`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from nursery_guard import NurseryGuardError
+from nursery_guard._cli import demo
+from nursery_guard._cli.common import UsageError
+from nursery_guard._extras import MissingExtraError
+from nursery_guard._text import printable
+
+_COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="nursery-guard", description="Supervise trees of subagents."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has box lines
+    try:
+        status: int = _COMMANDS[args.command].main(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("nursery-guard: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # as in `| head`; the flush at exit must not complain again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (UsageError, NurseryGuardError, MissingExtraError, OSError) as error:
+        for line in str(error).split("\n"):
+            print(f"nursery-guard: {printable(line)}", file=sys.stderr)
+        return 1
+    return status

@@ -1,0 +1,1 @@
+"""Turning events into something for a person to read."""

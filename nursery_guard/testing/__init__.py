@@ -1,0 +1,19 @@
+"""The tools with which the library tests itself, for testing your own trees."""
+
+from nursery_guard.testing._checks import DeadlockDetected, assert_no_leaks, detect_deadlock
+from nursery_guard.testing._schedules import run_seeded, run_seeds
+from nursery_guard.testing._trees import Fault, InjectedError, Node, faults, play, trees
+
+__all__ = [
+    "DeadlockDetected",
+    "Fault",
+    "InjectedError",
+    "Node",
+    "assert_no_leaks",
+    "detect_deadlock",
+    "faults",
+    "play",
+    "run_seeded",
+    "run_seeds",
+    "trees",
+]

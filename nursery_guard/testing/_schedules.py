@@ -1,0 +1,36 @@
+"""Running a scenario in task orders that can be replayed."""
+
+import random
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+import trio.testing
+
+from nursery_guard._checks import check_int
+from nursery_guard.testing._checks import detect_deadlock
+from nursery_guard.testing._trio_internals import task_order
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int) -> T:
+    """Like `trio.run`, on a virtual clock, with deadlock detection, in the seed's task order."""
+
+    async def watched() -> T:
+        async with detect_deadlock():
+            return await scenario(*args)
+
+    try:
+        with task_order(random.Random(seed).shuffle):
+            return trio.run(watched, clock=trio.testing.MockClock(autojump_threshold=0))
+    except BaseException as exc:
+        exc.add_note(f"Replay this task order with run_seeded(..., seed={seed})")
+        raise
+
+
+def run_seeds(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, count: int = 100) -> list[T]:
+    """Call `run_seeded` with each seed from 0 up. A failure's note names its seed."""
+    check_int("count", count)
+    return [run_seeded(scenario, *args, seed=seed) for seed in range(count)]

@@ -1,0 +1,95 @@
+import builtins
+import os
+import random
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import cli
+
+
+@pytest.fixture
+def folder(tmp_path):
+    rng, folders = random.Random(1), [tmp_path]
+    for number in range(60):
+        folders.append(rng.choice(folders) / f"d{number}")
+        folders[-1].mkdir()
+        (folders[-1] / "f").write_text("line\n" * rng.randrange(9) + rng.choice(["", "end"]))
+    return tmp_path
+
+
+def plain_walk(top):
+    files = [path for path in top.rglob("f") if not path.is_symlink()]
+    lines = sum(len(path.read_text().splitlines()) for path in files)
+    return f"Total: {len(files)} files, {lines} lines"
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ("--depth 10", "tree     60 of 200"),
+        ("--breadth 1", "such as: Breadth limit reached: you have 1 of 1"),
+        ("--tree 7", "tree     7 of 7"),
+        ("--depth 1", "depth    60, such as: Depth limit"),
+        ("--breadth 2 --tree 20 --depth 3", "depth    3 of 3"),
+    ],
+)
+def test_totals_equal_a_plain_walk_whatever_the_limits(run, folder, flags, shown):
+    status, out, _ = run("demo", folder, *flags.split())
+    assert status == 0
+    assert out.splitlines()[-2:] == ["Slots still held: 0", plain_walk(folder)]
+    assert shown in out
+
+
+def test_loops_pipes_and_unreadable_files_are_survived(run, tmp_path, monkeypatch):
+    odd = tmp_path / "[red]\x1b[2J\udcff"
+    odd.mkdir()
+    (odd / "loop").symlink_to(tmp_path)
+    (odd / "self").symlink_to("self")
+    os.mkfifo(odd / "pipe")
+    (odd / "secret").write_text("x\n")
+    (odd / "plain").write_text("x\ny\n")
+
+    def guarded_open(path, *args, real=open, **options):  # the superuser can read anything
+        if str(path).endswith("secret"):
+            raise PermissionError
+        return real(path, *args, **options)
+
+    monkeypatch.setattr(builtins, "open", guarded_open)
+    _, out, _ = run("demo", tmp_path)
+    assert "Total: 2 files, 2 lines (1 could not be read)" in out
+    assert r"[red]\x1b[2J\udcff completed" in out
+
+
+def test_a_fault_is_one_clear_line(run, tmp_path):
+    done = cli("demo", "nowhere", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "nursery-guard: cannot survey 'nowhere': No such file or directory\n"
+    assert run("demo", "--breadth", 0)[2] == "nursery-guard: --breadth must be at least 1, not 0\n"
+
+
+INTERRUPTIBLE = """
+import sys
+from nursery_guard._cli import main
+sys.addaudithook(lambda name, args: name == "open" and str(args[0]).endswith("endless")
+                 and print("reading", file=sys.stderr, flush=True))
+sys.exit(main(["demo", sys.argv[1]]))
+"""
+
+
+def test_ctrl_c_ends_it_cleanly(tmp_path):
+    (tmp_path / "sub").mkdir()
+    with open(tmp_path / "sub" / "endless", "wb") as sparse:
+        sparse.truncate(1 << 37)
+    command = [sys.executable, "-c", INTERRUPTIBLE, tmp_path]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        assert process.stderr.readline() == "reading\n"
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=60)
+    (tmp_path / "sub" / "endless").unlink()
+    assert (process.returncode, err) == (130, "nursery-guard: interrupted\n")
+    assert "sub cancelled" in out
+    assert out.endswith("Slots still held: 0\n")

@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "default",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
+)
+settings.register_profile("long", settings.get_profile("default"), max_examples=3000)
+settings.load_profile("default")
+
+
+@pytest.fixture
+def log(caplog):
+    """`caplog`, with `errors()` for the exceptions logged so far."""
+    caplog.errors = lambda: [record.exc_info[1] for record in caplog.records if record.exc_info]
+    return caplog

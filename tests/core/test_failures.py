@@ -1,0 +1,226 @@
+"""Where exceptions go."""
+
+import signal
+import subprocess
+import sys
+import traceback
+
+import pytest
+import trio
+
+from nursery_guard import open_session, spawn_subagent, start_subagent
+from nursery_guard.testing import assert_no_leaks
+from tests.helpers import fail, forever, scheduled, sleep, slow_cleanup
+
+
+async def raise_in_cleanup(session, error):
+    try:
+        await trio.sleep_forever()
+    finally:
+        raise error
+
+
+@pytest.mark.parametrize("make", [KeyError, lambda: ExceptionGroup("mine", [KeyError()])])
+@scheduled
+async def test_the_very_object_is_raised_and_nobody_else_is_touched(make, log):
+    error = make()
+    async with open_session() as root:
+        sibling = start_subagent(root, sleep, 5, "fine")
+        child = start_subagent(root, spawn_subagent, fail, error)
+        depths = set()
+        for _ in range(3):
+            with pytest.raises(type(error)) as caught:
+                await child.result()
+            assert caught.value is error
+            depths.add(len(traceback.extract_tb(error.__traceback__)))
+        assert len(depths) == 1
+        assert traceback.extract_tb(error.__traceback__)[-1].name == "fail"
+        assert await sibling.result() == "fine"
+    assert log.text == ""
+
+
+@scheduled
+async def test_a_linked_child_fails_its_parent(log):
+    error = KeyError()
+
+    async def parent(session):
+        start_subagent(session, forever)
+        await start_subagent(session, fail, error, linked=True).wait()
+        raise AssertionError("not reached")
+
+    async with open_session() as root:
+        with pytest.raises(KeyError) as caught:
+            await spawn_subagent(root, parent)
+        start_subagent(root, forever, linked=True).cancel()
+    assert caught.value is error
+    assert log.text == ""
+
+
+@pytest.mark.parametrize("source", ["body", "linked", "helper"])
+@scheduled
+async def test_an_exception_leaves_the_root_unwrapped_after_the_children(source):
+    error = KeyError()
+
+    async def main():
+        async with open_session() as root:
+            start_subagent(root, slow_cleanup, 2)
+            if source == "body":
+                await fail(root, error, 1)
+            elif source == "linked":
+                start_subagent(root, fail, error, 1, linked=True)
+            else:
+                root.start_soon(fail, root, error, 1)
+            await trio.sleep_forever()
+
+    with pytest.raises(KeyError) as caught:
+        await main()
+    assert (caught.value, error.__context__, trio.current_time()) == (error, None, 3)
+
+
+@pytest.mark.parametrize("first", ["cancel", "outer", "linked"])
+@scheduled
+async def test_the_bodys_exception_leaves_even_if_it_was_not_first(first, log):
+    linked = OSError()
+
+    async def main():
+        with trio.CancelScope() as outer:
+            async with open_session() as root:
+                if first == "linked":
+                    start_subagent(root, fail, linked, linked=True)
+                else:
+                    (outer if first == "outer" else root).cancel()
+                await raise_in_cleanup(root, KeyError())
+
+    with pytest.raises(KeyError):
+        await main()
+    assert log.errors() == ([linked] if first == "linked" else [])
+
+
+@scheduled
+async def test_an_uncollected_failure_is_logged_when_its_handle_is_dropped(log):
+    error = KeyError()
+    async with open_session() as root:
+        child = start_subagent(root, fail, error)
+        await child.wait()
+        assert log.errors() == []
+        del child
+        assert log.errors() == [error]
+    assert log.errors() == [error]
+    assert "'fail'" in log.text
+    assert "Traceback" in log.text
+
+
+@scheduled
+async def test_uncollected_failures_are_logged_once_when_the_parent_ends(log):
+    errors = [KeyError(), OSError()]
+    async with open_session() as root:
+        children = [start_subagent(root, fail, error) for error in errors]
+    assert set(log.errors()) == set(errors)
+    del children
+    assert len(log.errors()) == 2
+
+
+@scheduled
+async def test_an_exception_from_cleanup_loses_and_is_logged(log):
+    error = KeyError()
+
+    async def in_own_nursery(session):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(raise_in_cleanup, session, error)
+            await trio.sleep_forever()
+
+    with trio.move_on_after(1):
+        async with open_session() as root:
+            child = start_subagent(root, in_own_nursery)
+    assert child.state == "cancelled"
+    assert [group.exceptions for group in log.errors()] == [(error,)]
+    assert "'in_own_nursery'" in log.messages[0]
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("grouped", [False, True])
+@scheduled
+async def test_an_interrupt_cancels_the_tree_and_leaves_unwrapped(kind, grouped, log):
+    interrupt, other = kind(), KeyError()
+    raised = BaseExceptionGroup("", [other, interrupt]) if grouped else interrupt
+    roots = []
+
+    async def main():
+        async with open_session() as root:
+            roots.append(root)
+            start_subagent(root, raise_in_cleanup, kind())
+            start_subagent(root, spawn_subagent, fail, raised, 1)
+
+    with pytest.raises(kind) as caught:
+        await main()
+    assert caught.value is interrupt
+    assert [group.exceptions for group in log.errors()] == ([(other,)] if grouped else [])
+    assert_no_leaks(roots[0])
+
+
+@scheduled
+async def test_an_interrupt_outranks_the_roots_failure(log):
+    error = KeyError()
+
+    async def main():
+        async with open_session() as root:
+            start_subagent(root, raise_in_cleanup, SystemExit())
+            await fail(root, error, 1)
+
+    with pytest.raises(SystemExit):
+        await main()
+    assert log.errors() == [error]
+
+
+@scheduled(count=1)
+async def test_users_code_is_open_to_ctrl_c():
+    async def protected(session):
+        return trio.lowlevel.currently_ki_protected()
+
+    async with open_session() as root:
+        assert not await spawn_subagent(root, protected)
+        assert not await protected(root)
+
+
+CHURN = """
+import contextlib, sys, trio
+from nursery_guard import *
+from nursery_guard.testing import assert_no_leaks
+
+async def churn(session):
+    while session.depth < 3:
+        await spawn_subagent(session, churn)
+
+async def spin(session):
+    while True:
+        pass
+
+async def main(mode):
+    try:
+        async with open_session(Limits(tree=None)) as root:
+            for _ in range(4):
+                start_subagent(root, churn)
+            await trio.sleep(0.01)
+            print("ready", flush=True)
+            if mode == "spinning":
+                start_subagent(root, spin)
+            if mode == "body":
+                await trio.sleep_forever()
+    except KeyboardInterrupt:
+        assert_no_leaks(root)
+        print("clean")
+
+trio.run(main, sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("mode", ["body", "leaving", "spinning"])
+def test_a_real_ctrl_c_leaks_nothing(mode):
+    command = [sys.executable, "-c", CHURN, mode]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0] == "clean\n"
+    assert process.returncode == 0

@@ -1,0 +1,205 @@
+"""Waiting, and waits that could never end."""
+
+import contextvars
+
+import pytest
+import trio
+
+from nursery_guard import (
+    DeadlockError,
+    open_session,
+    resume_subagent,
+    spawn_subagent,
+    start_monitor,
+    start_subagent,
+    wait_any,
+)
+from tests.helpers import forever, scheduled, sleep
+
+
+async def wait_for(session, handles, names, after):
+    """Wait for any of the named handles, and say how that went."""
+    await trio.sleep(after)
+    try:
+        await wait_any(handles[name] for name in names)
+    except DeadlockError:
+        return "deadlock"
+    return "ok"
+
+
+@scheduled
+async def test_a_result_can_be_had_late_repeatedly_and_from_several_tasks():
+    seen = []
+
+    async def collect():
+        seen.append(await child.result())
+
+    async with open_session() as root:
+        child = start_subagent(root, sleep, 1, "x")
+        root.start_soon(collect)
+        root.start_soon(collect)
+    await collect()
+    assert seen == ["x"] * 3
+
+
+@scheduled
+async def test_wait_any():
+    async with open_session() as root:
+        slow, fast = start_subagent(root, sleep, 2), start_subagent(root, sleep, 1)
+        assert await wait_any([slow, fast, fast]) is fast
+        assert await wait_any([slow, fast]) is fast
+        assert trio.current_time() == 1
+        with pytest.raises(ValueError, match="children is empty"):
+            await wait_any([])
+        with pytest.raises(TypeError, match="each of children must be a Subagent"):
+            await wait_any([root])
+    assert await wait_any(iter([slow, fast])) is slow
+
+
+@pytest.mark.parametrize(
+    ("waits", "refused"),
+    [
+        ({"a": "a"}, "a"),
+        ({"a": "b", "b": "a"}, "b"),
+        ({"a": "b", "b": "c", "c": "a"}, "c"),
+        ({"a": "bz", "b": "a"}, ""),
+        ({"a": "az"}, ""),
+        ({"a": "bc", "b": "a", "c": "a"}, "c"),
+        ({"a": "bc", "b": "a", "c": "az"}, ""),
+        ({"a": "c", "b": "c", "c": "z"}, ""),
+        ({"a": "bz", "b": "c", "c": "ab"}, ""),
+    ],
+)
+@scheduled
+async def test_only_a_wait_that_closes_a_cycle_is_refused(waits, refused):
+    async with open_session() as root:
+        handles = {"z": start_subagent(root, sleep, 10)}
+        for after, (name, targets) in enumerate(waits.items()):
+            handles[name] = start_subagent(root, wait_for, handles, targets, after)
+    assert "".join([name for name in waits if await handles[name].result() != "ok"]) == refused
+
+
+@pytest.mark.parametrize("start", [start_subagent, start_monitor])
+@scheduled
+async def test_a_wait_on_an_ancestor_is_refused(start):
+    async with open_session() as root:
+        top = start_subagent(root, sleep, 5, name="top")
+        middle = start_subagent(top.session, sleep, 5)
+        with pytest.raises(DeadlockError, match=r"'low' .* cannot wait for 'top'"):
+            await start(middle.session, lambda session: top.wait(), name="low").result()
+        assert trio.current_time() == 0
+
+
+@pytest.mark.parametrize(
+    ("start", "verdict"), [(start_subagent, "deadlock"), (start_monitor, "ok")]
+)
+@scheduled
+async def test_a_session_counts_as_waiting_on_its_subagents_but_not_its_monitors(start, verdict):
+    async with open_session() as root:
+        handles = {"a": start_subagent(root, sleep, 5)}
+        start(handles["a"].session, wait_for, handles, "b", 0)
+        handles["b"] = start_subagent(root, wait_for, handles, "a", 1)
+        assert await handles["b"].result() == verdict
+
+
+@scheduled
+async def test_an_owner_cannot_wait_for_a_monitor_that_waits_for_it():
+    async def owner(session):
+        handles["m"] = start_monitor(session, wait_for, handles, "b", 0)
+        return await wait_for(session, handles, "m", 2)
+
+    async with open_session() as root:
+        handles = {"a": start_subagent(root, owner)}
+        handles["b"] = start_subagent(root, wait_for, handles, "a", 1)
+        assert await handles["a"].result() == "deadlock"
+
+
+@scheduled
+async def test_a_resumed_run_counts_as_waiting_on_the_one_before():
+    async with open_session() as root:
+        handles = {}
+        first = start_subagent(root, wait_for, handles, "b", 0)
+        handles["b"] = resume_subagent(root, first, sleep)
+        assert await first.result() == "deadlock"
+
+
+@scheduled
+async def test_a_run_can_wait_for_a_later_one_that_it_has_cancelled():
+    async def first(session):
+        second.cancel()
+        await second.wait()
+
+    async with open_session() as root:
+        child = start_subagent(root, first)
+        second = resume_subagent(root, child, sleep)
+        await child.result()
+
+
+@scheduled
+async def test_a_cancelled_wait_is_no_longer_part_of_a_cycle():
+    async def cancel_and_wait(session):
+        await trio.sleep(1)
+        handles["a"].cancel()
+        return await wait_any([handles["a"]])
+
+    async with open_session() as root:
+        handles = {"b": start_subagent(root, cancel_and_wait)}
+        handles["a"] = start_subagent(root, wait_for, handles, "b", 0)
+        assert await handles["b"].result() is handles["a"]
+
+
+@scheduled
+async def test_the_caller_of_spawn_waits_on_the_child_even_under_another_parent():
+    verdicts = []
+
+    async def cleanup_waits_for_caller(session):
+        caller.cancel()
+        with trio.CancelScope(shield=True), pytest.raises(DeadlockError) as caught:
+            await caller.wait()
+        verdicts.append(caught.type)
+
+    async with open_session() as root:
+        caller = start_subagent(root, lambda _: spawn_subagent(root, cleanup_waits_for_caller))
+    assert verdicts == [DeadlockError]
+
+
+@scheduled
+async def test_a_session_counts_as_waiting_on_a_root_opened_inside_it():
+    async def host(session):
+        async with open_session() as inner:
+            sub = await spawn_subagent(inner, wait_for, handles, "b", 2)
+            return sub, await start_monitor(inner, wait_for, handles, "a", 0).result()
+
+    async with open_session() as root:
+        handles = {"a": start_subagent(root, host)}
+        handles["b"] = start_subagent(root, wait_for, handles, "a", 1)
+        assert await handles["a"].result() == ("deadlock", "deadlock")
+
+
+@scheduled
+async def test_a_task_that_outlives_its_session_can_wait_for_anything():
+    async def leave_a_task(session):
+        outside.start_soon(wait_for, session, handles, "b", 1)
+
+    async with trio.open_nursery() as outside, open_session() as root:
+        handles = {"b": start_subagent(root, sleep, 2)}
+        child = start_subagent(root, leave_a_task)
+        await trio.sleep(1.5)
+        assert child.state == "completed"
+
+
+@scheduled
+async def test_a_wait_belongs_to_the_calling_tasks_session():
+    async def waits(session):
+        async with root.waiting():
+            await trio.sleep(2)
+        await trio.sleep(2)
+
+    async with trio.open_nursery() as outside, open_session() as root:
+        child = start_subagent(root, waits)
+        watched = start_monitor(root, forever)
+        contextvars.Context().run(outside.start_soon, watched.wait)
+        await trio.sleep(1)
+        assert child.state == "waiting"
+        await trio.sleep(2)
+        assert child.state == "running"

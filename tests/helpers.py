@@ -1,0 +1,62 @@
+"""Small subagents, and the decorator that runs a test in several task orders."""
+
+import functools
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import trio
+
+from nursery_guard.testing import run_seeds
+
+PROJECT = Path(__file__).parent.parent
+
+
+def scheduled(test=None, *, count=8):
+    """Run an async test on a virtual clock, in `count` task orders, failing on a deadlock."""
+    if test is None:
+        return functools.partial(scheduled, count=count)
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        async def once():
+            if "log" in fixtures:
+                gc.collect(1)
+                fixtures["log"].clear()
+            await test(**fixtures)
+
+        run_seeds(once, count=count)
+
+    return run
+
+
+async def sleep(session, seconds=1, value=None):
+    await trio.sleep(seconds)
+    return value
+
+
+async def forever(session):
+    await trio.sleep_forever()
+
+
+async def fail(session, error, after=0):
+    await trio.sleep(after)
+    raise error
+
+
+async def slow_cleanup(session, seconds):
+    try:
+        await trio.sleep_forever()
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.sleep(seconds)
+
+
+def of_kind(events, kind):
+    return [event for event in events if isinstance(event, kind)]
+
+
+def cli(*args, **options):
+    command = [sys.executable, "-m", "nursery_guard", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import trio
 from nursery_guard.testing import run_seeds
 
 PROJECT = Path(__file__).parent.parent
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
 
 def scheduled(test=None, *, count=8):
@@ -60,3 +62,15 @@ def of_kind(events, kind):
 def cli(*args, **options):
     command = [sys.executable, "-m", "nursery_guard", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def doc_examples(page):
+    """Each Python block's `code`, with the `output` in a text block straight after it.
+
+    One that needs a server follows `<!-- run by tests/... -->`, and has that as `elsewhere`.
+    """
+    pattern = (
+        r"(?:<!-- run by (?P<elsewhere>\S+) -->\n)?```python\n(?P<code>.*?)```\n"
+        r"(?:\n```text\n(?P<output>.*?)```)?"
+    )
+    return list(re.finditer(pattern, page.read_text(encoding="utf-8"), re.DOTALL))

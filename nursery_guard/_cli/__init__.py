@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._cli import demo
+from nursery_guard._cli import check, demo
 from nursery_guard._cli.common import UsageError
 from nursery_guard._extras import MissingExtraError
 from nursery_guard._text import printable
 
-_COMMANDS = {"demo": demo}
+_COMMANDS = {"check": check, "demo": demo}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

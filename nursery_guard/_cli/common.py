@@ -1,9 +1,16 @@
 """What the subcommands share."""
 
+import argparse
+import sys
 from collections.abc import Iterable
 
+import attrs
 from rich.console import Console
 from rich.text import Text
+
+from nursery_guard.config import Config, load_config
+
+_GATES = ("breadth", "tree", "depth")
 
 
 class UsageError(Exception):
@@ -12,3 +19,27 @@ class UsageError(Exception):
 
 def show(lines: Iterable[Text]) -> None:
     Console(soft_wrap=True).print(Text("\n").join(lines))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"nursery-guard: warning: {warning}", file=sys.stderr)
+
+
+def add_config_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `config_from` reads."""
+    parser.add_argument("--config", metavar="FILE", help="a TOML, JSON or JSONC config file")
+    for gate in _GATES:
+        text = f"the {gate} limit (overrides the config file)"
+        parser.add_argument(f"--{gate}", type=int, metavar="N", help=text)
+
+
+def config_from(args: argparse.Namespace) -> Config:
+    """The file's settings, or the defaults, with the flags on top. Prints the file's warnings."""
+    config = Config() if args.config is None else load_config(args.config)
+    warn(config.warnings)
+    given = {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
+    try:
+        return attrs.evolve(config, limits=attrs.evolve(config.limits, **given))
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None

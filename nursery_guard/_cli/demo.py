@@ -3,17 +3,19 @@
 import argparse
 import os
 import sysconfig
+import time
 from collections import Counter
 
 import attrs
 import trio
 
-from nursery_guard import Limits, Session, SpawnRefusedError, open_session, start_subagent, wait_any
-from nursery_guard._cli.common import UsageError, show
+from nursery_guard import Session, SpawnRefusedError, start_subagent, wait_any
+from nursery_guard._cli.common import UsageError, add_config_options, config_from, show
 from nursery_guard._views.history import History
 from nursery_guard._views.text import summary_lines, tree_lines
+from nursery_guard.config import Config
 
-_GATES = ("breadth", "tree", "depth")
+_PULSE_SECONDS = 0.05
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,27 +26,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the folder to survey (default: Python's standard library)",
     )
-    for gate in _GATES:
-        parser.add_argument(f"--{gate}", type=int, metavar="N", help=f"the {gate} limit")
+    add_config_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    given = {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
+    config = config_from(args)
     try:
-        limits = attrs.evolve(Limits(), **given)
         os.scandir(args.folder).close()
-    except ValueError as error:
-        raise UsageError(f"--{error}") from None
     except OSError as error:
         raise UsageError(f"cannot survey {args.folder!r}: {error.strerror}") from None
-    trio.run(_demo, args.folder, limits)
+    trio.run(_demo, args.folder, config)
     return 0
 
 
-async def _demo(folder: str, limits: Limits) -> None:
+async def _demo(folder: str, config: Config) -> None:
     history, root = History(), None
     try:
-        async with open_session(limits, observers=[history]) as root:
+        async with config.open_session(observers=[history]) as root:
             totals = await survey(root, folder)
     finally:
         if root is not None:
@@ -60,7 +58,8 @@ async def survey(session: Session, top: str) -> Counter[str]:
     children = []
     mine = [top]
     while mine:
-        for folder in await trio.to_thread.run_sync(_scan, mine.pop(), totals):
+        session.heartbeat()
+        for folder in await trio.to_thread.run_sync(_scan, mine.pop(), totals, _Pulse(session)):
             while True:
                 try:
                     name = os.path.basename(folder)
@@ -76,18 +75,33 @@ async def survey(session: Session, top: str) -> Counter[str]:
     return totals
 
 
-def _scan(folder: str, totals: Counter[str]) -> list[str]:
+@attrs.define
+class _Pulse:
+    """A worker thread's sign of life. Calling into trio costs more than a small file does."""
+
+    session: Session
+    last: float = attrs.Factory(time.monotonic)
+
+    def __call__(self) -> None:
+        trio.from_thread.check_cancelled()
+        if time.monotonic() - self.last >= _PULSE_SECONDS:
+            trio.from_thread.run_sync(self.session.heartbeat)
+            self.last = time.monotonic()
+
+
+def _scan(folder: str, totals: Counter[str], pulse: _Pulse) -> list[str]:
     """Count one folder's regular files, and return its subfolders. Links are not followed."""
     subfolders = []
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
+                pulse()
                 if entry.is_dir(follow_symlinks=False):
                     subfolders.append(entry.path)
                 elif entry.is_file(follow_symlinks=False):
                     totals["files"] += 1
                     try:
-                        totals["lines"] += _count_lines(entry.path)
+                        totals["lines"] += _count_lines(entry.path, pulse)
                     except OSError:
                         totals["unreadable"] += 1
     except OSError:
@@ -95,10 +109,10 @@ def _scan(folder: str, totals: Counter[str]) -> list[str]:
     return sorted(subfolders)
 
 
-def _count_lines(path: str) -> int:
+def _count_lines(path: str, pulse: _Pulse) -> int:
     lines, last = 0, b"\n"
     with open(path, "rb", buffering=0) as file:
         while chunk := file.read(1 << 20):
-            trio.from_thread.check_cancelled()
+            pulse()
             lines, last = lines + chunk.count(b"\n"), chunk[-1:]
     return lines + (last != b"\n")

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
-from tests.helpers import cli
+from nursery_guard import open_session, spawn_subagent
+from nursery_guard._cli import demo
+from nursery_guard.events import Progress
+from tests.helpers import cli, of_kind
 
 
 @pytest.fixture
@@ -41,6 +44,38 @@ def test_totals_equal_a_plain_walk_whatever_the_limits(run, folder, flags, shown
     assert status == 0
     assert out.splitlines()[-2:] == ["Slots still held: 0", plain_walk(folder)]
     assert shown in out
+
+
+def test_a_config_sets_the_capacity_and_flags_override_its_limits(run, folder, monkeypatch):
+    file, working = folder / "c.json", []
+
+    async def watched(session, top, survey=demo.survey):
+        working.append(session.capacity.statistics().in_use)
+        return await survey(session, top)
+
+    monkeypatch.setattr(demo, "survey", watched)
+    file.write_text('{"background_task": {"maxBackgroundAgents": 1, "maxDepth": 1, "x": 0}}')
+    status, out, err = run("demo", folder, "--config", file, "--depth", 3)
+    assert (status, max(working)) == (0, 1)
+    assert "depth    3 of 3" in out
+    assert "Total: 61 files" in out
+    assert err == f"nursery-guard: warning: {file}: background_task.x: unknown key, ignored\n"
+
+
+def test_a_faulty_config_stops_it_before_it_starts(run, tmp_path):
+    (tmp_path / "c.toml").write_text("limits.tree = 0")
+    status, out, err = run("demo", tmp_path, "--config", tmp_path / "c.toml")
+    assert (status, out) == (1, "")
+    assert "limits.tree: must be" in err
+
+
+async def test_the_survey_sends_heartbeats_even_within_one_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "_PULSE_SECONDS", 0)
+    (tmp_path / "big").write_bytes(bytes(5 << 20))
+    events = []
+    async with open_session(observers=[events.append]) as root:
+        await spawn_subagent(root, demo.survey, tmp_path)
+    assert len(of_kind(events, Progress)) >= 5
 
 
 def test_loops_pipes_and_unreadable_files_are_survived(run, tmp_path, monkeypatch):

@@ -1,0 +1,85 @@
+"""Other agent tools' JSON settings, translated into our own tables."""
+
+import math
+from typing import Annotated, Any
+
+from nursery_guard.config import _values as v
+from nursery_guard.config._structure import Findings, Key, dotted, suggestion
+
+_SECTION = "background_task"
+
+_Permits = Annotated[int, v.number("an integer of at least 0 (0 is unlimited)", whole=True)]
+_Milliseconds = Annotated[float, v.number("at least 60000 milliseconds", 60_000)]
+_Number = Annotated[float, v.number("a number", -math.inf, math.inf)]
+
+# Their key: what it must be, and our setting.
+_KEYS: dict[Key, tuple[Any, Key]] = {
+    (_SECTION, "maxBackgroundAgents"): (v.Count, ("capacity", "total")),
+    (_SECTION, "defaultConcurrency"): (v.Count, ("capacity", "default")),
+    (_SECTION, "providerConcurrency"): (dict[v.ProviderName, _Permits], ("capacity", "providers")),
+    (_SECTION, "modelConcurrency"): (dict[v.Name, _Permits], ("capacity", "models")),
+    (_SECTION, "maxDepth"): (v.Count, ("limits", "depth")),
+    (_SECTION, "maxDescendants"): (v.Count, ("limits", "live")),
+    (_SECTION, "staleTimeoutMs"): (_Milliseconds, ("clocks", "stale_after")),
+    (_SECTION, "messageStalenessTimeoutMs"): (_Milliseconds, ("clocks", "first_heartbeat")),
+    (_SECTION, "syncPollTimeoutMs"): (_Milliseconds, ("clocks", "task_timeout")),
+    ("experimental", "subagent_max_depth"): (_Number, ("limits", "depth")),
+    ("maxSubagents",): (v.Count, ("limits", "live")),
+    ("maxMonitors",): (v.Count, ("limits", "monitors")),
+}
+
+# Their key: its value when absent, and the top-level key that brings that default into force.
+_IMPLIED: dict[Key, tuple[int, str]] = {
+    (_SECTION, "staleTimeoutMs"): (180_000, _SECTION),
+    (_SECTION, "messageStalenessTimeoutMs"): (1_800_000, _SECTION),
+    (_SECTION, "syncPollTimeoutMs"): (1_800_000, _SECTION),
+    ("maxSubagents",): (4, "maxMonitors"),
+    ("maxMonitors",): (3, "maxSubagents"),
+}
+
+
+def translate(document: dict[str, Any], found: Findings) -> dict[str, Any]:
+    """The document that our own file would hold for the same settings."""
+    _check_section(document.get(_SECTION, {}), found)
+    ours: dict[str, Any] = {}
+    for key, (kind, (table, name)) in _KEYS.items():
+        holder = document.get(key[0]) if len(key) > 1 else document
+        if isinstance(holder, dict) and key[-1] in holder:
+            value, source = found.structure(holder[key[-1]], kind, key), dotted(key)
+        elif key in _IMPLIED and _IMPLIED[key][1] in document:
+            value, source = _IMPLIED[key][0], f"default for {dotted(key)}"
+        else:
+            continue
+        if value is None:
+            continue
+        if kind is _Milliseconds:
+            value /= 1000
+        elif name == "depth":
+            value = _depth(key, value, found)
+        elif isinstance(value, dict):
+            value = {pool: permits or "unlimited" for pool, permits in value.items()}
+        settings = ours.setdefault(table, {})
+        if name not in settings or value < settings[name]:
+            settings[name], found.sources[table, name] = value, source
+    if document and not ours:
+        found.warnings.append("no key here is one that we read, so the defaults apply")
+    return ours
+
+
+def _check_section(section: object, found: Findings) -> None:
+    if not isinstance(section, dict):
+        found.faults.append(f"{_SECTION}: must be an object, not {v.kind_of(section)}")
+        return
+    known = [key[1] for key in _KEYS if key[0] == _SECTION]
+    found.warnings.extend(
+        f"{dotted((_SECTION, name))}: unknown key, ignored{suggestion(name, known)}"
+        for name in section
+        if name not in known
+    )
+
+
+def _depth(key: Key, value: float, found: Findings) -> int:
+    levels = value + 1 if key[-1] == "maxDepth" else value  # maxDepth counts the root as 0
+    if levels >= v.MAX_DEPTH + 1:
+        found.warnings.append(f"{dotted(key)}: cut to {v.MAX_DEPTH} levels, counting the root")
+    return int(max(1, min(levels, v.MAX_DEPTH)))

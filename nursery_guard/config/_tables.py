@@ -1,0 +1,86 @@
+"""The tables of our own file, with their keys and defaults."""
+
+import attrs
+
+from nursery_guard import Limits
+from nursery_guard.config import _values as v
+
+_LIMITS = Limits()
+
+
+@attrs.frozen
+class AgentConfig:
+    """One `[agents.NAME]` table. Beside a `command`, `model` only picks the capacity pool."""
+
+    description: v.Text = ""
+    access: v.Access = frozenset()
+    model: v.Model = None
+    command: v.Command = None
+    instructions: v.Text = ""
+
+
+@attrs.frozen
+class Price:
+    """What a model costs, in dollars per million tokens."""
+
+    input: v.Dollars
+    output: v.Dollars
+
+
+@attrs.frozen
+class Provider:
+    """Where a provider's API is, and which environment variable holds its key."""
+
+    base_url: v.Url = None
+    api_key_env: v.Variable = None
+
+
+@attrs.frozen
+class LimitsTable:
+    depth: v.Depth = _LIMITS.depth
+    tree: v.Limit = _LIMITS.tree
+    breadth: v.Limit = _LIMITS.breadth
+    live: v.Limit = _LIMITS.live
+    monitors: v.Limit = _LIMITS.monitors
+
+
+@attrs.frozen
+class CapacityTable:
+    total: v.Limit = None
+    default: v.Limit = 5
+    providers: dict[v.ProviderName, v.Limit] = attrs.Factory(dict)
+    models: dict[v.Name, v.Limit] = attrs.Factory(dict)
+
+
+@attrs.frozen
+class ClocksTable:
+    stale_after: v.Timeout = None
+    first_heartbeat: v.Allowance = None
+    stop_grace: v.Grace = 5
+    task_timeout: v.Timeout = 1800
+    delegation_timeout: v.Timeout = 900
+    approval_timeout: v.Timeout = 300
+
+
+@attrs.frozen
+class BudgetTable:
+    usd: v.DollarLimit = None
+    tokens: v.TokenLimit = None
+    hard: v.Flag = False
+
+
+@attrs.frozen
+class LoopTable:
+    max_turns: v.Count = 50
+
+
+@attrs.frozen
+class Tables:
+    limits: LimitsTable = LimitsTable()
+    capacity: CapacityTable = CapacityTable()
+    clocks: ClocksTable = ClocksTable()
+    budget: BudgetTable = BudgetTable()
+    loop: LoopTable = LoopTable()
+    agents: dict[v.Name, AgentConfig] = attrs.Factory(dict)
+    prices: dict[v.Name, Price] = attrs.Factory(dict)
+    providers: dict[v.ProviderName, Provider] = attrs.Factory(dict)

@@ -1,0 +1,138 @@
+"""The kinds of value in a file. Each type carries the function that reads it, or says why not."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from nursery_guard._text import one_line
+
+MAX_DEPTH = 10
+_ACCESS = ("read", "write", "shell", "network")
+_LARGEST = 10**18
+_KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
+
+
+def kind_of(value: object) -> str:
+    """Name a value without quoting any text, which could be a secret in the wrong place."""
+    if isinstance(value, int | float) and _LARGEST < abs(value) < math.inf:
+        return "a number that large"
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    return _KINDS.get(type(value), "a date or time")
+
+
+def number(
+    wanted: str,
+    low: float = 0,
+    high: float = _LARGEST,
+    *,
+    whole: bool = False,
+    unlimited: float | str | None = "refused",
+) -> Callable[[object], object]:
+    """A reader of numbers from `low` to `high`. `unlimited` is what that word stands for."""
+    if unlimited != "refused":
+        wanted += ', or "unlimited"'
+
+    def read(value: Any) -> object:
+        if unlimited != "refused" and value in ("unlimited", math.inf):
+            return unlimited
+        if type(value) in (int, float) and low <= value <= high:
+            if not whole:
+                return value
+            if value == int(value):
+                return int(value)
+        shown = f'"{one_line(value, 12)}"' if isinstance(value, str) else kind_of(value)
+        raise ValueError(f"must be {wanted}, not {shown}")
+
+    return read
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"must be true or false, not {kind_of(value)}")
+    return value
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"must be text, not {kind_of(value)}")
+    return value
+
+
+def _name(value: object) -> str:
+    if not (name := _text(value)) or name != name.strip():
+        raise ValueError("must be a name that is not empty, with no space around it")
+    return name
+
+
+def _provider_name(value: object) -> str:
+    if "/" in (name := _name(value)):
+        raise ValueError('names a model; a provider is only the part before the first "/"')
+    return name
+
+
+def _words(value: object, example: str) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(word, str) for word in value):
+        raise ValueError(f"must be a list of texts, such as {example}")
+    return value
+
+
+def _access(value: object) -> frozenset[str]:
+    words = frozenset(_words(value, '["read", "network"]'))
+    if unknown := ", ".join(f'"{word}"' for word in sorted(words.difference(_ACCESS))):
+        raise ValueError(f"may hold only {', '.join(_ACCESS)}; not {one_line(unknown, 80)}")
+    return words
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = _words(value, '["some-agent", "-p"]')
+    if not words or not words[0]:
+        raise ValueError("must begin with the program to run")
+    if any("\0" in word for word in words):
+        raise ValueError("must not hold a NUL character")
+    return tuple(words)
+
+
+def _url(value: Any) -> str:
+    _text(value)
+    with contextlib.suppress(ValueError):  # urlsplit's own messages quote the text
+        parts = urlsplit(value)
+        reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if reachable and "@" not in parts.netloc and not re.search(r"\s", value):
+            return str(value)
+    raise ValueError("must be an http:// or https:// address, with no user or password in it")
+
+
+def _variable(value: object) -> str:
+    if not (name := _text(value)).isidentifier():
+        raise ValueError("must be the name of an environment variable, never the key itself")
+    return name
+
+
+_COUNT = "an integer of at least 1"
+_SECONDS = "a number of seconds above 0"
+_ABOVE_ZERO = math.ulp(0)
+
+Count = Annotated[int, number(_COUNT, 1, whole=True)]
+Limit = Annotated[int | None, number(_COUNT, 1, whole=True, unlimited=None)]
+Depth = Annotated[int, number(f"an integer from 1 to {MAX_DEPTH}", 1, MAX_DEPTH, whole=True)]
+Timeout = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=None)]
+# For these two the core does not take None to mean "for ever".
+Allowance = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=math.inf)]
+Grace = Annotated[float, number("0 or more seconds", unlimited=math.inf)]
+Dollars = Annotated[float, number("0 or more dollars")]
+DollarLimit = Annotated[float | None, number("0 or more dollars", unlimited=None)]
+TokenLimit = Annotated[int | None, number("an integer of at least 0", whole=True, unlimited=None)]
+Flag = Annotated[bool, _flag]
+Text = Annotated[str, _text]
+Name = Annotated[str, _name]
+ProviderName = Annotated[str, _provider_name]
+Model = Annotated[str | None, _name]
+Access = Annotated[frozenset[str], _access]
+Command = Annotated[tuple[str, ...] | None, _command]
+Url = Annotated[str | None, _url]
+Variable = Annotated[str | None, _variable]

@@ -1,0 +1,55 @@
+import re
+
+from tests.helpers import PROJECT
+
+
+def rows(out):
+    return {name: rest for name, *rest in (re.split(r"  +", line) for line in out.splitlines())}
+
+
+def test_it_shows_each_limit_and_where_it_came_from(run):
+    status, out, err = run("check", PROJECT / "tests/config/other-tool.jsonc")
+    assert (status, err) == (0, "")
+    expected = {
+        "limits.depth": ["4", "background_task.maxDepth"],
+        "limits.live": ["unlimited", "default"],
+        "capacity.total": ["6", "background_task.maxBackgroundAgents"],
+        "capacity.providers.local": ["unlimited", "background_task.providerConcurrency"],
+        'capacity.models."acme/large"': ["1", "background_task.modelConcurrency"],
+        "clocks.stale_after": ["240 s", "background_task.staleTimeoutMs"],
+        "clocks.task_timeout": ["1800 s", "default for background_task.syncPollTimeoutMs"],
+    }
+    assert {name: rows(out)[name] for name in expected} == expected
+
+
+def test_of_two_keys_it_names_the_winner_and_warnings_go_to_stderr(run, tmp_path):
+    file = tmp_path / "c.json"
+    file.write_text('{"maxSubagents": 2, "background_task": {"maxDescendants": 5, "x": 1}}')
+    status, out, err = run("check", file)
+    assert (status, rows(out)["limits.live"]) == (0, ["2", "maxSubagents"])
+    assert err == f"nursery-guard: warning: {file}: background_task.x: unknown key, ignored\n"
+
+
+def test_it_lists_agents_prices_and_providers_as_plain_text(run, tmp_path):
+    file = tmp_path / "pyproject.toml"
+    file.write_text(r"""[tool.nursery-guard]
+        agents."\u001b[2J" = { model = "a/b", access = ["read"] }
+        prices."a/b" = { input = 0.5, output = 2.0 }
+        providers.a.api_key_env = "hush"
+    """)
+    out = run("check", file)[1]
+    assert rows(out)[r'agents."\x1b[2J"'] == ["read", r'tool.nursery-guard.agents."\x1b[2J"']
+    assert rows(out)['prices."a/b"'][0] == "$0.5 in, $2 out"
+    assert "providers.a" in rows(out)
+    assert "hush" not in out
+
+
+def test_it_prints_every_fault_and_exits_with_1(run, tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text("[limits]\ndepth = 0\ntre = 1")
+    status, out, err = run("check", file)
+    assert (status, out) == (1, "")
+    assert err.splitlines() == [
+        f"nursery-guard: {file}: limits.depth: must be an integer from 1 to 10, not 0",
+        f"nursery-guard: {file}: limits.tre: unknown key; did you mean tree?",
+    ]

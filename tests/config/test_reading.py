@@ -1,0 +1,54 @@
+import pickle
+
+import pytest
+
+from nursery_guard.config import ConfigError, load_config
+
+TOML = "\n# zwölf\n[limits]  \n\tlive = 2"
+JSON = '\n// zwölf\n{  \n\t"maxSubagents": 2,\n}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+@pytest.mark.parametrize(("text", "name"), [(TOML, "c.toml"), (JSON, "c.JSONC")])
+def test_a_file_reads_however_it_was_saved(load, encoding, end, text, name):
+    assert load(("\ufeff" + text.replace("\n", end)).encode(encoding), name).limits.live == 2
+
+
+@pytest.mark.parametrize("text", [TOML, JSON])
+def test_without_a_known_suffix_the_content_decides(load, text):
+    assert load(text, "settings.txt").limits.live == 2
+
+
+BROKEN = [
+    ("c.toml", TOML.encode("latin-1"), "line 2: not UTF-8 text"),
+    ("c.toml", "a = 1".encode("utf-16-le"), "not UTF-8 text"),
+    ("c.toml", "\n[limits\n", "line 2, column 8: not valid TOML: Expected ']'"),
+    ("c.toml", "\na = [\n", "line 2: not valid TOML"),
+    ("c.toml", "#" * 1_000_001, "the file is larger than the limit of 1,000,000 bytes"),
+    ("c.toml", "a = " + "[" * 100_000, "nested more than 50 levels"),
+    ("c.toml", "\n" + 'a . "b".' * 100_000 + "a = 1", "line 2: nested more than 50 levels"),
+    ("c.toml", "a = " + "9" * 5000, "a number has too many digits"),
+    ("c.toml", '"\\u001b[2J\\n" = 1', r'"\x1b[2J\n": unknown key'),
+    ("c.json", '{"é😀": 1\n"b": 2}', "line 2: not valid JSON: Expected comma or '}', found '\"'"),
+    ("c.json", '{\n"a": 1.2.3}', "line 2: not valid JSON: Invalid number"),
+    ("c.json", "{}\n\n/* open", "line 3: not valid JSON: Unclosed comment"),
+    ("c.json", "[" * 100_000, "line 1: nested more than 50 levels"),
+    ("c.json", "{},", "line 1: not valid JSON: Extra data ','"),
+    ("c.json", "[]", "the file must hold one JSON object"),
+    ("c.json", "", "line 1: not valid JSON: No JSON data found"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "start"), BROKEN, ids=range(len(BROKEN)))
+def test_what_cannot_be_read_gets_one_clear_line(faults, name, content, start):
+    [fault] = faults(content, name)
+    assert fault.startswith(start)
+
+
+def test_a_missing_file_is_a_config_error_and_that_pickles(tmp_path):
+    with pytest.raises(ConfigError) as caught:
+        load_config(tmp_path / "none")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert copy.faults == (f"{tmp_path / 'none'}: cannot be read: No such file or directory",)
+    assert str(copy) == copy.faults[0]

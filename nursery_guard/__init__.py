@@ -1,6 +1,8 @@
 """A supervisor for trees of subagents that cannot run away, deadlock or leak."""
 
+from nursery_guard._accounting.budget import Budget, Usage
 from nursery_guard._accounting.errors import (
+    BudgetExhaustedError,
     DeadlockError,
     DepthLimitError,
     NurseryGuardError,
@@ -9,21 +11,29 @@ from nursery_guard._accounting.errors import (
     SpawnRefusedError,
     SubagentCancelledError,
     SubagentConcurrencyError,
+    SubagentTimeoutError,
     TreeLimitError,
+    WaiterCancelledError,
 )
 from nursery_guard._accounting.ledger import Grant
 from nursery_guard._accounting.limits import Limits
+from nursery_guard._core.capacity import Capacity, CapacityStatistics, PoolStatistics
 from nursery_guard._core.root import RootSession, open_session
 from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
 from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
 from nursery_guard.events import State
 
 __all__ = [
+    "Budget",
+    "BudgetExhaustedError",
+    "Capacity",
+    "CapacityStatistics",
     "DeadlockError",
     "DepthLimitError",
     "Grant",
     "Limits",
     "NurseryGuardError",
+    "PoolStatistics",
     "ResumeError",
     "RootSession",
     "Session",
@@ -34,7 +44,10 @@ __all__ = [
     "Subagent",
     "SubagentCancelledError",
     "SubagentConcurrencyError",
+    "SubagentTimeoutError",
     "TreeLimitError",
+    "Usage",
+    "WaiterCancelledError",
     "current_session",
     "open_session",
     "resume_subagent",

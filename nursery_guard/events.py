@@ -10,6 +10,7 @@ from nursery_guard._accounting.limits import Limits
 
 __all__ = [
     "Admitted",
+    "Charged",
     "Closed",
     "Ended",
     "Event",
@@ -110,6 +111,15 @@ class Progress(Event):
     """A heartbeat, with the value given to it, if any."""
 
     partial: object = None
+
+
+@attrs.frozen(kw_only=True)
+class Charged(Event):
+    """This session has spent this much more."""
+
+    model: str | None
+    usd: float
+    tokens: int
 
 
 @attrs.frozen(kw_only=True)

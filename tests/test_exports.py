@@ -17,9 +17,12 @@ PUBLIC = {
         Session SessionClosedError SpawnRefusedError State Statistics Subagent
         SubagentCancelledError SubagentConcurrencyError TreeLimitError current_session
         open_session resume_subagent spawn_subagent start_monitor start_subagent wait_any
+        Budget BudgetExhaustedError Capacity CapacityStatistics PoolStatistics
+        SubagentTimeoutError Usage WaiterCancelledError
     """,
+    "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
     "nursery_guard.events": """
-        Admitted Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
+        Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
         StateChanged
     """,
     "nursery_guard.testing": """

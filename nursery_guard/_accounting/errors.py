@@ -93,6 +93,23 @@ class SubagentConcurrencyError(SpawnRefusedError):
         self.running = running
 
 
+class BudgetExhaustedError(SpawnRefusedError):
+    """The budget is used up, or has no room for a reservation. `unit` is "usd" or "tokens"."""
+
+    def __init__(
+        self, *, spawner_id: str, unit: str, used: float, limit: float, wanted: float | None = None
+    ) -> None:
+        counts = f"{used:,.10g} of {limit:,.10g} {'dollars' if unit == 'usd' else unit}"
+        if wanted is None:
+            why = f"{counts} are spent. Waiting will not help."
+        else:
+            why = f"{counts} are spent or reserved, and this needs {wanted:,.10g}. Do not retry."
+        message = f"Budget limit reached: {why} Finish with what you have."
+        super().__init__(message, "budget", spawner_id, used, limit, retryable=False)
+        self.unit = unit
+        self.used = used
+
+
 class SessionClosedError(NurseryGuardError):
     """Something was started under a session that has ended."""
 
@@ -105,9 +122,21 @@ class DeadlockError(NurseryGuardError):
     """This wait could never end, so it was not begun."""
 
 
-class SubagentCancelledError(NurseryGuardError):
-    """The subagent was cancelled. `partial` is what it last gave to `heartbeat`."""
+class Stopped(NurseryGuardError):
+    """A run was stopped from outside. `partial` is what it last gave to `heartbeat`."""
 
     def __init__(self, message: str, *, partial: object = None) -> None:
         super().__init__(message)
         self.partial = partial
+
+
+class SubagentCancelledError(Stopped):
+    """The subagent was cancelled."""
+
+
+class WaiterCancelledError(SubagentCancelledError):
+    """`Capacity.cancel_waiters` took it out of the queue."""
+
+
+class SubagentTimeoutError(Stopped):
+    """The subagent ran for too long, or went silent."""

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import attrs
 
+from nursery_guard._accounting.budget import NOTHING, Amount, Budget
 from nursery_guard._accounting.errors import (
     ConcurrencyGate,
     DepthLimitError,
@@ -36,10 +37,19 @@ class Account:
     """Whether any run reached its function. If none did, the `tree` count is given back."""
     epoch: int = 0
     runs: int = 0
+    own: Amount = NOTHING
+    subtree: Amount = NOTHING
 
     def open_child(self, is_monitor: bool) -> Account:
         self.spawned += 1
         return Account(f"{self.id}.{self.spawned}", self.depth + 1, self, is_monitor)
+
+    def charge(self, amount: Amount) -> None:
+        self.own += amount
+        account: Account | None = self
+        while account is not None:
+            account.subtree += amount
+            account = account.parent
 
 
 @attrs.define(eq=False, repr=False)
@@ -55,6 +65,7 @@ class Ledger:
     """The counts of one tree."""
 
     limits: Limits
+    budget: Budget | None
     live: int = 0
     started: int = 0
     monitors: int = 0
@@ -79,6 +90,10 @@ class Ledger:
         self._take_slot(spawner, grant, counted=not account.began)
         account.epoch = self.epoch
 
+    def check_budget(self, spawner: Account) -> None:
+        if self.budget is not None:
+            self.budget._admit(spawner.id)
+
     def _too_deep(self, spawner: Account) -> DepthLimitError:
         return DepthLimitError(
             spawner_id=spawner.id,
@@ -96,6 +111,7 @@ class Ledger:
             granted = self._full(spawner, "breadth", spawner.running, limits.breadth, grant)
         if limits.live is not None and self.live >= limits.live:
             granted = self._full(spawner, "live", self.live, limits.live, grant)
+        self.check_budget(spawner)
 
         if granted is not None:
             granted._passes.clear()

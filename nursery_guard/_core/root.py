@@ -3,20 +3,26 @@
 import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from typing import Any
 
 import attrs
 import trio
 from trio.lowlevel import Abort, enable_ki_protection
 
-from nursery_guard._accounting.errors import SpawnRefusedError, SubagentConcurrencyError
+from nursery_guard._accounting.budget import Budget
+from nursery_guard._accounting.errors import (
+    SpawnRefusedError,
+    SubagentCancelledError,
+    SubagentConcurrencyError,
+)
 from nursery_guard._accounting.ledger import Account, Grant, Ledger
 from nursery_guard._accounting.limits import Limits
 from nursery_guard._checks import check_callable, check_seconds, check_text, check_type
+from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import describe, log_lost, without_cancelled
 from nursery_guard._core.run import CANCELLED, RUNNING, Run, current
 from nursery_guard._core.session import Session
 from nursery_guard._core.tree import Observer, Tree
+from nursery_guard._core.uninterrupted import Uninterrupted
 from nursery_guard._core.waits import Wait, calling_run
 from nursery_guard.events import Closed, LimitsChanged, Opened
 
@@ -96,6 +102,12 @@ class RootRun(Run):
         if not self.tasks:
             self.lookout.cancel()
 
+    def stop_spending(self) -> None:
+        for run in tuple(self.children):
+            if not run.account.is_monitor:
+                why = f"Subagent {run} was cancelled, because the budget is used up."
+                run.stop(CANCELLED, SubagentCancelledError(why))
+
     def interrupt(self, exc: BaseException) -> None:
         """Take a KeyboardInterrupt or the like, from anywhere in the tree."""
         if isinstance(exc, BaseExceptionGroup):
@@ -124,7 +136,11 @@ def open_session(
     limits: Limits = Limits(),  # noqa: B008 (it is frozen)
     *,
     id: str | None = None,
+    capacity: Capacity | None = None,
+    budget: Budget | None = None,
     observers: Iterable[Observer] = (),
+    stale_after: float | None = None,
+    first_heartbeat: float | None = None,
     stop_grace: float = 5,
 ) -> AbstractAsyncContextManager[RootSession]:
     """Open a tree: `async with open_session(limits) as root`.
@@ -136,13 +152,21 @@ def open_session(
     if id is None:
         id = secrets.token_hex(4)
     check_text("id", id)
+    if capacity is not None:
+        check_type("capacity", capacity, Capacity)
+    if budget is not None:
+        check_type("budget", budget, Budget)
+    if stale_after is not None:
+        check_seconds("stale_after", stale_after)
+    if first_heartbeat is not None:
+        check_seconds("first_heartbeat", first_heartbeat)
     check_seconds("stop_grace", stop_grace)
-    tree = Tree(Ledger(limits), stop_grace)
+    tree = Tree(Ledger(limits, budget), capacity, stale_after, first_heartbeat, stop_grace)
     for observer in observers:
         check_callable("each of observers", observer)
         tree.observers[object()] = observer
     tree.root = RootRun(tree, None, Account(id, 1, None, False), [], "root", state=RUNNING)
-    return _Uninterrupted(_supervise(tree.root))
+    return Uninterrupted(_supervise(tree.root))
 
 
 @asynccontextmanager
@@ -151,6 +175,8 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     run.host = calling_run()
     run.line.append(run)
     last_wait = None
+    stoppers = [] if root.budget is None else root.budget._stoppers
+    stoppers.append(run.stop_spending)
     try:
         async with trio.open_nursery() as run.nursery:
             try:
@@ -169,6 +195,7 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     except BaseException as exc:  # Ctrl-C or an outer cancellation, as the nursery was closing
         run.fail(exc)
     current.set(outer)
+    stoppers.remove(run.stop_spending)
     run.line.clear()
     run.close()
 
@@ -191,18 +218,3 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
             raise error
         finally:
             error.__context__ = context  # not the cancellation with which it ended the body
-
-
-@attrs.frozen
-class _Uninterrupted:
-    """Holds Ctrl-C off while contextlib enters and leaves, which would abandon the nursery."""
-
-    manager: AbstractAsyncContextManager[RootSession]
-
-    @enable_ki_protection
-    async def __aenter__(self) -> RootSession:
-        return await self.manager.__aenter__()
-
-    @enable_ki_protection
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self.manager.__aexit__(*exc_info)

@@ -11,6 +11,8 @@ Invariants:
   run with a cause has no descendant without one, and starts nothing.
 - `tasks` counts the function, the helpers and the children. The nursery is open while it is
   above 0. No exception ever enters the nursery, so none comes out wrapped.
+- A `ticket` is held or queued exactly when the run is first in its line and has no open wait. It
+  is gone for good once the function has ended, or will never start.
 - `_finish` alone releases the slot. It runs once, after the nursery has closed, with no await
   and with Ctrl-C held off.
 """
@@ -28,13 +30,20 @@ import attrs
 import trio
 from trio.lowlevel import ParkingLot, Task, disable_ki_protection, enable_ki_protection
 
-from nursery_guard._accounting.errors import SessionClosedError
+from nursery_guard._accounting.errors import (
+    SessionClosedError,
+    SpawnRefusedError,
+    Stopped,
+    WaiterCancelledError,
+)
 from nursery_guard._accounting.ledger import Account
+from nursery_guard._accounting.permits import Ticket
 from nursery_guard._core.alarm import Alarm
+from nursery_guard._core.clocks import Clocks
 from nursery_guard._core.failures import Uncollected, describe, log_lost, without_cancelled
 from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
-from nursery_guard.events import Ended, State, StateChanged
+from nursery_guard.events import Ended, Refused, State, StateChanged
 
 if TYPE_CHECKING:
     from nursery_guard._core.session import Session, Subagent
@@ -58,6 +67,8 @@ class Run:
     model: str | None = None
     linked: bool = False
     number: int = 1
+    clocks: Clocks | None = None
+    ticket: Ticket | None = None
 
     state: State = QUEUED
     cause: State | None = None
@@ -98,6 +109,21 @@ class Run:
         if not self.tasks:
             raise SessionClosedError(f"Session {self} has ended, so nothing can start under it.")
 
+    def refused(self, name: str, refusal: SpawnRefusedError) -> None:
+        if self.tree.observers:
+            self.tree.emit(
+                Refused(
+                    session_id=self.account.id,
+                    run=self.number,
+                    name=name,
+                    gate=refusal.gate,
+                    count=refusal._count,
+                    limit=refusal.limit,
+                    retryable=refusal.retryable,
+                    message=refusal.message,
+                )
+            )
+
     def start_task(self, fn: AsyncFn, args: tuple[object, ...], name: str) -> None:
         """Start a task in this run's nursery. It must call `task_done` as its last act."""
         self.tasks += 1
@@ -122,10 +148,12 @@ class Run:
                 if self.early is not None:
                     self._start_early(self.nursery, self.early)
                 try:
-                    while self.cause is None and self.line[0] is not self:
+                    while self.cause is None and (self.line[0] is not self or self.lacks_permit()):
                         await self.park()
                     if self.cause is None:
                         self.set_state(RUNNING)
+                    if self.waits:  # a helper got there first
+                        self.refresh()
                     if self.cause is None:  # an observer may have cancelled it just now
                         self.value = await _call(fn, (session, *args), self.account)
                 except BaseException as exc:
@@ -156,6 +184,8 @@ class Run:
 
     def set_state(self, state: State) -> None:
         previous, self.state = self.state, state
+        if self.clocks is not None:
+            self.clocks.follow(self)
         if self.tree.observers:
             self.tree.emit(
                 StateChanged(
@@ -166,9 +196,30 @@ class Run:
     def refresh(self) -> None:
         """Move between `running` and `waiting`, to match the facts."""
         if self.cause is None and self.state is not QUEUED:
-            state = WAITING if self.waits or self.returned else RUNNING
+            state = WAITING if self.waits or self.returned or self.lacks_permit() else RUNNING
             if state is not self.state:
                 self.set_state(state)
+
+    def lacks_permit(self) -> bool:
+        return self.ticket is not None and self.ticket.queued
+
+    def match_permit(self, urgent: bool = False) -> None:
+        """Give the permit up, or ask for it, to match the facts. Cancellation beats the cap."""
+        if (ticket := self.ticket) is None:
+            return
+        if self.waits or self.line[0] is not self:
+            ticket.queue.drop(ticket)
+        elif urgent or self.cause is not None:
+            ticket.queue.seize(ticket)
+        else:
+            ticket.queue.request(ticket)
+        self.wake()
+
+    def end_permit(self) -> None:
+        if self.ticket is not None:
+            self.ticket.queue.drop(self.ticket)
+            self.ticket = None
+            self.wake()
 
     async def park(self) -> None:
         if self.lot is None:
@@ -187,6 +238,10 @@ class Run:
         if self in self.line:
             for run in self.line[self.line.index(self) :]:
                 run.stop(CANCELLED)
+
+    def evict(self) -> None:
+        error = WaiterCancelledError(f"Subagent {self} was cancelled while it waited for a permit.")
+        self.stop(CANCELLED, error)
 
     def fail(self, exc: BaseException) -> None:
         """Take an exception that left the function, a helper or a linked child."""
@@ -215,6 +270,10 @@ class Run:
         if self.tasks > 1 or not (self.state is QUEUED or self.returned):
             self._start_grace()
         for run in stopped:
+            if run.state is QUEUED:
+                run.end_permit()
+            run.match_permit()
+        for run in stopped:
             run.set_state(STOPPING)
 
     def _start_grace(self) -> None:
@@ -227,7 +286,8 @@ class Run:
 
     def function_done(self) -> None:
         self.returned = True
-        if self.tasks > 1:
+        if self.tasks > 1:  # else the end follows at once, and observers should see that first
+            self.end_permit()
             self.refresh()
             self.dismiss_idle_monitors()
         self.task_done()
@@ -244,6 +304,8 @@ class Run:
                 self.cause = COMPLETED
             if self.grace is not None:
                 self.grace.dismiss()
+            if self.clocks is not None:
+                self.clocks.dismiss()
 
     def close(self) -> None:
         """Show the end."""
@@ -259,12 +321,16 @@ class Run:
         assert parent is not None
         handle = parent.children.pop(self)
         parent.monitors -= account.is_monitor
+        self.end_permit()
         self.line.remove(self)
         if self.line:
+            self.line[0].match_permit()
             self.line[0].wake()
         else:
             ledger.release(parent.account, account)
         self.close()
+        if self.state is not FAILED and isinstance(self.error, Stopped):
+            self.error.partial = self.partial  # cleanup may have added to it
 
         if self.tree.observers:
             self.tree.emit(
@@ -277,7 +343,7 @@ class Run:
                     monitors=ledger.monitors,
                 )
             )
-        if self.state is FAILED:
+        if self.state is FAILED or (self.state is TIMED_OUT and self.linked):
             self._hand_over_failure(parent, handle)
         if self.waiters:
             self._wake_waiters()

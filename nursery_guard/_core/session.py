@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple
 
 import attrs
 from trio.lowlevel import enable_ki_protection
 
+from nursery_guard._accounting.budget import Amount, Budget, Usage
 from nursery_guard._accounting.errors import SubagentCancelledError
 from nursery_guard._accounting.limits import Limits
-from nursery_guard._checks import check_callable, check_type
+from nursery_guard._checks import check_callable, check_text, check_type
+from nursery_guard._core import spending
+from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected
 from nursery_guard._core.run import COMPLETED, Run, current
 from nursery_guard._core.waits import UserWait, calling_run, wait_for_any
@@ -38,6 +41,10 @@ class Statistics:
     """The subagents that count against the `tree` limit."""
     monitors: int
     """The monitors alive in the whole tree."""
+    own: Usage
+    """What this session has charged, over all its runs."""
+    subtree: Usage
+    """The same, with all that its descendants have."""
 
 
 class Session:
@@ -97,6 +104,14 @@ class Session:
     def limits(self) -> Limits:
         return self._run.tree.ledger.limits
 
+    @property
+    def capacity(self) -> Capacity | None:
+        return self._run.tree.capacity
+
+    @property
+    def budget(self) -> Budget | None:
+        return self._run.tree.ledger.budget
+
     def statistics(self) -> Statistics:
         """Take a snapshot. This works after the root has closed, too."""
         account, ledger = self._run.account, self._run.tree.ledger
@@ -105,6 +120,8 @@ class Session:
             live=ledger.live,
             started=ledger.started,
             monitors=ledger.monitors,
+            own=account.own.usage(),
+            subtree=account.subtree.usage(),
         )
 
     def cancel(self) -> None:
@@ -119,6 +136,8 @@ class Session:
             return
         if partial is not ...:
             run.partial = partial
+        if run.clocks is not None:
+            run.clocks.follow(run)
         if run.tree.observers:
             given = None if partial is ... else partial
             run.tree.emit(Progress(session_id=self.id, run=run.number, partial=given))
@@ -140,6 +159,19 @@ class Session:
         run = self._run
         run.check_open()
         run.start_task(run.helper, (self, fn, args), f"helper of {run}")
+
+    def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
+        """Record spending, even past the budget. Name the `model` if it is not this session's."""
+        if model is not None:
+            check_text("model", model)
+        spending.charge(self._run, Amount.of(usd, tokens), model or self.model)
+
+    def reserve(self, usd: float = 0, tokens: int = 0) -> AbstractContextManager[None]:
+        """Hold an estimate for the block, or raise `BudgetExhaustedError` on entering it.
+
+        Charges inside the block draw the hold down, those of subagents started there included.
+        """
+        return spending.reserve(self._run, Amount.of(usd, tokens))
 
     def emit(self, event: Event) -> None:
         """Pass an event of your own to the tree's observers."""

@@ -9,10 +9,11 @@ from trio.lowlevel import enable_ki_protection
 from nursery_guard._accounting.errors import ResumeError, SpawnRefusedError
 from nursery_guard._accounting.ledger import Account, Grant
 from nursery_guard._checks import check_callable, check_text, check_type
+from nursery_guard._core.clocks import Inheritable, choose_clocks
 from nursery_guard._core.run import CANCELLED, AsyncFn, Run
 from nursery_guard._core.session import Session, Subagent
 from nursery_guard._core.waits import wait_in_foreground
-from nursery_guard.events import Admitted, Refused
+from nursery_guard.events import Admitted
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -25,6 +26,9 @@ async def spawn_subagent(
     *args: *Args,
     name: str | None = None,
     model: str | None = None,
+    timeout: float | None = None,
+    stale_after: Inheritable = ...,
+    first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
 ) -> T:
     """Run `fn(session, *args)` as a subagent of `parent`, and return its value or raise.
@@ -32,9 +36,10 @@ async def spawn_subagent(
     Raises a `SpawnRefusedError` if a limit says no. If the caller is cancelled, so is the child,
     and the call unwinds once the child's cleanup is done.
     """
+    clocks = timeout, stale_after, first_heartbeat
     await trio.lowlevel.checkpoint_if_cancelled()
     try:
-        child: Subagent[T] = _start(parent, fn, args, name, model, grant)
+        child: Subagent[T] = _start(parent, fn, args, name, model, clocks, grant)
     except SpawnRefusedError:
         await trio.lowlevel.checkpoint()  # or a loop of retries would starve what it waits for
         raise
@@ -51,6 +56,9 @@ def start_subagent(
     *args: *Args,
     name: str | None = None,
     model: str | None = None,
+    timeout: float | None = None,
+    stale_after: Inheritable = ...,
+    first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
     linked: bool = False,
 ) -> Subagent[T]:
@@ -58,7 +66,8 @@ def start_subagent(
 
     Raises a `SpawnRefusedError` if a limit says no. If a `linked` child fails, so does `parent`.
     """
-    return _start(parent, fn, args, name, model, grant, linked)
+    clocks = timeout, stale_after, first_heartbeat
+    return _start(parent, fn, args, name, model, clocks, grant, linked)
 
 
 def resume_subagent(
@@ -68,6 +77,9 @@ def resume_subagent(
     *args: *Args,
     name: str | None = None,
     model: str | None = None,
+    timeout: float | None = None,
+    stale_after: Inheritable = ...,
+    first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
     linked: bool = False,
 ) -> Subagent[T]:
@@ -88,7 +100,8 @@ def resume_subagent(
         )
     name = before.name if name is None else name
     model = before.model if model is None else model
-    return _start(parent, fn, args, name, model, grant, linked, before=before)
+    clocks = timeout, stale_after, first_heartbeat
+    return _start(parent, fn, args, name, model, clocks, grant, linked, before=before)
 
 
 def start_monitor(
@@ -96,13 +109,14 @@ def start_monitor(
     fn: Callable[[Session, *Args], Awaitable[T]],
     *args: *Args,
     name: str | None = None,
+    timeout: float | None = None,
     grant: Grant | None = None,
 ) -> Subagent[T]:
     """Start a watcher, which counts against `Limits.monitors` alone and cannot spawn.
 
     It is cancelled when `parent`'s function and subagents have ended.
     """
-    return _start(parent, fn, args, name, None, grant, is_monitor=True)
+    return _start(parent, fn, args, name, None, (timeout, None, None), grant, is_monitor=True)
 
 
 @enable_ki_protection
@@ -112,6 +126,7 @@ def _start(
     args: tuple[object, ...],
     name: str | None,
     model: str | None,
+    seconds: tuple[float | None, Inheritable, Inheritable],
     grant: Grant | None,
     linked: bool = False,
     is_monitor: bool = False,
@@ -128,8 +143,9 @@ def _start(
     if grant is not None:
         check_type("grant", grant, Grant)
     spawner = parent._run
-    spawner.check_open()
     tree = spawner.tree
+    clocks = choose_clocks(tree, *seconds)
+    spawner.check_open()
 
     if spawner.cause is not None:
         account = spawner.account.open_child(is_monitor) if before is None else before.account
@@ -137,12 +153,11 @@ def _start(
         try:
             account = _admit(spawner, is_monitor, before, grant)
         except SpawnRefusedError as refusal:
-            if tree.observers:
-                tree.emit(_refused(spawner, name, refusal))
+            spawner.refused(name, refusal)
             raise
     account.runs += 1
     line = [] if before is None else before.line
-    run = Run(tree, spawner, account, line, name, model, linked, account.runs)
+    run = Run(tree, spawner, account, line, name, model, linked, account.runs, clocks)
     session = Session(run, parent)
     handle: Subagent[Any] = Subagent(session)
     if spawner.cause is not None:  # born cancelled: it has no slot and no task
@@ -152,6 +167,9 @@ def _start(
     line.append(run)
     spawner.children[run] = handle
     spawner.monitors += is_monitor
+    if tree.capacity is not None and not is_monitor:
+        run.ticket = tree.capacity._queue.issue(model, account.id, run)
+        run.match_permit()
     spawner.start_task(run.main, (session, fn, args), name)
     if tree.observers:
         tree.emit(_admitted(spawner, run))
@@ -164,7 +182,9 @@ def _admit(spawner: Run, is_monitor: bool, before: Run | None, grant: Grant | No
     ledger = spawner.tree.ledger
     if before is None:
         return ledger.admit(spawner.account, is_monitor, grant)
-    if not before.line:
+    if before.line:
+        ledger.check_budget(spawner.account)
+    else:
         ledger.readmit(spawner.account, before.account, grant)
     return before.account
 
@@ -184,17 +204,4 @@ def _admitted(spawner: Run, run: Run) -> Admitted:
         live=ledger.live,
         started=ledger.started,
         monitors=ledger.monitors,
-    )
-
-
-def _refused(spawner: Run, name: str, refusal: SpawnRefusedError) -> Refused:
-    return Refused(
-        session_id=spawner.account.id,
-        run=spawner.number,
-        name=name,
-        gate=refusal.gate,
-        count=refusal._count,
-        limit=refusal.limit,
-        retryable=refusal.retryable,
-        message=refusal.message,
     )

@@ -15,6 +15,7 @@ from nursery_guard._core.failures import logger
 from nursery_guard.events import Event
 
 if TYPE_CHECKING:
+    from nursery_guard._core.capacity import Capacity
     from nursery_guard._core.root import RootRun
 
 Observer = Callable[[Event], object]
@@ -23,6 +24,9 @@ Observer = Callable[[Event], object]
 @attrs.define(eq=False)
 class Tree:
     ledger: Ledger
+    capacity: Capacity | None
+    stale_after: float | None
+    first_heartbeat: float | None
     stop_grace: float
     root: RootRun = attrs.field(init=False)
     observers: dict[object, Observer] = attrs.Factory(dict)

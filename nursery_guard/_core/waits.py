@@ -27,12 +27,23 @@ class Wait:
     def open(self) -> None:
         for run in self.runs:
             run.waits += 1
+            run.match_permit()
             run.refresh()
 
     async def close(self, exc: BaseException | None) -> None:
+        """End the wait. If it was the last, queue for the permit, unless it was cancelled."""
         for run in self.runs:
             run.waits -= 1
+            run.match_permit(urgent=not isinstance(exc, Exception | None))
             run.refresh()
+        for run in self.runs:
+            try:
+                while run.lacks_permit():
+                    await run.park()
+            finally:
+                if run.lacks_permit():
+                    run.match_permit(urgent=True)
+                run.refresh()
 
     @enable_ki_protection
     async def __aenter__(self) -> None:

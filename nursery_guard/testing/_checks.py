@@ -8,7 +8,7 @@ import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from nursery_guard import Session
+from nursery_guard import Session, Usage
 from nursery_guard.testing._trio_internals import unshield
 
 # A virtual clock gets this far only by jumping, which it does when every task is blocked.
@@ -71,7 +71,10 @@ def _stack(task: Task) -> str:
 
 
 def assert_no_leaks(session: Session) -> None:
-    """Check that the session's tree holds nothing. Call it once the root has closed."""
+    """Check that the session's tree holds nothing. Call it once the root has closed.
+
+    That covers its capacity and its budget, so any tree that shares them must have closed too.
+    """
     stats = session.root.statistics()
     held = {
         "slots of the root": stats.running,
@@ -79,5 +82,10 @@ def assert_no_leaks(session: Session) -> None:
         "monitors": stats.monitors,
         "handles": len(session.root.children),
     }
+    if session.capacity is not None:
+        permits = session.capacity.statistics()
+        held |= {"permits": permits.in_use, "places in the queue": permits.queued}
+    if session.budget is not None:
+        held["reservations"] = session.budget.held != Usage()
     if leaks := [f"{what}: {count}" for what, count in held.items() if count]:
         raise AssertionError(f"still held: {', '.join(leaks)}")

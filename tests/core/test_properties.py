@@ -1,13 +1,14 @@
 """Generated trees, faults and task orders, checked against a model of admission."""
 
 import contextlib
+import functools
 from collections import Counter
 
 import trio
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nursery_guard import Limits, events, open_session
+from nursery_guard import Capacity, Limits, SubagentTimeoutError, events, open_session
 from nursery_guard.testing import InjectedError, assert_no_leaks, faults, play, run_seeded, trees
 
 small = st.none() | st.integers(1, 4)
@@ -78,7 +79,7 @@ class Model:
 
 async def play_tree(tree, limits, abort_at=None, **options):
     seen = []
-    with contextlib.suppress(InjectedError):
+    with contextlib.suppress(InjectedError, SubagentTimeoutError):
         async with open_session(limits, id="r", observers=[seen.append], **options) as root:
             if abort_at is not None:
                 root.start_soon(abort, root, abort_at)
@@ -110,6 +111,46 @@ def test_admissions_agree_with_the_model_and_each_run_ends_once(tree, limits, se
 def test_an_abort_starts_nothing_and_waits_only_for_shielded_cleanup(tree, limits, when, seed):
     seen, _ = run_seeded(play_tree, tree, limits, when, seed=seed)
     check_abort(seen, tree)
+
+
+MODELS = (None, "a/x", "a/y", "b/x")
+sizes = st.fixed_dictionaries(
+    {
+        "total": st.just(1) | small,
+        "default": small,
+        "providers": st.dictionaries(st.just("a"), small),
+        "models": st.dictionaries(st.just("a/y"), small),
+    }
+)
+ROOMY = Limits(depth=10, tree=None, breadth=None)
+
+
+@thorough
+@given(trees(faults=faults(), models=MODELS), sizes, st.none() | st.integers(0, 6), seeds)
+def test_no_tree_hangs_or_leaks_a_permit_at_any_capacity(tree, sizes, when, seed):
+    scenario = functools.partial(play_tree, capacity=Capacity(**sizes), stale_after=2)
+    seen, _ = run_seeded(scenario, tree, ROOMY, when, seed=seed)
+    if when is not None:
+        check_abort(seen, tree)
+
+
+@thorough
+@given(trees(models=MODELS), sizes, seeds)
+def test_without_cancellation_no_pool_is_ever_over_its_limit(tree, sizes, seed):
+    scenario = functools.partial(play_tree, capacity=Capacity(**sizes))
+    seen, _ = run_seeded(scenario, tree, ROOMY, seed=seed)
+    limits = {"total": sizes["total"], None: None, **sizes["providers"], **sizes["models"]}
+    pools, states = {}, {}
+    for event in seen:
+        key = event.session_id, event.run
+        if isinstance(event, events.Admitted) and not event.is_monitor:
+            shared = event.model and event.model not in limits and event.model[0] in limits
+            pools[key] = event.model[0] if shared else event.model
+        elif key in pools and hasattr(event, "state"):
+            states[key] = event.state
+            working = [pools[key] for key, state in states.items() if state == "running"]
+            for pool, count in Counter(working, total=len(working)).items():
+                assert count <= (limits.get(pool, sizes["default"]) or count)
 
 
 def check_abort(seen, tree):

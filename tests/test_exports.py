@@ -20,6 +20,12 @@ PUBLIC = {
         Budget BudgetExhaustedError Capacity CapacityStatistics PoolStatistics
         SubagentTimeoutError Usage WaiterCancelledError
     """,
+    "nursery_guard.approval": """
+        Answer Answered Approver Asked DeniedError LimitChange Request ask_to_monitor ask_to_spawn
+        ask_to_start raise_limits register_monitor requested_limits reset set_approver status_line
+        take_notices terminal_approver
+    """,
+    "nursery_guard.notices": "Notice NoticeError parse_notices",
     "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State

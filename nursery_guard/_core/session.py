@@ -173,6 +173,11 @@ class Session:
         """
         return spending.reserve(self._run, Amount.of(usd, tokens))
 
+    @property
+    def observed(self) -> bool:
+        """Whether the tree has an observer, and so whether an event is worth building."""
+        return bool(self._run.tree.observers)
+
     def emit(self, event: Event) -> None:
         """Pass an event of your own to the tree's observers."""
         self._run.tree.emit(event)

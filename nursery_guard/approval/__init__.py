@@ -1,0 +1,37 @@
+"""Letting a person lift a limit: when a model asks, or in their own words."""
+
+from nursery_guard.approval._asking import (
+    Answered,
+    Asked,
+    DeniedError,
+    ask_to_monitor,
+    ask_to_spawn,
+    ask_to_start,
+    set_approver,
+)
+from nursery_guard.approval._limits import LimitChange, raise_limits, reset, status_line
+from nursery_guard.approval._monitors import register_monitor, take_notices
+from nursery_guard.approval._request import Answer, Approver, Request
+from nursery_guard.approval._terminal import terminal_approver
+from nursery_guard.approval._words import requested_limits
+
+__all__ = [
+    "Answer",
+    "Answered",
+    "Approver",
+    "Asked",
+    "DeniedError",
+    "LimitChange",
+    "Request",
+    "ask_to_monitor",
+    "ask_to_spawn",
+    "ask_to_start",
+    "raise_limits",
+    "register_monitor",
+    "requested_limits",
+    "reset",
+    "set_approver",
+    "status_line",
+    "take_notices",
+    "terminal_approver",
+]

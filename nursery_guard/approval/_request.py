@@ -1,0 +1,58 @@
+"""The question that a person is asked, and the answers."""
+
+import enum
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
+
+import attrs
+
+from nursery_guard._text import one_line
+
+# Look-alikes for what would open a tag, a link, a code span or a quotation.
+_INERT = str.maketrans({"<": "‹", ">": "›", "[": "⟦", "]": "⟧", "`": "'", '"': "'"})  # noqa: RUF001
+
+
+class Answer(enum.StrEnum):
+    """What an approver returns. Any other text is a denial, and is passed on to the model."""
+
+    ALLOW_ONCE = "Allow once"
+    LIFT = "No limit this session"
+    DENY = "Deny"
+
+
+def _shown(text: str) -> str:
+    return one_line(text, 300).translate(_INERT)
+
+
+def _shown_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(one_line(name, 30).translate(_INERT) for name in names)
+
+
+@attrs.frozen(kw_only=True)
+class Request:
+    """A request to pass a limit. What a model wrote is cut to one line, with no markup."""
+
+    kind: Literal["subagent", "monitor"]
+    gate: str
+    count: int
+    limit: int
+    task: str = attrs.field(converter=_shown)
+    reason: str = attrs.field(converter=_shown)
+    asker_id: str
+    path: tuple[str, ...] = attrs.field(converter=_shown_names)
+    """The names from the root down to the asker, so its length is the asker's depth."""
+
+    @property
+    def question(self) -> str:
+        """Four lines of plain text. Our own facts come before any word of the model's."""
+        path = " / ".join(f'"{name}"' for name in self.path)
+        return (
+            f"A level-{len(self.path)} agent asks for one more {self.kind}. "
+            f"The {self.gate} limit is at {self.count} of {self.limit}.\n"
+            f"Asker: {path}\n"
+            f'Its reason: "{self.reason}"\n'
+            f'Its task: "{self.task}"'
+        )
+
+
+Approver = Callable[[Request], Awaitable[str]]

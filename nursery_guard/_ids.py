@@ -1,0 +1,40 @@
+"""Ids that a person or a model can say and remember."""
+
+import secrets
+
+_MOODS = """
+    able agile airy alert ample balmy blithe bold bonny brave breezy bright brisk bubbly calm candid
+    caring cheery chipper civil classy clear clever cosy crisp curious dainty dandy dapper daring
+    deft dreamy eager earnest easy elated fair fancy festive fine fleet fluent fond frank fresh
+    gallant genial gentle gifted glad gleeful glossy grand handy happy hardy hearty honest hopeful
+    humble jaunty jolly jovial joyful keen kind limber lithe lively loyal lucid lucky mellow merry
+    mighty mild modest neat nifty nimble noble patient peppy perky placid playful plucky poised
+    polite proud quick quiet radiant ready regal robust serene sleek smart snug spry steady sturdy
+    sunny swift tidy trusty upbeat vivid warm wise witty
+"""
+_COLOURS = """
+    almond amber apple apricot aqua ash auburn azure basil beige berry birch blue brass brick bronze
+    brown caramel carmine cedar cerise chalk cherry cider citron clay clover cobalt cocoa copper
+    coral cream crimson cyan denim ebony ember emerald fern flax flint frost garnet ginger gold
+    granite grape green grey hazel honey indigo iris ivory jade jasper khaki lapis lemon lilac lime
+    linen magenta mango maple marble maroon mauve melon mint mocha moss navy nutmeg ochre olive onyx
+    opal orange orchid peach pearl pewter pine pink plum poppy purple quartz red rose ruby russet
+    saffron sage sand scarlet sepia sienna silver slate tawny teal topaz umber violet walnut willow
+"""
+_ANIMALS = """
+    alpaca avocet badger beagle bear beaver bee bison bobcat bunting camel canary caribou cheetah
+    collie colt condor crane cricket curlew deer dingo dolphin dove duck eagle egret elk emu falcon
+    ferret finch firefly fox frog gazelle gecko gibbon giraffe goose grebe gull hare hawk hedgehog
+    heron hippo horse ibex ibis impala jaguar jay kestrel kite kiwi koala lamb lark lemur leopard
+    linnet lion llama lynx magpie manatee marlin marmot marten meerkat moose narwhal newt ocelot
+    okapi orca oriole osprey otter owl panda parrot pelican penguin petrel plover pony puffin puma
+    quail quokka rabbit raven robin salmon seal sparrow stork swan tapir tern tiger toucan trout
+    turtle walrus whale wolf wombat wren zebra
+"""
+WORDS = [text.split() for text in (_MOODS, _COLOURS, _ANIMALS)]
+
+
+def new_id() -> str:
+    """Three words, such as calm-teal-heron. The caller checks that it is not taken."""
+    # The system's randomness has no state for a seed or a fork to make two processes share.
+    return "-".join(map(secrets.choice, WORDS))

@@ -1,0 +1,190 @@
+"""One root session's folder of delegations."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import attrs
+
+from nursery_guard._checks import check_type
+from nursery_guard._text import one_line
+from nursery_guard.store import _disk, _format, _names
+from nursery_guard.store._delegation import Delegation, Listing, Status
+from nursery_guard.store._errors import DamagedFileError, UnknownDelegationError
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class Store:
+    """The delegations and the plan of one root session. Nothing is made until the first write."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        project: str | None = None,
+        session: str,
+    ) -> None:
+        if project is None:
+            project = _names.name_of_real_path(os.getcwd())
+        names = _names.valid_name("project", project), _names.valid_name("session", session)
+        self._path = _names.root_folder(folder).joinpath(*names)
+        self._swept = False
+
+    @classmethod
+    def _at(cls, path: Path) -> "Store":
+        """The store in a folder that was found on disk, whatever its name."""
+        store = cls(path, project="found", session="found")
+        store._path = path
+        return store
+
+    @property
+    def path(self) -> Path:
+        """`<folder>/<project>/<session>`."""
+        return self._path
+
+    def __repr__(self) -> str:
+        return f"<Store at {self._path}>"
+
+    def __contains__(self, id: object) -> bool:
+        """Whether the id has a file, even a damaged one."""
+        return isinstance(id, str) and os.path.exists(self._file(_names.cited_id(id)))
+
+    def create(self, delegation: Delegation, body: str = "") -> None:
+        """Write a new delegation. Raises FileExistsError if its id is taken.
+
+        Unless it has ended, this process claims it, until it tries to save an end or dies.
+        """
+        self._put(delegation, body, exclusive=True)
+
+    def save(self, delegation: Delegation, body: str) -> None:
+        """Replace a delegation's file, durably. A read mark is kept."""
+        check_type("delegation", delegation, Delegation)
+        try:
+            self._put(delegation, body, exclusive=False)
+        finally:
+            if delegation.status.ended:
+                _disk.release(self._file(delegation.id))
+
+    def read(self, id: str) -> tuple[Delegation, str]:
+        """A delegation and its body, exactly as saved. This does not mark it as read."""
+        return self._load(_names.cited_id(id), whole=True)
+
+    def mark_read(self, id: str) -> None:
+        id = _names.cited_id(id)
+        if id not in self:
+            raise UnknownDelegationError(id)
+        if not self._mark(id).exists():
+            _disk.write(self._mark(id), b"")
+
+    def list(self) -> Listing:
+        """Every delegation, from the headers of their files."""
+        try:
+            names = sorted(filter(_names.is_delegation, os.listdir(self._path)))
+        except _ABSENT:
+            return Listing()
+        except OSError as error:
+            return Listing(damaged=(str(DamagedFileError(self._path, error)),))
+        found, damaged = [], []
+        for name in names:
+            try:
+                found.append(self._load(name.removesuffix(".md"), whole=False)[0])
+            except UnknownDelegationError:
+                continue  # deleted in the meantime
+            except DamagedFileError as error:
+                damaged.append(str(error))
+        return Listing(tuple(sorted(found, key=lambda each: each.started)), tuple(damaged))
+
+    def write_plan(self, text: str) -> None:
+        """Replace the session's plan, durably. The text is not validated."""
+        check_type("text", text, str)
+        self._sweep_once()
+        _disk.write(self._path / _names.PLAN, _format.encode(text))
+
+    def read_plan(self) -> str | None:
+        path = self._path / _names.PLAN
+        try:
+            with _disk.open_to_read(path) as file:
+                return _format.decode(file.read())
+        except _ABSENT:
+            return None
+        except (OSError, ValueError) as error:
+            raise DamagedFileError(path, error) from error
+
+    def _file(self, id: str) -> Path:
+        return self._path / f"{id}.md"
+
+    def _mark(self, id: str) -> Path:
+        """A file of its own, so that marking never rewrites a result or races with a save."""
+        return self._path / f".{id}.read"
+
+    def _sweep_once(self) -> None:
+        if not self._swept:
+            self._swept = True
+            _disk.sweep(self._path)
+
+    def _put(self, delegation: Delegation, body: str, *, exclusive: bool) -> None:
+        check_type("delegation", delegation, Delegation)
+        check_type("body", body, str)
+        id = _names.valid_id(delegation.id)
+        self._sweep_once()
+        data = _format.render(delegation, body)
+        _disk.write(self._file(id), data, exclusive=exclusive, claim=not delegation.status.ended)
+        if not delegation.unread:
+            self.mark_read(id)
+        elif exclusive:  # a deleted namesake may have left its mark
+            self._mark(id).unlink(missing_ok=True)
+
+    def _load(self, id: str, *, whole: bool) -> tuple[Delegation, str]:
+        path = self._file(id)
+        try:
+            delegation, body = _load(path, whole=whole)
+            if delegation.id != id:
+                raise ValueError(f"its ID, {one_line(delegation.id, 60)!r}, is not the file's name")
+        except _ABSENT:
+            raise UnknownDelegationError(id) from None
+        except (OSError, ValueError) as error:
+            raise DamagedFileError(path, error) from error
+        return attrs.evolve(delegation, unread=not os.path.exists(self._mark(id))), body
+
+
+def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
+    while True:
+        with _disk.open_to_read(path) as file:
+            status = os.fstat(file.fileno())
+            # Asked before the reading, so that a busy writer cannot outrun a long read for ever.
+            claimed = _disk.is_claimed(file)
+            if not claimed and not os.path.samestat(status, path.stat()):
+                continue  # a writer let this version go because there is a newer one
+            if not whole and (head := _format.parse_head(file.read(_format.HEAD), status.st_size)):
+                delegation, body = head, ""
+            else:
+                file.seek(0)
+                delegation, body = _format.parse(file.read())
+        if not (claimed or delegation.status.ended):
+            delegation = attrs.evolve(delegation, status=Status.INTERRUPTED, partial=True)
+        return delegation, body
+
+
+def find_stores(folder: str | os.PathLike[str] | None = None) -> list[Store]:
+    """The stores at or below a data, `delegations`, project or session folder, in path order."""
+    top = _names.root_folder(folder)
+    paths = {*_sessions(top, depth=2), *_sessions(top / _names.DELEGATIONS, depth=2)}
+    return [Store._at(path) for path in sorted(paths)]
+
+
+def _sessions(folder: Path, depth: int) -> Iterator[Path]:
+    try:
+        with os.scandir(folder) as scan:
+            entries = list(scan)
+    except _ABSENT:
+        return
+    except OSError:
+        yield folder  # whose listing will say what is wrong
+        return
+    if any(entry.name == _names.PLAN or _names.is_delegation(entry.name) for entry in entries):
+        yield folder
+    if depth:
+        for entry in entries:
+            if os.path.isdir(entry):
+                yield from _sessions(Path(entry), depth - 1)

@@ -1,0 +1,98 @@
+"""From text to a `Plan`, or to all that is wrong with it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Container
+
+from nursery_guard.plan._citations import check_known
+from nursery_guard.plan._decisions import is_header, read_decisions
+from nursery_guard.plan._findings import Findings, PlanError, in_order
+from nursery_guard.plan._front import read_front
+from nursery_guard.plan._model import Plan
+from nursery_guard.plan._outline import Section, outline
+from nursery_guard.plan._phases import is_phase, read_phases
+from nursery_guard.plan._tasks import is_numbered_task
+
+MAX_LENGTH = 1_000_000
+_SHORTEST_GOAL = 10
+_TITLES = {"goal": "goal", "context & decisions": "decisions", "context and decisions": "decisions"}
+
+
+def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
+    """Read a plan. Raises `PlanError`, listing every fault with its line.
+
+    Given `store`, a container of delegation ids, every citation must name one of them.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    if store is not None and (isinstance(store, str) or not isinstance(store, Container)):
+        raise TypeError(f"store must be a container of delegation ids, not {store!r}")
+    if len(text) > MAX_LENGTH:
+        raise PlanError([f"line 1: the plan is longer than the limit of {MAX_LENGTH:,} characters"])
+
+    found = Findings()
+    front, sections = outline(text, found)
+    kinds: defaultdict[str, list[Section]] = defaultdict(list)
+    for section in sections:
+        kind = _kind(section)
+        kinds[kind].append(section)
+        if kind != "phase":
+            _check_strays(section, kind, found)
+    last_line = (sections[-1].lines or [sections[-1].heading])[-1].number
+
+    goal = _read_goal(kinds["goal"], last_line, found)
+    decisions = [row for section in kinds["decisions"] for row in read_decisions(section, found)]
+    phases = read_phases(kinds["phase"], found)
+    if not kinds["phase"]:
+        found.fault(last_line, 'the plan has no phase; add "## Phase 1: Name [PENDING]" and a task')
+    values = read_front(front, {phase.number for phase in phases}, found)
+    if store is not None:
+        check_known((line for one in sections for line in (one.heading, *one.prose)), store, found)
+
+    if found.faults:
+        raise PlanError(in_order(found.faults))
+    return Plan(
+        text=text,
+        **values,
+        goal=goal,
+        phases=tuple(phases),
+        decisions=tuple(decisions),
+        warnings=in_order(found.warnings),
+    )
+
+
+def _kind(section: Section) -> str:
+    title = section.title.strip("*_: ").lower()
+    if section.is_second_level and title in _TITLES:
+        return _TITLES[title]
+    if is_phase(section):
+        return "phase"
+    return "notes" if title == "notes" else "other"
+
+
+def _read_goal(sections: list[Section], last_line: int, found: Findings) -> str:
+    if not sections:
+        found.fault(last_line, 'the plan has no goal; add "## Goal" and a sentence under it')
+        return ""
+    first, *others = sections
+    for other in others:
+        found.fault(other.heading.number, f"line {first.heading.number} has the goal; keep one")
+    goal = "\n".join(line.text for line in first.lines if not re.fullmatch("-{3,}+", line.text))
+    if len(goal) < _SHORTEST_GOAL:
+        found.fault(first.heading.number, f"the goal needs at least {_SHORTEST_GOAL} characters")
+    return goal
+
+
+def _check_strays(section: Section, kind: str, found: Findings) -> None:
+    """Tasks and decisions outside their sections are the trace of a lost or mistyped heading."""
+    expected = kind == "notes"
+    for line in section.prose:
+        if re.match(r"[#*_\s]*+phase\s*+\d++\s*+:", line.text, re.I):
+            expected = False
+        elif is_numbered_task(line) and not expected:
+            report = found.fault if kind in ("goal", "decisions") else found.warn
+            report(
+                line.number, 'this task is in no phase; put it under "## Phase N: Name [STATUS]"'
+            )
+        elif kind != "decisions" and is_header(line):
+            found.warn(line.number, 'this table is read only under "## Context & Decisions"')

@@ -1,0 +1,59 @@
+"""Phase headings, including those that were meant to be one."""
+
+import re
+
+from nursery_guard.plan._findings import Findings, quoted
+from nursery_guard.plan._model import Phase
+from nursery_guard.plan._outline import CHECKBOX, MARKER, Section
+from nursery_guard.plan._tasks import TaskReader, is_numbered_task
+
+_TITLE = re.compile(r"phase ?([0-9]{1,9}) ?:(.*)(\[[^\[\]]{1,20}\])", re.I)
+_NUMBERED = re.compile(r"[\W_]*+(?:[^\W\d]++\W*+)?([0-9]{1,9})")
+_FORM = '"## Phase N: Name [STATUS]", where STATUS is PENDING, IN PROGRESS, COMPLETE or BLOCKED'
+
+
+def is_phase(section: Section) -> bool:
+    """Whether it was meant as one. `## Phase 2 notes` was not, unless it holds checkboxes."""
+    title = section.title
+    named, marked = re.match(r"[\W_]*+phase(?![a-z])", title, re.I), MARKER.search(title)
+    numbered = _NUMBERED.match(title)
+    if (marked and (named or numbered)) or (named and numbered and ":" in title):
+        return True
+    if named or marked:
+        return any(CHECKBOX.match(line.text) for line in section.prose)
+    return bool(numbered) and any(map(is_numbered_task, section.prose))
+
+
+def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
+    """Broken phases are given too, where they have a number, so that one slip is one fault."""
+    phases = []
+    reader = TaskReader(found)
+    lines: dict[int, int] = {}
+    in_progress = None
+    for section in sections:
+        at = section.heading.number
+        number, name, status = _read_heading(section, found)
+        before = len(found.faults)
+        tasks = tuple(task for line in section.prose if (task := reader.read(line, number)))
+        if number is None:
+            continue
+        if not tasks and len(found.faults) == before:
+            found.fault(at, f'phase {number} has no task; add one, as "- [ ] {number}.1 text"')
+        if lines.setdefault(number, at) != at:
+            found.fault(at, f"phase {number} already begins on line {lines[number]}; renumber it")
+        if status == "IN PROGRESS" and in_progress is not None:
+            found.warn(at, f"phases {in_progress} and {number} are both in progress")
+        elif status == "IN PROGRESS":
+            in_progress = number
+        phases.append(Phase(number, name, status, tasks))
+    return phases
+
+
+def _read_heading(section: Section, found: Findings) -> tuple[int | None, str, str]:
+    title = _TITLE.fullmatch(section.title)
+    if section.is_second_level and title and title[2].strip() and (mark := MARKER.match(title[3])):
+        return int(title[1]), title[2].strip(), re.sub("[_-]", " ", mark[1].upper())
+    heading = section.heading
+    found.fault(heading.number, f"{quoted(heading.text)} is not a phase heading; write {_FORM}")
+    numbered = _NUMBERED.match(section.title)
+    return int(numbered[1]) if numbered else None, "", ""

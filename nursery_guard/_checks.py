@@ -1,6 +1,7 @@
 """Argument checks. Misuse raises what Python would, and names the argument."""
 
 import math
+from collections.abc import Iterable
 
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
@@ -38,3 +39,15 @@ def check_text(name: str, value: object) -> None:
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+ACCESS = ("read", "write", "shell", "network")
+
+
+def check_access(access: Iterable[str]) -> frozenset[str]:
+    if isinstance(access, str):
+        raise TypeError(f"access must be a set of words, such as {{{access!r}}}, not one string")
+    words = frozenset(access)
+    if unknown := words.difference(ACCESS):
+        raise ValueError(f"access must be of {', '.join(ACCESS)}, not {min(map(repr, unknown))}")
+    return words

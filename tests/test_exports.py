@@ -25,7 +25,14 @@ PUBLIC = {
         ask_to_start raise_limits register_monitor requested_limits reset set_approver status_line
         take_notices terminal_approver
     """,
-    "nursery_guard.notices": "Notice NoticeError parse_notices",
+    "nursery_guard.notices": "Inbox Notice NoticeError inbox_of parse_notices",
+    "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
+    "nursery_guard.delegations": "Delegations Summariser",
+    "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",
+    "nursery_guard.store": """
+        DamagedFileError Delegation InvalidNameError Listing Status Store StoreError
+        UnknownDelegationError find_stores project_name
+    """,
     "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State

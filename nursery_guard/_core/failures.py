@@ -1,7 +1,7 @@
 """Exceptions that have nowhere to be raised: sorting them, and logging them."""
 
 import logging
-import traceback
+from collections.abc import Callable
 
 import trio
 
@@ -16,15 +16,15 @@ def without_cancelled(exc: BaseException) -> BaseException | None:
     return None if isinstance(exc, trio.Cancelled) else exc
 
 
-def describe(error: BaseException | None) -> str | None:
-    if error is None:
-        return None
-    # Unlike str(), this survives an exception whose __str__ raises.
-    return "".join(traceback.format_exception_only(error)).strip()
-
-
 def log_lost(who: object, error: BaseException) -> None:
     logger.error("%s raised an exception while it was already stopping", who, exc_info=error)
+
+
+def call_safely(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except BaseException:  # whatever it is, it must not split a finaliser
+        logger.exception("callback %r raised an exception", callback)
 
 
 class Uncollected:

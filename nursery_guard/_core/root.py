@@ -18,12 +18,13 @@ from nursery_guard._accounting.ledger import Account, Grant, Ledger
 from nursery_guard._accounting.limits import Limits
 from nursery_guard._checks import check_callable, check_seconds, check_text, check_type
 from nursery_guard._core.capacity import Capacity
-from nursery_guard._core.failures import describe, log_lost, without_cancelled
+from nursery_guard._core.failures import log_lost, without_cancelled
 from nursery_guard._core.run import CANCELLED, RUNNING, Run, current
 from nursery_guard._core.session import Session
 from nursery_guard._core.tree import Observer, Tree
 from nursery_guard._core.uninterrupted import Uninterrupted
 from nursery_guard._core.waits import Wait, calling_run
+from nursery_guard._text import describe
 from nursery_guard.events import Closed, LimitsChanged, Opened
 
 
@@ -203,7 +204,8 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     if run.error is not None and run.error is not error:
         log_lost(run, run.error)
     if tree.observers:
-        tree.emit(Closed(session_id=root.id, state=run.state, error=describe(error)))
+        described = None if error is None else describe(error)
+        tree.emit(Closed(session_id=root.id, state=run.state, error=described))
     run.error = run.interruption = run.host = None
     try:
         if last_wait is not None:

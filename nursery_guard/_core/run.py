@@ -40,9 +40,10 @@ from nursery_guard._accounting.ledger import Account
 from nursery_guard._accounting.permits import Ticket
 from nursery_guard._core.alarm import Alarm
 from nursery_guard._core.clocks import Clocks
-from nursery_guard._core.failures import Uncollected, describe, log_lost, without_cancelled
+from nursery_guard._core.failures import Uncollected, call_safely, log_lost, without_cancelled
 from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
+from nursery_guard._text import describe
 from nursery_guard.events import Ended, Refused, State, StateChanged
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class Run:
     """The tasks that wait for this run, each with its own run and all that it waits for."""
     early: list[Callable[[], None]] | None = None
     """Tasks that were started before the nursery was open."""
+    on_end: list[Callable[[], object]] | None = None
     lot: ParkingLot | None = None
     grace: Alarm | None = None
     named_as_slow: bool = False
@@ -338,13 +340,17 @@ class Run:
                     session_id=account.id,
                     run=self.number,
                     state=self.state,
-                    error=describe(self.error),
+                    error=None if self.error is None else describe(self.error),
                     live=ledger.live,
                     monitors=ledger.monitors,
                 )
             )
         if self.state is FAILED or (self.state is TIMED_OUT and self.linked):
             self._hand_over_failure(parent, handle)
+        if self.on_end is not None:
+            callbacks, self.on_end = self.on_end, None
+            for callback in callbacks:
+                call_safely(callback)
         if self.waiters:
             self._wake_waiters()
         if parent.monitors and not account.is_monitor:

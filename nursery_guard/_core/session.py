@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple
 
 import attrs
+import trio
 from trio.lowlevel import enable_ki_protection
 
 from nursery_guard._accounting.budget import Amount, Budget, Usage
@@ -16,7 +17,7 @@ from nursery_guard._accounting.limits import Limits
 from nursery_guard._checks import check_callable, check_text, check_type
 from nursery_guard._core import spending
 from nursery_guard._core.capacity import Capacity
-from nursery_guard._core.failures import Uncollected
+from nursery_guard._core.failures import Uncollected, call_safely
 from nursery_guard._core.run import COMPLETED, Run, current
 from nursery_guard._core.waits import UserWait, calling_run, wait_for_any
 from nursery_guard.events import Event, Progress, State
@@ -232,13 +233,27 @@ class Subagent(Generic[T_co]):
     async def result(self) -> T_co:
         """Wait, then return its value or raise. Cancelling this leaves it running."""
         await wait_for_any((self._run,))
-        return self._unwrap()
+        return self.result_nowait()
 
-    def _unwrap(self) -> T_co:
+    def on_end(self, fn: Callable[[], object]) -> None:
+        """Call `fn()` as the run ends, before any waiter resumes, or now if it has ended.
+
+        Unlike a wait, this leaves the caller's permit and clocks alone. An exception is logged.
+        """
+        check_callable("fn", fn)
+        if self.state.ended:
+            call_safely(fn)
+        else:
+            self._run.on_end = [*(self._run.on_end or ()), fn]
+
+    def result_nowait(self) -> T_co:
+        """Return its value or raise. Raises `trio.WouldBlock` if it has not ended."""
         run = self._run
         if run.state is COMPLETED:
             value: T_co = run.value
             return value
+        if not run.state.ended:
+            raise trio.WouldBlock
         if run.error is None:
             raise SubagentCancelledError(f"Subagent {run} was cancelled.", partial=run.partial)
         if self._uncollected is not None:

@@ -47,7 +47,7 @@ async def spawn_subagent(
         await wait_in_foreground(child._run)
     else:
         await trio.lowlevel.checkpoint()
-    return child._unwrap()
+    return child.result_nowait()
 
 
 def start_subagent(

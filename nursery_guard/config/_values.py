@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+from nursery_guard._checks import ACCESS
 from nursery_guard._text import one_line
 
 MAX_DEPTH = 10
-_ACCESS = ("read", "write", "shell", "network")
 _LARGEST = 10**18
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
 
@@ -83,8 +83,8 @@ def _words(value: object, example: str) -> list[str]:
 
 def _access(value: object) -> frozenset[str]:
     words = frozenset(_words(value, '["read", "network"]'))
-    if unknown := ", ".join(f'"{word}"' for word in sorted(words.difference(_ACCESS))):
-        raise ValueError(f"may hold only {', '.join(_ACCESS)}; not {one_line(unknown, 80)}")
+    if unknown := ", ".join(f'"{word}"' for word in sorted(words.difference(ACCESS))):
+        raise ValueError(f"may hold only {', '.join(ACCESS)}; not {one_line(unknown, 80)}")
     return words
 
 

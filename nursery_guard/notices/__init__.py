@@ -1,5 +1,6 @@
 """Telling a parent that background work has ended."""
 
 from nursery_guard.notices._format import Notice, NoticeError, parse_notices
+from nursery_guard.notices._inbox import Inbox, inbox_of
 
-__all__ = ["Notice", "NoticeError", "parse_notices"]
+__all__ = ["Inbox", "Notice", "NoticeError", "inbox_of", "parse_notices"]

@@ -203,3 +203,19 @@ async def test_a_wait_belongs_to_the_calling_tasks_session():
         assert child.state == "waiting"
         await trio.sleep(2)
         assert child.state == "running"
+
+
+@scheduled
+async def test_on_end_is_called_once_before_any_waiter_and_is_no_wait(log):
+    calls = []
+    async with open_session() as root:
+        child = start_subagent(root, sleep, 1, "value")
+        child.on_end(lambda: 1 / 0)
+        child.on_end(lambda: calls.append((child.result_nowait(), root.statistics().live)))
+        with pytest.raises(trio.WouldBlock):
+            child.result_nowait()
+        await child.wait()
+        assert calls == [("value", 0)]
+        child.on_end(lambda: calls.append("late"))
+    assert calls == [("value", 0), "late"]
+    assert [type(error) for error in log.errors()] == [ZeroDivisionError]

@@ -1,14 +1,19 @@
 """A process to kill: `python -m tests.store.writer FOLDER [COUNT]`.
 
-It prints `ready`, then makes delegations, and prints the id of each once its result is saved.
+It prints `ready`, then delegates, and prints the id of each delegation when its notice arrives.
 """
 
 import itertools
 import sys
 
-from nursery_guard._ids import new_id
+import trio
+
+from nursery_guard import Limits, open_session
+from nursery_guard.agents import Agents, presets
+from nursery_guard.delegations import Delegations
+from nursery_guard.notices import inbox_of
 from nursery_guard.store import Store
-from tests.store.samples import AWKWARD, done, running
+from tests.store.samples import AWKWARD
 
 
 def open_store(folder):
@@ -23,21 +28,23 @@ def result_of(id):
     return f"result of {id}{AWKWARD}" * 2_000
 
 
-def main(folder, count=None):
-    store = open_store(folder)
-    print("ready", flush=True)
-    for _ in itertools.count() if count is None else range(int(count)):
-        while True:
-            id = new_id()
-            try:
-                store.create(running(id=id))
-            except FileExistsError:
-                continue
-            break
-        store.save(running(id=id, partial=True), partial_of(id))
-        store.save(done(id=id), result_of(id))
-        print(id, flush=True)
+async def main(folder, count=None):
+    send, receive = trio.open_memory_channel(1)
+
+    async def run(session, prompt):
+        id = await receive.receive()
+        session.heartbeat(partial_of(id))
+        await trio.sleep(0.001)
+        return result_of(id)
+
+    async with open_session(Limits(tree=None)) as root:
+        delegations = Delegations(root, Agents(presets(run)), open_store(folder))
+        print("ready", flush=True)
+        for _ in itertools.count() if count is None else range(int(count)):
+            send.send_nowait(await delegations.delegate(root, "explore", "work"))
+            notice, _ = await inbox_of(root).receive()
+            print(notice.task_id, flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    trio.run(main, *sys.argv[1:])

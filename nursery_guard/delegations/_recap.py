@@ -1,0 +1,50 @@
+"""What a model needs to be told again once its context has been compacted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nursery_guard import NurseryGuardError, Subagent
+from nursery_guard._text import escape, one_line
+from nursery_guard.plan import read_plan
+from nursery_guard.store import Listing, Store
+
+MOST_LINES = 20
+
+
+async def recap(listing: Listing, others: Sequence[Subagent[Any]], store: Store) -> str:
+    running = [f"{d.id} ({d.agent}): {d.title}" for d in listing.delegations if not d.status.ended]
+    running += [f"{child.name}, which is {child.state}" for child in others]
+    unread = [
+        f"{d.id} ({d.status}): {d.title}. {d.description}"
+        for d in listing.delegations
+        if d.status.ended and d.unread
+    ]
+    lines = [
+        *_section("Running", running),
+        *_section("Unread; get each with delegation_read", unread),
+        *_section("Damaged", listing.damaged),
+        *_section("The plan; get all of it with plan_read", await _plan_lines(store)),
+    ]
+    return "\n".join(lines) or "Nothing is running or unread, and there is no plan."
+
+
+async def _plan_lines(store: Store) -> list[str]:
+    try:
+        plan = await read_plan(store)
+    except (OSError, NurseryGuardError) as error:
+        return [f"It could not be read: {error}"]
+    if plan is None:
+        return []
+    done, current = sum(task.checked for task in plan.tasks), plan.current
+    return [
+        f"Goal: {plan.goal}",
+        f"Status: {plan.status}, phase {plan.phase}, {done} of {len(plan.tasks)} tasks done",
+        f"Current task: {f'{current.id} {current.content}' if current else 'none is marked'}",
+    ]
+
+
+def _section(heading: str, items: Sequence[str]) -> list[str]:
+    lines = [f"- {escape(one_line(item, 250))}" for item in items[-MOST_LINES:]]
+    if len(items) > MOST_LINES:
+        lines.append(f"- and {len(items) - MOST_LINES} older ones; see delegation_list")
+    return [f"{heading}:", *lines] if lines else []

@@ -24,6 +24,11 @@ def one_line(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
+def encodable(text: str) -> str:
+    """Spell out lone surrogates, which Python allows and UTF-8 does not."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def escape(text: str) -> str:
     """Make it unable to open or close a tag."""
     return html.escape(text, quote=False)

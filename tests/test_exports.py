@@ -28,6 +28,7 @@ PUBLIC = {
     "nursery_guard.notices": "Inbox Notice NoticeError inbox_of parse_notices",
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
     "nursery_guard.delegations": "Delegations Summariser",
+    "nursery_guard.tools": "Tool ToolError ToolResult Toolset",
     "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",
     "nursery_guard.store": """
         DamagedFileError Delegation InvalidNameError Listing Status Store StoreError

@@ -1,7 +1,9 @@
 """Delegate, read, list and stop."""
 
 import logging
-from contextlib import ExitStack
+import math
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
 
 import attrs
@@ -17,6 +19,16 @@ from nursery_guard.notices import inbox_of
 from nursery_guard.store import Delegation, Listing, Status, Store
 
 logger = logging.getLogger("nursery_guard")
+
+
+@asynccontextmanager
+async def _waiting_until(session: Session, deadline: float) -> AsyncIterator[None]:
+    """With the deadline inside the wait, a timeout queues for the permit like any other end."""
+    async with session.waiting():
+        with trio.move_on_at(deadline) as scope:
+            yield
+    if scope.cancelled_caught:
+        raise TimeoutError("the delegation is still running")
 
 
 class Delegations:
@@ -95,15 +107,20 @@ class Delegations:
                 inbox_of(parent).post(keeper.notice())
             keeper.announced.set()
 
-    async def read(self, reader: Session, id: str) -> tuple[Delegation, str]:
+    async def read(
+        self, reader: Session, id: str, *, timeout: float | None = None
+    ) -> tuple[Delegation, str]:
         """Wait for its end, and give its record and its result or partial work. Marks it as read.
 
-        Cancelling this leaves it running, and unread.
+        Cancelling this leaves it running, and unread. So does `timeout`, with a `TimeoutError`.
         """
         check_type("id", id, str)
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        deadline = math.inf if timeout is None else trio.current_time() + timeout
         keeper = self._kept.get(id.removeprefix("ref:"))
         if keeper is not None and not keeper.announced.is_set():
-            async with reader.waiting():
+            async with _waiting_until(reader, deadline):
                 await keeper.child.wait()  # which knows whether this wait could ever end
                 await keeper.announced.wait()
         if keeper is not None and keeper.disk_error:
@@ -111,14 +128,16 @@ class Delegations:
             keeper.change(unread=False)
             record, body = keeper.shown(), keeper.body
         else:
-            record, body = await self._read_stored(reader, id)
+            record, body = await self._read_stored(reader, id, deadline)
         inbox_of(reader).dismiss(record.id)
         return record, body
 
-    async def _read_stored(self, reader: Session, id: str) -> tuple[Delegation, str]:
+    async def _read_stored(
+        self, reader: Session, id: str, deadline: float
+    ) -> tuple[Delegation, str]:
         record, body = await trio.to_thread.run_sync(self.store.read, id)
         if not record.status.ended:
-            async with reader.waiting():
+            async with _waiting_until(reader, deadline):
                 while not record.status.ended:  # another process has it, and cannot call us
                     await trio.sleep(1)
                     record, body = await trio.to_thread.run_sync(self.store.read, id)

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 from nursery_guard.plan._findings import Findings, quoted
 from nursery_guard.plan._outline import Line
+from nursery_guard.store import InvalidNameError
 
 ID = r"[a-z]++-[a-z]++-[a-z]++"
 CITATION = re.compile(rf"\bref:({ID})(?![\w/-]|\.\w)")
@@ -24,7 +25,13 @@ def check_spelling(text: str, line: int, found: Findings, *, prose: bool = False
 
 
 def check_known(lines: Iterable[Line], store: Container[str], found: Findings) -> None:
-    known = functools.cache(lambda name: name in store)  # each look-up may go to the disk
+    @functools.cache  # each look-up may go to the disk
+    def known(name: str) -> bool:
+        try:
+            return name in store
+        except InvalidNameError:  # too long for a file's name
+            return False
+
     for line in lines:
         for name in dict.fromkeys(CITATION.findall(line.text)):
             if not known(name):

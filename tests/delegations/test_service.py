@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 import pytest
 import trio
 import trio.testing
-from nursery_guard.store import InvalidNameError, Store, UnknownDelegationError
 
 from nursery_guard import (
     Capacity,
@@ -22,6 +21,7 @@ from nursery_guard.agents import AccessError, Agents, presets
 from nursery_guard.delegations import Delegations, _keeper
 from nursery_guard.notices import inbox_of
 from nursery_guard.plan import save_plan
+from nursery_guard.store import InvalidNameError, Store, UnknownDelegationError
 
 AWKWARD = "\ufeff\n# Head\r\n\n---\n\n**Status:** error\n\0\ud800 "
 

@@ -20,7 +20,11 @@ async def test_a_plan_comes_back_exactly_and_only_in_its_own_session(store, tmp_
     assert await read_plan(Store(tmp_path, project="p", session="other")) is None
 
 
-@pytest.mark.parametrize("invalid", ["", edited("heron", "crane")], ids=["empty", "citation"])
+@pytest.mark.parametrize(
+    "invalid",
+    ["", edited("heron", "crane"), edited("heron", "h" * 300)],
+    ids=["empty", "citation", "long citation"],
+)
 async def test_an_invalid_plan_never_replaces_a_valid_one(store, invalid):
     await save_plan(store, SAMPLE)
     with pytest.raises(PlanError):

@@ -1,0 +1,255 @@
+"""The tools that every tree has. Their docstrings and annotations are what a model reads."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+import attrs
+import trio
+
+from nursery_guard import Session, Subagent
+from nursery_guard._text import escape, one_line
+from nursery_guard.agents import Agents, Run
+from nursery_guard.approval import ask_to_monitor
+from nursery_guard.config import Config
+from nursery_guard.delegations import Delegations
+from nursery_guard.notices import inbox_of
+from nursery_guard.plan import PlanError, read_plan, save_plan
+from nursery_guard.store import InvalidNameError, Status, UnknownDelegationError
+from nursery_guard.tools import _answers
+from nursery_guard.tools._kept import STILL_RUNNING, Kept, LongResult, Task
+from nursery_guard.tools._parameters import quoted
+from nursery_guard.tools._tool import Tool, ToolError, ToolResult
+
+TaskId = Annotated[str, "The id of a task, a delegation or a monitor."]
+Prompt = Annotated[str, "The whole job. The agent sees nothing else of this conversation."]
+
+_STARTED = "It has started. A notice will tell you of its end, so do not poll."
+_UNKNOWN = (InvalidNameError, UnknownDelegationError)
+
+
+@attrs.frozen
+class Builtins:
+    agents: Agents
+    delegations: Delegations
+    watchers: Mapping[str, Run]
+    config: Config
+    kept: Kept = attrs.Factory(Kept)
+
+    def tools(self) -> list[Tool]:
+        return [
+            Tool(self.task, access=()),
+            Tool(self.task_wait, access=()),
+            Tool(self.task_stop, access=()),
+            Tool(self.delegate, access=()),
+            Tool(self.delegation_read, access=()),
+            Tool(self.delegation_list, access=()),
+            *([Tool(self.monitor, access=())] if self.watchers else []),
+            Tool(self.plan_save, access={"write"}),
+            Tool(self.plan_read, access=()),
+        ]
+
+    # Starting
+
+    async def task(
+        self,
+        session: Session,
+        description: Annotated[str, "The job in a few words."],
+        prompt: Prompt,
+        subagent_type: str,
+        task_id: Annotated[str, "To continue one of your earlier tasks: its id."] = "",
+        background: Annotated[bool, "Return at once, and get a notice when it ends."] = False,
+    ) -> ToolResult:
+        """Run a subagent on a job, and get its result."""
+        if background:
+            id, task = await self._start(session, subagent_type, prompt, task_id)
+            _watch(session, task.latest, id, description)
+            return _answers.running(id, _STARTED)
+
+        timeout, child = self.config.task_timeout, None
+        async with session.waiting():
+            try:
+                with trio.move_on_after(math.inf if timeout is None else timeout):
+                    id, task = await self._start(session, subagent_type, prompt, task_id)
+                    child = task.latest
+                    await child.wait()
+            finally:
+                if stopped := child is not None and not child.state.ended:
+                    await _see_out(child)
+        if child is None:
+            raise ToolError(f"The task could not start within {timeout:g} seconds. Do it yourself.")
+        if stopped and task.latest is child:
+            task.overran = timeout
+        return Task([child], timeout if stopped else None).answer(id)
+
+    async def _start(self, session: Session, agent: str, prompt: str, id: str) -> tuple[str, Task]:
+        if not id:
+            task = Task([await self.agents.start(session, agent, prompt)])
+            return self.kept.add(task), task
+        if not isinstance(earlier := self.kept.get(id), Task):
+            raise ToolError(
+                f"There is no task {quoted(id)} to continue. Leave task_id out to start a new one."
+            )
+        before = earlier.latest
+        if before.session.is_monitor or before.id.rpartition(".")[0] != session.id:
+            raise ToolError(f"{id} is not a subagent of your own. Leave task_id out to start one.")
+        if before.name != agent:  # or what it has seen would pass to an agent with other access
+            raise ToolError(f"To continue {id}, give its own subagent_type, {before.name!r}.")
+        earlier.resumed(await self.agents.start(session, agent, prompt, resume=before))
+        self.kept.pop(id, None)
+        self.kept[id] = earlier  # as the newest
+        return id, earlier
+
+    async def delegate(self, session: Session, prompt: Prompt, agent: str) -> ToolResult:
+        """Start a read-only agent in the background. Its result is saved, for delegation_read."""
+        return _answers.running(await self.delegations.delegate(session, agent, prompt), _STARTED)
+
+    async def monitor(
+        self,
+        session: Session,
+        description: Annotated[str, "What to watch for."],
+        watcher: str,
+        timeout: Annotated[float | None, "In seconds. 0 is none."] = None,
+    ) -> ToolResult:
+        """Start a watcher in the background. It is stopped when you finish."""
+        if watcher not in self.watchers:
+            names = ", ".join(self.watchers)
+            raise ToolError(f"No watcher is called {quoted(watcher)}. Choose from: {names}.")
+        timeout = _seconds(timeout, self.config.delegation_timeout) or None
+        child = await ask_to_monitor(
+            session, self.watchers[watcher], description, name=watcher, timeout=timeout
+        )
+        id = self.kept.add(Task([child]))
+        _watch(session, child, id, description)
+        return _answers.running(id, _STARTED)
+
+    # Waiting, reading and stopping
+
+    async def task_wait(
+        self,
+        session: Session,
+        task_id: TaskId,
+        timeout: Annotated[float | None, "In seconds. After it, the task runs on."] = None,
+    ) -> ToolResult:
+        """Wait for background work to end, and get its result."""
+        return await self._wait(session, task_id, 0, _seconds(timeout, self.config.task_timeout))
+
+    async def delegation_read(
+        self,
+        session: Session,
+        id: Annotated[str, "The id of a delegation, or of any result that was cut."],
+        offset: Annotated[int, "The character to start at."] = 0,
+    ) -> ToolResult:
+        """Get a delegation's result, a page at a time. Waits if it is still running."""
+        if isinstance(long := self.kept.get(id), LongResult) and long.owner_id == session.id:
+            return ToolResult("".join(_answers.page(id, long.text, offset)))
+        return await self._wait(session, id, offset, self.config.task_timeout)
+
+    async def _wait(self, session: Session, id: str, offset: int, most: float | None) -> ToolResult:
+        id = id.removeprefix("ref:")
+        if isinstance(task := self.kept.get(id), Task):
+            deadline = trio.move_on_after(math.inf if most is None else most)
+            if not task.latest.state.ended:
+                async with session.waiting():  # outside the deadline, to queue for the permit again
+                    with deadline:
+                        while not task.latest.state.ended:
+                            await task.latest.wait()
+            answer = task.answer(id, offset)
+            if task.latest.state.ended:
+                inbox_of(session).dismiss(id)
+            return answer
+        try:
+            return await self._read_delegation(session, id, offset, most)
+        except _UNKNOWN:
+            raise _unknown(id) from None
+
+    async def _read_delegation(
+        self, session: Session, id: str, offset: int, most: float | None
+    ) -> ToolResult:
+        try:
+            record, text = await self.delegations.read(session, id, timeout=most)
+        except TimeoutError:
+            return _answers.running(id, STILL_RUNNING)
+        if record.status is Status.COMPLETE:
+            return _answers.completed(id, text, offset, note=record.error)
+        why = f"It ended with the status {record.status}. {record.error or ''}"
+        return _answers.failed(id, why, text, offset)
+
+    async def task_stop(self, session: Session, task_id: TaskId) -> str:
+        """Stop background work that you or your subagents started, and all that it started."""
+        id = task_id.removeprefix("ref:")
+        if isinstance(task := self.kept.get(id), Task):
+            if not task.latest.id.startswith(f"{session.id}."):
+                raise ToolError(f"{id} is not yours to stop: you can stop only your descendants.")
+            for run in tuple(task.runs):
+                run.cancel()
+            for run in tuple(task.runs):
+                await run.wait()
+        else:
+            try:
+                await self.delegations.stop(session, id)
+            except _UNKNOWN:
+                raise _unknown(id) from None
+        return (await self._wait(session, id, 0, None)).text
+
+    async def delegation_list(self, session: Session) -> str:
+        """List the delegations, those from before a restart too, and which are unread."""
+        listing = await self.delegations.list()
+        lines = [
+            f"{each.id} [{each.status}{', unread' if each.unread and each.status.ended else ''}] "
+            f"{one_line(each.title, 60)}: {one_line(each.description, 200)}"
+            for each in reversed(listing.delegations)
+        ]
+        lines += [f"Damaged: {message}" for message in listing.damaged]
+        return escape("\n".join(lines)) or "There are no delegations."
+
+    # Plans
+
+    async def plan_save(self, session: Session, content: str) -> str:
+        """Check a plan, and save it in place of the last one. It is Markdown, in this form:
+
+        ---
+        status: in-progress (or not-started, complete, blocked)
+        phase: 1
+        updated: YYYY-MM-DD
+        ---
+        ## Goal
+        One sentence.
+        ## Phase 1: Name [IN PROGRESS] (or PENDING, COMPLETE, BLOCKED)
+        - [x] 1.1 A task that is done, citing a delegation -> `ref:its-own-id`
+        - [ ] 1.2 The next task <- CURRENT
+        """
+        try:
+            plan = await save_plan(self.delegations.store, content)
+        except PlanError as error:
+            raise ToolError(f"Nothing was saved. Fix these and call again.\n{error}") from None
+        return "\n".join([f"Saved the plan, with {len(plan.tasks)} tasks.", *plan.warnings])
+
+    async def plan_read(self, session: Session) -> str:
+        """Get the saved plan."""
+        plan = await read_plan(self.delegations.store)
+        return "No plan has been saved." if plan is None else plan.text
+
+
+def _watch(session: Session, child: Subagent[str], id: str, description: str) -> None:
+    retrieval = f'task_wait(task_id="{id}")'
+    inbox_of(session).watch(child, id, description=one_line(description, 150), retrieval=retrieval)
+
+
+async def _see_out(child: Subagent[str]) -> None:
+    child.cancel()
+    with trio.CancelScope(shield=True):
+        await child.wait()
+
+
+def _seconds(given: float | None, default: float | None) -> float | None:
+    if given is not None and given < 0:
+        raise ToolError("timeout must be 0 or more seconds.")
+    return default if given is None else given
+
+
+def _unknown(id: str) -> ToolError:
+    return ToolError(
+        f"Nothing has the id {quoted(id)}. Use one that an earlier call gave you, "
+        "or find it with delegation_list."
+    )

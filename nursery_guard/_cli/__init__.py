@@ -7,12 +7,19 @@ import sys
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._cli import check, delegations, demo, plan
+from nursery_guard._cli import check, delegations, demo, mcp, plan, run
 from nursery_guard._cli.common import UsageError
 from nursery_guard._extras import MissingExtraError
 from nursery_guard._text import printable
 
-_COMMANDS = {"check": check, "delegations": delegations, "plan": plan, "demo": demo}
+_COMMANDS = {
+    "demo": demo,
+    "run": run,
+    "mcp": mcp,
+    "check": check,
+    "delegations": delegations,
+    "plan": plan,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """What the subcommands share."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ import attrs
 from rich.console import Console
 from rich.text import Text
 
+from nursery_guard._text import printable
 from nursery_guard.config import Config, load_config
 
 _GATES = ("breadth", "tree", "depth")
@@ -17,8 +19,17 @@ class UsageError(Exception):
     """A fault that one line explains."""
 
 
-def show(lines: Iterable[Text]) -> None:
-    Console(soft_wrap=True).print(Text("\n").join(lines))
+def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
+    Console(soft_wrap=True, stderr=stderr).print(Text("\n").join(lines))
+
+
+def print_result(text: str) -> None:
+    """A model's text: exact in a pipe, and with nothing that a terminal would act on."""
+    if sys.stdout.isatty():
+        text = text.replace("\r\n", "\n").removesuffix("\n")
+        print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text))
+    else:
+        sys.stdout.buffer.write(text.encode("utf-8", "surrogatepass"))
 
 
 def warn(warnings: Iterable[str]) -> None:

@@ -3,12 +3,11 @@
 import argparse
 import json
 import os
-import re
 import sys
 
 import attrs
 
-from nursery_guard._cli.common import UsageError, warn
+from nursery_guard._cli.common import UsageError, print_result, warn
 from nursery_guard._text import one_line, printable
 from nursery_guard.store import Delegation, Store, UnknownDelegationError, find_stores
 from nursery_guard.store._format import timestamp
@@ -88,11 +87,8 @@ def _read(id: str, folder: str | None, as_json: bool) -> None:
         warn([f"this is {what} ({delegation.status}{why})"])
     if as_json:
         print(json.dumps(_record(stores[0], delegation) | {"result": body}, indent=2))
-    elif sys.stdout.isatty():
-        text = body.replace("\r\n", "\n").removesuffix("\n")
-        print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text))
     else:
-        sys.stdout.buffer.write(body.encode("utf-8", "surrogatepass"))
+        print_result(body)
 
 
 def _record(store: Store, delegation: Delegation) -> dict[str, object]:

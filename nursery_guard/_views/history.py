@@ -6,7 +6,7 @@ from collections import Counter
 
 import attrs
 
-from nursery_guard import Limits, State, events
+from nursery_guard import Limits, State, Usage, events
 
 
 @attrs.define(eq=False)
@@ -32,6 +32,8 @@ class History:
     rows: dict[tuple[str, int], Row] = attrs.Factory(dict)
     peaks: Counter[str] = attrs.Factory(Counter)
     refusals: Counter[str] = attrs.Factory(Counter)
+    usage: dict[str | None, Usage] = attrs.Factory(dict)
+    """By model."""
     first_refusal: dict[str, str] = attrs.Factory(dict)
 
     def __call__(self, event: events.Event) -> None:
@@ -59,6 +61,9 @@ class History:
             case events.Refused():
                 self.refusals[event.gate] += 1
                 self.first_refusal.setdefault(event.gate, event.message)
+            case events.Charged():
+                used = self.usage.get(event.model, Usage())
+                self.usage[event.model] = Usage(used.usd + event.usd, used.tokens + event.tokens)
             case events.StateChanged():
                 self.rows[key].state = event.state
             case events.Ended() | events.Closed():

@@ -56,3 +56,9 @@ def summary_lines(history: History) -> Iterator[Text]:
     yield Text("Refusals" if history.refusals else "Refusals: none", "bold")
     for gate, count in history.refusals.most_common():
         yield Text(f"  {gate:<9}{count}, such as: {one_line(history.first_refusal[gate], 300)}")
+    if history.usage:
+        yield Text("Usage", "bold")
+    for model, used in history.usage.items():
+        yield Text(
+            f"  {one_line(model or 'no model', 60)}: {used.tokens:,} tokens, ${used.usd:.4f}"
+        )

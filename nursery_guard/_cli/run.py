@@ -1,0 +1,61 @@
+"""Give a prompt to a model that can read a folder and start subagents."""
+
+import argparse
+import sys
+
+import trio
+
+from nursery_guard import RootSession
+from nursery_guard._cli.common import UsageError, print_result, show
+from nursery_guard._cli.hosting import add_hosting_options, open_host
+from nursery_guard._extras import require
+from nursery_guard._views.history import History
+from nursery_guard._views.text import summary_lines, tree_lines
+from nursery_guard.approval import raise_limits, set_approver, terminal_approver
+from nursery_guard.tools import Toolset
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="what the model is to do")
+    add_hosting_options(parser, session=None)
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.model is None:
+        raise UsageError("--model is required")
+    if not args.prompt.strip():
+        raise UsageError("the prompt is empty")
+    require("openai", extra="openai")
+    answer = trio.run(_run, args)
+    if answer is None:
+        print("nursery-guard: terminated", file=sys.stderr)
+        return 143
+    print_result(answer.removesuffix("\n") + "\n")
+    return 0
+
+
+async def _run(args: argparse.Namespace) -> str | None:
+    """The model's answer, or None if a signal ended the tree first."""
+    history, root, answer = History(), None, None
+    try:
+        async with open_host(args, [history]) as (root, toolset):
+            answer = await _converse(root, toolset, args)
+    finally:
+        if root is not None:
+            show([*tree_lines(history, 30), *summary_lines(history)], stderr=True)
+            print(f"Slots still held: {root.statistics().live}", file=sys.stderr)
+            print(f"Session: {root.id}", file=sys.stderr)
+    return answer
+
+
+async def _converse(root: RootSession, toolset: Toolset, args: argparse.Namespace) -> str:
+    from nursery_guard.loop import ModelLoop  # which needs an extra
+
+    set_approver(root, terminal_approver, timeout=toolset.config.approval_timeout)
+    for change in raise_limits(root, args.prompt):
+        print(f"nursery-guard: {change}", file=sys.stderr)
+    earlier = ""
+    if args.session is not None:
+        earlier = f"From earlier in this session:\n{await toolset.delegations.recap(root)}"
+    loop = ModelLoop(toolset, model=args.model, base_url=args.base_url)
+    return await loop.run(root, args.prompt, instructions=earlier)

@@ -1,0 +1,161 @@
+"""The real command, with real agent processes. Each start of it takes seconds, so there are few."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import pytest
+import trio
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+from nursery_guard._cli import main
+from nursery_guard.store import Store, project_name
+from tests.helpers import PROJECT
+from tests.mcp_server.harness import MODES, NEW, OLD, URGENT, Person, id_in, job, text
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+
+PAGE = (PROJECT / "docs/mcp.md").read_text(encoding="utf-8")
+AGENT = """
+import os, sys, time
+prompt = sys.stdin.read()
+if prompt != "hang":
+    sys.exit(print("about", prompt))
+print("half done by", os.getpid(), flush=True)
+time.sleep(120)
+"""
+PRINTING = """
+import atexit, sys
+from nursery_guard._cli import main
+atexit.register(print, "stray")
+sys.exit(main())
+"""
+
+
+@pytest.fixture
+def documented(tmp_path):
+    """The config file and the client's entry from the manual, with their placeholders filled in."""
+    config = re.search(r"```toml.*?\n(.*?)```", PAGE, re.DOTALL)[1]
+    command = json.dumps([sys.executable, "-S", "-c", AGENT])
+    (tmp_path / "nursery-guard.toml").write_text(config.replace('["some-agent", "-p"]', command))
+    entry = re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1]
+    entry = entry.replace("/path/to/venv/bin", str(Path(sys.executable).parent))
+    entry = json.loads(entry.replace("/path/to/project", str(tmp_path)))
+    server = StdioServerParameters(**entry["mcpServers"]["nursery-guard"])
+    server.args += ["--store", str(tmp_path / "store"), "--breadth", "1"]
+    return server
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store", project=project_name(tmp_path), session="mcp")
+
+
+async def hanging_agents(store, count):
+    """The delegation id and the process id of each, once its first output has been saved."""
+    with trio.fail_after(60):
+        while True:
+            bodies = {d.id: store.read(d.id)[1] for d in store.list().delegations}
+            found = [(id, re.match(r"half done by (\d+)\n", body)) for id, body in bodies.items()]
+            if len(agents := [(id, int(match[1])) for id, match in found if match]) == count:
+                return agents
+            await trio.sleep(0.02)
+
+
+def assert_stopped_and_kept(store, id, pid):
+    record, body = store.read(id)
+    assert (record.status, body.strip()) == ("cancelled", f"half done by {pid}")
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+
+async def test_a_close_ends_the_tree_and_a_restart_finds_the_results(documented, store, tmp_path):
+    @asynccontextmanager
+    async def connect(protocol, cwd):
+        documented.cwd, log = cwd, tmp_path / "stderr"
+        with log.open("w") as errors:
+            transport = stdio_client(documented, errlog=errors)
+            async with Client(transport, mode=MODES[protocol], elicitation_callback=Person()) as it:
+                assert it.protocol_version == protocol
+                yield it.call_tool
+        assert log.read_text() == ""
+
+    async with connect(NEW, tmp_path) as call:
+        done = id_in(await call("delegate", {"agent": "researcher", "prompt": "tides ☾"}))
+        assert "about tides ☾" in text(await call("task_wait", {"task_id": done}))
+        await call("delegate", {"agent": "researcher", "prompt": "hang"})
+        [(cut, pid)] = await hanging_agents(store, 1)
+        assert "about moons" in text(await call("task", job(f"{URGENT}moons", "researcher")))
+    assert_stopped_and_kept(store, cut, pid)
+
+    async with connect(OLD, PROJECT) as call:
+        listing = text(await call("delegation_list"))
+        assert f"{done} [complete]" in listing
+        assert f"{cut} [cancelled, unread]" in listing
+        assert "about tides ☾" in text(await call("delegation_read", {"id": done}))
+        assert "half done" in text(await call("delegation_read", {"id": cut}))
+
+
+def request(id, method, **params):
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": NEW,
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    message = {"jsonrpc": "2.0", "id": id, "method": method, "params": {**params, "_meta": meta}}
+    return json.dumps(message).encode() + b"\n"
+
+
+@asynccontextmanager
+async def stuck_on_both_streams(args):
+    """A server with work under way, whose client neither reads nor writes any more."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    server = await trio.lowlevel.open_process([sys.executable, "-c", PRINTING, *args], **pipes)
+    async with server.stdin, server.stdout, server.stderr:
+        try:
+            hang = {"agent": "researcher", "prompt": "hang"}
+            await server.stdin.send_all(b"\xff not JSON\n")
+            await server.stdin.send_all(request(0, "tools/call", name="delegate", arguments=hang))
+            for id in range(1, 41):  # more answers than a pipe holds
+                await server.stdin.send_all(request(id, "tools/list"))
+            yield server
+        finally:
+            server.kill()
+            await server.wait()
+
+
+async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documented, store):
+    async with (
+        stuck_on_both_streams(documented.args) as one,
+        stuck_on_both_streams(documented.args) as other,
+    ):
+        agents = await hanging_agents(store, 2)
+        one.send_signal(signal.SIGTERM)
+        await other.stdin.aclose()
+        for server in one, other:
+            with trio.fail_after(60):
+                assert await server.wait() == 0
+            *lines, _ = b"".join([chunk async for chunk in server.stdout]).split(b"\n")
+            assert {json.loads(line)["jsonrpc"] for line in lines} == {"2.0"}
+            assert (await server.stderr.receive_some()).endswith(b"stray\n")
+    for agent in agents:
+        assert_stopped_and_kept(store, *agent)
+
+
+def test_a_config_is_required(capsys):
+    assert main(["mcp"]) == 1
+    assert capsys.readouterr()[:] == (
+        "",
+        "nursery-guard: --config is required: name the file that has the agents and limits\n",
+    )
+
+
+def test_a_missing_extra_gives_the_install_command(documented, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    assert main(documented.args) == 1
+    assert 'pip install ".[mcp]"' in capsys.readouterr().err

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from nursery_guard._text import printable
 from nursery_guard.config import Config, load_config
+from nursery_guard.config._nesting import within_depth_left
 
 _GATES = ("breadth", "tree", "depth")
 
@@ -46,11 +47,15 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
 
 
 def config_from(args: argparse.Namespace) -> Config:
-    """The file's settings, or the defaults, with the flags on top. Prints the file's warnings."""
+    """The file's settings, or the defaults, with the flags on top. Prints the file's warnings.
+
+    Neither can give a command agent more depth than its own tree has left.
+    """
     config = Config() if args.config is None else load_config(args.config)
     warn(config.warnings)
     given = {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
     try:
-        return attrs.evolve(config, limits=attrs.evolve(config.limits, **given))
+        limits = attrs.evolve(config.limits, **given)
     except ValueError as error:
         raise UsageError(f"--{error}") from None
+    return attrs.evolve(config, limits=within_depth_left(limits))

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import attrs
 
 from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
+from nursery_guard.config._nesting import within_depth_left
 from nursery_guard.config._tables import (
     AgentConfig,
     BudgetTable,
@@ -55,9 +56,12 @@ class Config:
     def open_session(
         self, *, id: str | None = None, observers: Iterable[Callable[[Event], object]] = ()
     ) -> AbstractAsyncContextManager[RootSession]:
-        """Open a tree with these limits and clocks, and a capacity and budget of its own."""
+        """Open a tree with these limits and clocks, and a capacity and budget of its own.
+
+        Under a command agent, the tree is no deeper than NURSERY_GUARD_DEPTH_LEFT allows.
+        """
         return open_session(
-            self.limits,
+            within_depth_left(self.limits),
             id=id,
             capacity=self.capacity(),
             budget=self.budget(),

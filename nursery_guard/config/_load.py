@@ -2,31 +2,23 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import attrs
 
-from nursery_guard import Limits, NurseryGuardError
+from nursery_guard import Limits
 from nursery_guard._files import read_text
 from nursery_guard._text import printable
 from nursery_guard.config._config import Config
+from nursery_guard.config._error import ConfigError
 from nursery_guard.config._foreign import translate
 from nursery_guard.config._structure import Findings, Key, dotted
 from nursery_guard.config._syntax import parse_json, parse_toml
 from nursery_guard.config._tables import Tables
 
 MAX_BYTES = 1_000_000
-
-
-class ConfigError(NurseryGuardError):
-    """A file cannot be used. Each of `faults` is one line: file, line or key, and cause."""
-
-    def __init__(self, faults: Iterable[str]) -> None:
-        self.faults = tuple(faults)
-        super().__init__("\n".join(self.faults))
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:

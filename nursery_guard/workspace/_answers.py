@@ -1,0 +1,152 @@
+"""The work of the three tools, which runs in a thread. Each answer is one page."""
+
+import fnmatch
+import json
+import re
+from collections.abc import Iterator
+from contextlib import closing
+
+import attrs
+
+from nursery_guard.tools import ToolError
+from nursery_guard.workspace._folder import Folder, Unreadable
+from nursery_guard.workspace._lines import pieces
+from nursery_guard.workspace._paths import Parts, spell
+from nursery_guard.workspace._walk import MAX_ENTRIES, Entry, walk
+
+PAGE = 16_000
+"""Characters. It is below the toolset's own page, so that an answer is not cut a second time."""
+MAX_LINES = 500_000
+"""The most that one search reads. Each piece of a long line counts as one."""
+_AROUND = 150
+"""Characters shown on either side of a match."""
+
+
+@attrs.define
+class _Page:
+    rows: list[str] = attrs.Factory(list)
+    size: int = 0
+
+    def add(self, row: str) -> bool:
+        """False if there is no room. There always is for the first, so that each call gets on."""
+        self.size += len(row) + 1
+        if fits := self.size <= PAGE or not self.rows:
+            self.rows.append(row)
+        return fits
+
+
+def _more(**arguments: object) -> str:
+    changed = ", ".join(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items())
+    return f"[Not finished. To go on, repeat the call with {changed}.]"
+
+
+def _label(entry: Entry) -> str:
+    path = spell(entry.parts) + "/" * entry.is_folder
+    if entry.fault:
+        return f"{path} ({entry.fault})"
+    return path if entry.is_folder else f"{path} ({entry.size} bytes)"
+
+
+def _wanted(entry: Entry, glob: str) -> bool:
+    """A folder that was not entered may hold what is wanted, so the model must hear of it."""
+    if entry.is_folder and entry.fault:
+        return True
+    return not glob or fnmatch.fnmatchcase(entry.parts[-1], glob)
+
+
+def listing(folder: Folder, top: Parts, glob: str, start: Parts) -> str:
+    page = _Page()
+    for seen, entry in enumerate(walk(folder, top, start, deep=bool(glob))):
+        if seen == MAX_ENTRIES or (_wanted(entry, glob) and not page.add(_label(entry))):
+            return "\n".join([*page.rows, _more(start=spell(entry.parts))])
+    return "\n".join(page.rows) or "[Nothing found.]"
+
+
+def reading(folder: Folder, path: Parts, line: int, column: int, limit: int | None) -> str:
+    page, notes = _Page(), []
+    with folder.open(path) as file, closing(pieces(file, line, column)) as text:
+        for number, at, piece in text:
+            row = f"{number}\t{piece}" if at == 1 or not page.rows else piece
+            if (limit is not None and number >= line + limit) or not page.add(row):
+                notes.append(_more(line=number, column=at))
+                break
+    if not page.rows and not notes:
+        if (line, column) == (1, 1):
+            return "[The file is empty.]"
+        raise ToolError(f"'{spell(path)}' ends before that. Give a smaller line or column.")
+    shown = "".join(page.rows).removesuffix("\n")
+    if "\ufffd" in shown:
+        notes.insert(0, "[\ufffd stands for bytes that are not valid in the file's encoding.]")
+    return "\n".join([shown, *notes])
+
+
+@attrs.define
+class Search:
+    folder: Folder
+    text: str
+    ignore_case: bool
+    _page: _Page = attrs.Factory(_Page)
+    _skipped: list[str] = attrs.Factory(list)
+    _files: int = 0
+    _lines: int = 0
+
+    def run(self, top: Parts, glob: str, start: Parts, line: int) -> str:
+        for seen, entry in enumerate(walk(self.folder, top, start, deep=True)):
+            first = line if entry.parts == (start or top) else 1
+            if seen == MAX_ENTRIES:
+                return self._answer(_more(start=spell(entry.parts), line=first))
+            if _wanted(entry, glob) and (unread := self._entry(entry, first)):
+                return self._answer(_more(start=spell(entry.parts), line=unread))
+        return self._answer()
+
+    def _entry(self, entry: Entry, first: int) -> int | None:
+        """The line from which to go on, if this call can take no more."""
+        if entry.fault:
+            self._skipped.append(_label(entry))
+        elif not entry.is_folder:
+            try:
+                with (
+                    self.folder.open(entry.parts) as file,
+                    closing(pieces(file, first)) as text,
+                ):
+                    unread = self._file(spell(entry.parts), text)
+            except Unreadable as error:
+                self._skipped.append(_label(attrs.evolve(entry, fault=str(error))))
+            else:
+                self._files += 1
+                return unread
+        return None
+
+    def _file(self, path: str, text: Iterator[tuple[int, int, str]]) -> int | None:
+        find = re.compile(re.escape(self.text), re.IGNORECASE if self.ignore_case else 0).search
+        matched, window = 0, ""
+        for number, at, piece in text:
+            if at == 1 and self._lines >= MAX_LINES:
+                return number
+            self._lines += 1
+            # A match may lie across two pieces.
+            window = piece if at == 1 else window[-len(self.text) - _AROUND :] + piece
+            if number != matched and (match := find(window)):
+                matched, column = number, at + len(piece) - len(window)
+                if not self._page.add(f"{path}:{number}:{_excerpt(match, column)}"):
+                    return number
+        return None
+
+    def _answer(self, *more: str) -> str:
+        rows = self._page.rows or [
+            f"[No match. Files searched for that literal text: {self._files}.]"
+        ]
+        if self._skipped:
+            named = [label[-300:] for label in self._skipped[:5]]
+            rest = f"; and {len(self._skipped) - 5} more" if len(self._skipped) > 5 else ""
+            rows.append(f"[Not searched: {'; '.join(named)}{rest}.]")
+        return "\n".join([*rows, *more])
+
+
+def _excerpt(match: re.Match[str], column: int) -> str:
+    """The line, or if it is long, the match's column and surroundings. It begins at `column`."""
+    text = match.string.removesuffix("\n")
+    if column == 1 and len(text) <= len(match[0]) + 2 * _AROUND:
+        return f" {text}"
+    around = text[max(0, match.start() - _AROUND) : match.end() + _AROUND]
+    return f"{column + match.start()}: …{around}…"

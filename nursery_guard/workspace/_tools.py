@@ -1,0 +1,89 @@
+"""The three tools as a model sees them, and the checks of their arguments."""
+
+import os
+from collections.abc import Callable
+from typing import Annotated
+
+import trio
+
+from nursery_guard import Session
+from nursery_guard.tools import Tool, ToolError
+from nursery_guard.workspace._answers import Search, listing, reading
+from nursery_guard.workspace._folder import Folder, Unreadable
+from nursery_guard.workspace._paths import Parts, spell
+
+MAX_PATTERN = 500
+
+_GO_ON = "Only to go on from an unfinished answer."
+
+
+def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
+    """`list_files`, `read_file` and `search_files`. Raises OSError if that is not a folder.
+
+    A cancelled call returns at once, and its thread stops at the next line or entry.
+    """
+    root = Folder(folder)
+
+    async def list_files(
+        session: Session,
+        path: str = ".",
+        glob: Annotated[str, "A name such as *.py, to find in all subfolders."] = "",
+        start: Annotated[str, _GO_ON] = "",
+    ) -> str:
+        """List a folder of the workspace. Paths are relative to the workspace."""
+        top, names, first = root.parse(path), _glob(glob), root.parse(start)
+        return await _in_thread(top, lambda: listing(root, top, names, first))
+
+    async def read_file(
+        session: Session,
+        path: str,
+        line: Annotated[int, "The first line, from 1."] = 1,
+        column: int = 1,
+        limit: Annotated[int | None, "The most lines."] = None,
+    ) -> str:
+        """Read a text file of the workspace, with line numbers."""
+        file = root.parse(path)
+        _check_counts(line=line, column=column, limit=limit)
+        return await _in_thread(file, lambda: reading(root, file, line, column, limit))
+
+    async def search_files(
+        session: Session,
+        text: Annotated[str, "Literal text, not a regular expression."],
+        path: str = ".",
+        glob: Annotated[str, "Only files with a name such as *.py."] = "",
+        ignore_case: bool = False,
+        start: Annotated[str, _GO_ON] = "",
+        line: Annotated[int, _GO_ON] = 1,
+    ) -> str:
+        """Find the lines that hold some text, in a file or all through a folder."""
+        top, names, first = root.parse(path), _glob(glob), root.parse(start)
+        _check_counts(line=line)
+        if not 0 < len(text) <= MAX_PATTERN or "\n" in text or "\r" in text:
+            raise ToolError(f"text must be part of one line, of 1 to {MAX_PATTERN} characters.")
+        search = Search(root, text, ignore_case)
+        return await _in_thread(top, lambda: search.run(top, names, first, line))
+
+    return [Tool(fn, access={"read"}) for fn in (list_files, read_file, search_files)]
+
+
+async def _in_thread(path: Parts, work: Callable[[], str]) -> str:
+    try:
+        # It changes nothing, so a disk that hangs need not hold up a cancel.
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+    except Unreadable as error:
+        raise ToolError(f"'{spell(path)}' {error}. list_files shows what there is.") from None
+
+
+def _glob(glob: str) -> str:
+    glob = glob.removeprefix("**/")
+    if "/" in glob or len(glob) > MAX_PATTERN:
+        raise ToolError(
+            "glob must be a short pattern for a name, such as *.py. Put folders in path."
+        )
+    return glob
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise ToolError(f"{name} must be 1 or more.")

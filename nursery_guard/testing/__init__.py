@@ -2,13 +2,22 @@
 
 from nursery_guard.testing._checks import DeadlockDetected, assert_no_leaks, detect_deadlock
 from nursery_guard.testing._schedules import run_seeded, run_seeds
+from nursery_guard.testing._scripted import ModelRequest, ScriptedModel
+from nursery_guard.testing._steps import Call, Cut, Hang, HttpError, Reply
 from nursery_guard.testing._trees import Fault, InjectedError, Node, faults, play, trees
 
 __all__ = [
+    "Call",
+    "Cut",
     "DeadlockDetected",
     "Fault",
+    "Hang",
+    "HttpError",
     "InjectedError",
+    "ModelRequest",
     "Node",
+    "Reply",
+    "ScriptedModel",
     "assert_no_leaks",
     "detect_deadlock",
     "faults",

@@ -1,0 +1,65 @@
+"""Where a model's requests go, under which name and with which key."""
+
+import os
+from collections.abc import Mapping
+
+import attrs
+
+from nursery_guard.config import Provider
+from nursery_guard.loop._errors import ProviderError
+from nursery_guard.loop._keys import OPENAI_KEY, read_key
+
+OPENAI_URL = "https://api.openai.com/v1"
+
+
+@attrs.frozen
+class Endpoint:
+    url: str
+    key: str | None = attrs.field(repr=False)
+    configured: bool
+    """It is a provider's from the config, and so gets none of the OPENAI_ variables."""
+
+
+def provider_of(model: str) -> str:
+    return model.partition("/")[0]
+
+
+@attrs.frozen
+class Endpoints:
+    providers: Mapping[str, Provider]
+    base_url: str | None
+    own_model: str | None
+    """The one that `base_url` was given with. For its provider, that beats the config."""
+
+    def name_of(self, model: str) -> str:
+        """What the server calls the model. Many have names with a slash of their own."""
+        provider, _, rest = model.partition("/")
+        ours = provider in self.providers or (provider == "openai" and self.base_url is None)
+        return rest if ours and rest else model
+
+    def endpoint_of(self, model: str) -> Endpoint:
+        url = self._url_of(model).rstrip("/")
+        there = (p for p in self.providers.values() if (p.base_url or "").rstrip("/") == url)
+        provider = self.providers.get(provider_of(model)) or next(there, None)
+        variable = OPENAI_KEY if provider is None else provider.api_key_env
+        key = None if variable is None else read_key(variable)
+        if variable and not key and (provider or url == OPENAI_URL):
+            raise ProviderError(
+                f"{model} needs an API key, and the environment variable {variable} is not set."
+            )
+        return Endpoint(url, key, configured=provider is not None)
+
+    def _url_of(self, model: str) -> str:
+        name = provider_of(model)
+        provider = self.providers.get(name)
+        overridden = self.base_url and self.own_model and name == provider_of(self.own_model)
+        if provider and provider.base_url and not overridden:
+            return provider.base_url
+        if url := self.base_url or os.environ.get("OPENAI_BASE_URL"):
+            return url
+        if name == "openai" or (name == model and provider is None):
+            return OPENAI_URL
+        raise ProviderError(
+            f"There is no address for {model}. "
+            f"Give a base URL, or set base_url under [providers.{name}] in the config."
+        )

@@ -1,0 +1,90 @@
+"""One run of the loop: from a prompt, turn by turn, to an answer."""
+
+import attrs
+import trio
+
+from nursery_guard import Session
+from nursery_guard._text import encodable
+from nursery_guard.loop._asking import Asker
+from nursery_guard.loop._conversation import Conversation
+from nursery_guard.loop._errors import OutOfBudgetError, TurnLimitError
+from nursery_guard.loop._keys import Keys
+from nursery_guard.loop._repetition import Repetition
+from nursery_guard.loop._stream import ToolCall
+from nursery_guard.notices import Notice, inbox_of
+from nursery_guard.tools import Toolset
+
+_WRAP_UP = "The budget is used up. Call no more tools, and give your answer now with what you have."
+_OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
+
+
+@attrs.frozen
+class Turns:
+    session: Session
+    toolset: Toolset
+    conversation: Conversation
+    asker: Asker
+    keys: Keys
+    system_prompt: str
+
+    async def take(self) -> str:
+        """Cancelling this cancels the request or the calls, and leaves background work running."""
+        inbox, budget, repetition = inbox_of(self.session), self.session.budget, Repetition()
+        most = self.toolset.config.max_turns
+        for turn in range(1, most + 1):
+            self._deliver(inbox.drain())
+            if budget is not None and budget.used_up:
+                if budget.hard or turn == 1:
+                    raise OutOfBudgetError(_OUT_OF_BUDGET)
+                return await self._wrap_up()
+            text, calls = await self._ask()
+            places = self.conversation.add_reply(text, calls)
+            if not calls:
+                if not (notices := await inbox.receive()):
+                    return text
+                self._deliver(notices)
+            elif turn < most:  # else nobody would read their results
+                results = await self._run(calls, places)
+                if warning := repetition.check(results):
+                    self.conversation.tell(warning)
+        raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+
+    async def _wrap_up(self) -> str:
+        """One last turn, so that what has been paid for is not lost."""
+        while notices := await inbox_of(self.session).receive():
+            self._deliver(notices)
+        self.conversation.tell(_WRAP_UP)
+        text, calls = await self._ask(last=True)
+        self.conversation.add_reply(text, calls)
+        if calls:
+            raise OutOfBudgetError(_OUT_OF_BUDGET)
+        return text
+
+    async def _ask(self, last: bool = False) -> tuple[str, list[ToolCall]]:
+        system = {"role": "system", "content": encodable(self.system_prompt)}
+        request: dict[str, object] = {"messages": [system, *self.conversation.messages]}
+        if tools := self.toolset.schemas(self.session):  # servers refuse an empty list
+            request |= {"tools": tools, "tool_choice": "none"} if last else {"tools": tools}
+        stream, hide = await self.asker.ask(**request), self.keys.hide
+        calls = [ToolCall(c.id, hide(c.name), hide(c.arguments)) for c in stream.calls()]
+        return hide(stream.text()), calls
+
+    async def _run(self, calls: list[ToolCall], places: list[int]) -> list[tuple[ToolCall, str]]:
+        results = []
+
+        async def run(call: ToolCall, place: int) -> None:
+            result = await self.toolset.call(self.session, call.name, call.arguments)
+            # This API has no flag for an error.
+            text = ("Error: " if result.is_error else "") + self.keys.hide(result.text)
+            self.conversation.set_result(place, text)
+            results.append((call, text))
+            self.session.heartbeat()
+
+        async with trio.open_nursery() as nursery:
+            for call, place in zip(calls, places, strict=True):
+                nursery.start_soon(run, call, place, name=f"call of {call.name}")
+        return results
+
+    def _deliver(self, notices: list[Notice]) -> None:
+        if notices:
+            self.conversation.tell(self.keys.hide("\n".join(map(str, notices))))

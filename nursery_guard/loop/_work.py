@@ -1,0 +1,41 @@
+"""What a model has said in one run, kept as the session's partial work."""
+
+import math
+
+import attrs
+import trio
+
+from nursery_guard import Session
+from nursery_guard.loop._keys import Keys
+from nursery_guard.loop._stream import Stream
+
+REPORT_EVERY = 1
+"""Seconds. Joining the text for every chunk would take quadratic time."""
+
+
+@attrs.define
+class Work:
+    session: Session
+    keys: Keys
+    partial: str = ""
+    _settled: str = ""
+    """The text of the whole replies."""
+    _reported_at: float = -math.inf
+
+    def progress(self, stream: Stream) -> None:
+        if trio.current_time() >= self._reported_at + REPORT_EVERY:
+            self.report(stream)
+        else:
+            self.session.heartbeat()
+
+    def report(self, stream: Stream) -> None:
+        """Until it is whole, a reply's text gives way to that of the next attempt."""
+        self._reported_at = trio.current_time()
+        whole = stream.failure is None
+        text = (self.keys.hide if whole else self.keys.hide_in_unfinished)(stream.text())
+        if text.strip() or whole:
+            self.partial = "\n\n".join(filter(str.strip, (self._settled, text)))
+        self.session.heartbeat(self.partial or ...)
+
+    def settle(self) -> None:
+        self._settled = self.partial

@@ -1,0 +1,113 @@
+"""What a scripted model can do with one request, and how each looks in a chat completion stream."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import attrs
+
+from nursery_guard._checks import check_int, check_seconds, check_text, check_type
+
+
+@attrs.frozen
+class Call:
+    """A tool call. Arguments given as text are sent as they are, valid JSON or not."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = attrs.Factory(dict)
+
+    def __attrs_post_init__(self) -> None:
+        check_text("name", self.name)
+        if not isinstance(self.arguments, Mapping | str):
+            raise TypeError(f"arguments must be a dict or its JSON, not {self.arguments!r}")
+
+
+def _calls(calls: Iterable[Call]) -> tuple[Call, ...]:
+    calls = tuple(calls)
+    for call in calls:
+        check_type("each of calls", call, Call)
+    return calls
+
+
+@attrs.frozen
+class Reply:
+    """Text, a word at a time, and then calls."""
+
+    text: str = ""
+    calls: tuple[Call, ...] = attrs.field(default=(), converter=_calls)
+    delay: float = attrs.field(default=0, kw_only=True)
+    """The seconds before each word and each call."""
+    usage: tuple[int, int] | None = attrs.field(default=(10, 5), kw_only=True)
+    """The input and output tokens to report, if any."""
+
+    def __attrs_post_init__(self) -> None:
+        check_type("text", self.text, str)
+        check_seconds("delay", self.delay)
+
+
+@attrs.frozen
+class Cut(Reply):
+    """A reply whose connection drops before the model has said that it is finished."""
+
+
+@attrs.frozen
+class Hang(Reply):
+    """A reply that goes silent at that point, for as long as the client will wait."""
+
+
+@attrs.frozen
+class HttpError:
+    """An error status, such as 429 or 500. `retry_after` is that header's value."""
+
+    status: int
+    message: str = "a scripted error"
+    retry_after: float | str | None = attrs.field(default=None, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        check_int("status", self.status, 400, 599)
+        check_type("message", self.message, str)
+
+
+Step = str | Call | list[Call] | Reply | HttpError
+
+
+def in_full(step: Step) -> Reply | HttpError:
+    match step:
+        case str():
+            return Reply(step)
+        case Call():
+            return Reply(calls=[step])
+        case list():
+            return Reply(calls=step)
+        case Reply() | HttpError():
+            return step
+    raise TypeError(
+        f"a step must be text, a Call or a list of them, a Reply or an HttpError, not {step!r}"
+    )
+
+
+def chunks(reply: Reply, number: int) -> Iterator[tuple[float, dict[str, Any]]]:
+    """The stream for the request of that number: each chunk, after the seconds to wait for it."""
+    head = {"id": f"reply-{number}", "object": "chat.completion.chunk", "model": "scripted"}
+
+    def chunk(finish_reason: str | None = None, **delta: object) -> dict[str, Any]:
+        return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
+
+    for word in re.findall(r"\S+\s*|\s+", reply.text):
+        yield reply.delay, chunk(content=word)
+    for index, call in enumerate(reply.calls):
+        given = call.arguments
+        text = given if isinstance(given, str) else json.dumps(dict(given))
+        half = len(text) // 2  # real servers split arguments anywhere
+        start = {"index": index, "id": f"call-{number}-{index}", "type": "function"}
+        function = {"name": call.name, "arguments": text[:half]}
+        yield reply.delay, chunk(tool_calls=[{**start, "function": function}])
+        yield 0, chunk(tool_calls=[{"index": index, "function": {"arguments": text[half:]}}])
+    if isinstance(reply, Cut | Hang):
+        return
+    yield 0, chunk("tool_calls" if reply.calls else "stop")
+    if reply.usage is not None:
+        read, written = reply.usage
+        usage = {"prompt_tokens": read, "completion_tokens": written}
+        yield 0, {**head, "choices": [], "usage": usage | {"total_tokens": read + written}}

@@ -47,9 +47,9 @@ async def one_round(server, arguments, question=None, reply=ALLOW):
 async def test_allow_once_starts_one_subagent_once(tmp_path, protocol):
     person = Person(delay=30)
     async with full(tmp_path, protocol, person) as server:
-        assert "slept 2" in text(await server.call("task", job(f"{URGENT}2")))
+        assert "slept 900" in text(await server.call("task", job(f"{URGENT}900")))
         assert "Breadth limit reached" in text(await server.call("task", job(3)))
-        assert server.started == ["2"]
+        assert server.started == ["900"]
         assert server.root.statistics().started == 2
     [form] = person.asked
     assert 'Its reason: "the site is down"' in form.message

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import attrs
 
 from nursery_guard.config import Provider
+from nursery_guard.config._values import _url
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._keys import OPENAI_KEY, read_key
 
@@ -18,6 +19,15 @@ class Endpoint:
     key: str | None = attrs.field(repr=False)
     configured: bool
     """It is a provider's from the config, and so gets none of the OPENAI_ variables."""
+
+
+def fault_in(url: str) -> str | None:
+    """By the config's rule for an address, in words that do not repeat it."""
+    try:
+        _url(url)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def provider_of(model: str) -> str:
@@ -55,7 +65,11 @@ class Endpoints:
         overridden = self.base_url and self.own_model and name == provider_of(self.own_model)
         if provider and provider.base_url and not overridden:
             return provider.base_url
-        if url := self.base_url or os.environ.get("OPENAI_BASE_URL"):
+        if self.base_url:
+            return self.base_url
+        if (provider is None or name == "openai") and (url := os.environ.get("OPENAI_BASE_URL")):
+            if fault := fault_in(url):
+                raise ProviderError(f"The environment variable OPENAI_BASE_URL {fault}.")
             return url
         if name == "openai" or (name == model and provider is None):
             return OPENAI_URL

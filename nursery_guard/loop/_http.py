@@ -57,7 +57,7 @@ class HttpTransport:
                     receive(await anext(stream))
         except StopAsyncIteration:
             return
-        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError) as error:
+        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError, RecursionError) as error:
             failure = self._in_words(error)
         receive({"error": failure})
 

@@ -7,10 +7,9 @@ import trio
 from nursery_guard import Session
 from nursery_guard._checks import check_callable, check_text, check_type
 from nursery_guard._extras import require
-from nursery_guard.config._values import _url
 from nursery_guard.loop._asking import Asker, Transport
 from nursery_guard.loop._conversation import Conversations
-from nursery_guard.loop._endpoints import Endpoint, Endpoints
+from nursery_guard.loop._endpoints import Endpoint, Endpoints, fault_in
 from nursery_guard.loop._errors import LoopError
 from nursery_guard.loop._keys import Keys
 from nursery_guard.loop._turns import Turns
@@ -42,10 +41,8 @@ class ModelLoop:
             check_text("model", model)
         if base_url is not None:
             check_type("base_url", base_url, str)
-            try:
-                _url(base_url)
-            except ValueError as error:
-                raise ValueError(f"base_url {error}") from None
+            if fault := fault_in(base_url):
+                raise ValueError(f"base_url {fault}")
         if transport is None:
             require("openai", extra="openai")
         else:

@@ -45,6 +45,8 @@ class Stream:
         self._finish_reason: str | None = None
 
     def add(self, chunk: Any) -> None:
+        if self.fault is not None:  # what follows a gap must not make the reply look whole
+            return
         try:
             self._add(chunk)
         except (AttributeError, TypeError):
@@ -55,6 +57,7 @@ class Stream:
     def _add(self, chunk: Any) -> None:
         if error := chunk.get("error"):
             self.fault = Failure.reported(error)
+            return
         usage = chunk.get("usage") or {}
         match usage.get("prompt_tokens"), usage.get("completion_tokens"):
             case int(read), int(written) if read > 0 <= written:

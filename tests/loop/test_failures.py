@@ -1,0 +1,129 @@
+from datetime import UTC, datetime, timedelta
+from email.utils import format_datetime
+
+import pytest
+import trio
+
+from nursery_guard import Capacity, SubagentTimeoutError, spawn_subagent, start_subagent
+from nursery_guard.config import Config
+from nursery_guard.loop import ProviderError
+from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
+from tests.helpers import scheduled
+from tests.loop import answer, task, tree
+
+
+@pytest.mark.parametrize(
+    ("step", "attempts", "seconds", "status"),
+    [
+        (HttpError(429), 8, 63.5, 429),
+        (HttpError(500), 5, 7.5, 500),
+        (HttpError(408), 5, 7.5, 408),
+        (HttpError(503, retry_after=10), 5, 40, 503),
+        (HttpError(400), 1, 0, 400),
+        (HttpError(401), 1, 0, 401),
+        (Cut("Half"), 5, 7.5, None),
+        (Hang(), 2, 1200.5, None),
+    ],
+)
+async def test_retries_are_bounded(step, attempts, seconds, status, autojump_clock):
+    model = ScriptedModel(lambda request: step)
+    with pytest.raises(ProviderError, match=r"^acme/big failed") as caught:
+        await answer(model)
+    assert (len(model.requests), trio.current_time()) == (attempts, seconds)
+    assert caught.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ("7", 7),
+        ("1.5", 1.5),
+        ("86400", 120),
+        ("inf", 120),
+        ("nan", 0.5),
+        ("-3", 0.5),
+        ("soon", 0.5),
+        ("Fri, 31 Dec 9999 23:59:59 GMT", 120),
+        ("Fri Dec 31 23:59:59 9999", 120),
+        ("Sun, 06 Nov 1994 08:49:37 GMT", 0.5),
+    ],
+)
+async def test_retry_after_is_honoured_within_bounds(header, seconds, autojump_clock):
+    await answer(ScriptedModel([HttpError(429, retry_after=header), "ok"]))
+    assert trio.current_time() == seconds
+
+
+async def test_retry_after_may_be_a_date(autojump_clock):
+    date = format_datetime(datetime.now(UTC) + timedelta(seconds=100), usegmt=True)
+    await answer(ScriptedModel([HttpError(429, retry_after=date), "ok"]))
+    assert 50 < trio.current_time() <= 100
+
+
+@pytest.mark.parametrize("capacity", [lambda: None, Capacity])
+@scheduled
+async def test_a_429_pauses_its_provider_for_everyone_and_is_not_silence(capacity):
+    times = {}
+
+    def script(request):
+        first = request.prompt not in times
+        times.setdefault(request.prompt, []).append(trio.current_time())
+        if request.prompt == "limited":
+            return HttpError(429, retry_after=30) if first else "ok"
+        return Call("nap", {"seconds": 1}) if first else "ok"
+
+    async with tree(ScriptedModel(script), capacity=capacity(), stale_after=5) as (root, loop):
+        start_subagent(root, loop.run, "sibling", model="acme/small")
+        start_subagent(root, loop.run, "outsider", model="other/small")
+        await trio.sleep(0.5)
+        start_subagent(root, loop.run, "limited", model="acme/big")
+        await trio.sleep(0.5)
+        await loop.run(root, "root")
+    assert times == {
+        "limited": [0.5, 30.5],
+        "sibling": [0, 30.5],
+        "outsider": [0, 1],
+        "root": [30.5, 31.5],
+    }
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@scheduled
+async def test_a_delay_holds_no_permit(status):
+    model = ScriptedModel({"A": [HttpError(status, retry_after=30), "a"], "B": ["b"]})
+    async with tree(model, capacity=Capacity(total=1)) as (root, loop):
+        start_subagent(root, loop.run, "A", model="acme/small")
+        await spawn_subagent(root, loop.run, "B", model="other/small")
+        assert trio.current_time() == 0
+
+
+async def test_a_model_that_is_named_by_a_path_survives_a_429(autojump_clock):
+    assert await answer(ScriptedModel([HttpError(429), "ok"]), model="/models/small.gguf") == "ok"
+
+
+async def test_a_cut_stream_is_asked_for_again_and_its_calls_never_run(autojump_clock):
+    model = ScriptedModel([Cut("Half", [task("Never")]), "Whole"])
+    assert await answer(model) == "Whole"
+    assert model.requests[0].body == model.requests[1].body
+
+
+async def test_the_last_cut_text_is_the_partial_work(autojump_clock):
+    model = ScriptedModel([Reply("One.", [Call("nap")]), Cut("Tw"), Cut("Two"), HttpError(400)])
+    with pytest.raises(ProviderError) as caught:
+        await answer(model)
+    assert caught.value.partial == "One.\n\nTwo"
+
+
+@pytest.mark.parametrize(("step", "seconds"), [(Hang(), 30), (Hang("so"), 5)])
+async def test_the_configs_clocks_end_a_hang_on_the_root(step, seconds, autojump_clock):
+    with pytest.raises(ProviderError, match=f"sent nothing for {seconds} s"):
+        await answer(ScriptedModel([step] * 2), config=Config(stale_after=5, first_heartbeat=30))
+    assert trio.current_time() == 2 * seconds + 0.5
+
+
+@scheduled
+async def test_a_subagent_that_hangs_is_ended_by_its_own_clock():
+    model, config = ScriptedModel([Hang("so far"), "ok"]), Config(stale_after=5)
+    async with tree(model, config=config, stale_after=5) as (root, loop):
+        with pytest.raises(SubagentTimeoutError) as caught:
+            await spawn_subagent(root, loop.run, "Go")
+    assert (caught.value.partial, len(model.requests)) == ("so far", 1)

@@ -1,0 +1,150 @@
+import itertools
+import json
+import math
+import pickle
+
+import pytest
+import trio
+
+from nursery_guard import Budget, Usage, events
+from nursery_guard.config import Config, Price
+from nursery_guard.loop import OutOfBudgetError, RepetitionError, TurnLimitError
+from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
+from tests.helpers import of_kind, scheduled
+from tests.loop import answer, task, task_id, tree
+
+
+def say(word):
+    return Call("nap", {"word": word})
+
+
+def endless(request):
+    return Reply("On.", [say(str(len(request.messages)))])
+
+
+@scheduled(count=1)
+async def test_the_turn_limit_keeps_the_text_and_does_not_run_the_last_calls():
+    model = ScriptedModel([Reply("One.", [say("a")]), Reply("Two.", [task("Never")])])
+    with pytest.raises(TurnLimitError, match="2 of 2 turns") as caught:
+        await answer(model, config=Config(max_turns=2))
+    assert len(model.requests) == 2
+    assert pickle.loads(pickle.dumps(caught.value)).partial == "One.\n\nTwo."
+
+
+@scheduled(count=1)
+async def test_an_answer_on_the_last_turn_is_in_time():
+    assert await answer(ScriptedModel([say("a"), "ok"]), config=Config(max_turns=2)) == "ok"
+
+
+@scheduled(count=1)
+async def test_a_parent_gets_the_error_and_the_work_of_a_child_that_was_stopped():
+    model = ScriptedModel({"Lead": [task("Job"), "ok"], "Job": [Reply("Half.", [say("a")])] * 2})
+    await answer(model, config=Config(max_turns=2))
+    assert "TurnLimitError" in model.requests[-1].last
+    assert "Half.\n\nHalf.</task_error>" in model.requests[-1].last
+
+
+@pytest.mark.parametrize(
+    ("cycle", "turns"),
+    [
+        ([say("a")], 4),
+        ([say("a"), say("b")], 8),
+        ([[say("a"), say("b")], [say("b"), say("a")]], 4),
+        ([Call("nap", '{"word":"a","seconds":0}'), Call("nap", {"seconds": 0, "word": "a"})], 4),
+        ([Call("nothing", "{")], 4),
+        ([task("Job")], 4),
+    ],
+)
+async def test_repetition_draws_a_warning_and_is_then_stopped(cycle, turns):
+    steps = itertools.cycle(cycle)
+    model = ScriptedModel(lambda request: next(steps) if request.prompt == "Lead" else "ok")
+    with pytest.raises(RepetitionError, match="4 times over"):
+        await answer(model)
+    warned = ["you will be stopped" in r.last for r in model.requests if r.prompt == "Lead"]
+    assert (len(warned), warned.index(True)) == (turns, turns * 3 // 4)
+
+
+async def test_a_model_that_heeds_the_warning_goes_on():
+    assert await answer(ScriptedModel([*[say("a")] * 3, say("b"), say("a"), "ok"])) == "ok"
+
+
+async def test_the_same_call_with_a_new_result_is_progress():
+    pages = itertools.count()
+
+    async def next_page(session):
+        """Read on."""
+        return str(next(pages))
+
+    model = ScriptedModel([*[Call("next_page")] * 9, "ok"])
+    assert await answer(model, tools=[next_page]) == "ok"
+
+
+@scheduled(count=1)
+async def test_waiting_again_is_repetition_only_once_the_task_has_ended():
+    def script(request):
+        if request.prompt == "Slow":
+            return Reply("found", delay=95)
+        if request.last == "Lead":
+            return task("Slow", background=True)
+        id = task_id(request.messages[3]["content"])
+        return Call("task_wait", {"task_id": id, "timeout": 10})
+
+    with pytest.raises(RepetitionError, match="task_wait"):
+        await answer(ScriptedModel(script))
+    assert trio.current_time() == 95
+
+
+@scheduled(count=1)
+async def test_usage_is_charged_to_each_session_at_its_models_price():
+    lead = [Reply(calls=[task("Job")], usage=(1000, 100)), HttpError(500), "ok"]
+    seen, model = [], ScriptedModel({"Lead": lead, "Job": ["done"]})
+    await answer(model, config=Config(prices={"acme/big": Price(2, 10)}), observers=[seen.append])
+    assert [(e.session_id, e.model, e.usd, e.tokens) for e in of_kind(seen, events.Charged)] == [
+        ("root", "acme/big", 0.003, 1100),
+        ("root.1", "acme/small", 0, 15),
+        ("root", "acme/big", 0.00007, 15),
+    ]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [Reply("x" * 400, usage=None), Reply("x" * 400, usage=(0, 0)), Cut("x" * 400), Hang("x" * 400)],
+)
+async def test_usage_that_is_not_reported_is_estimated(step, autojump_clock):
+    model = ScriptedModel([step])
+    async with tree(model) as (root, loop):
+        with trio.move_on_after(0.1):
+            await loop.run(root, "Lead")
+    body = model.requests[0].body
+    sent = len(json.dumps([body["messages"], body["tools"]]))
+    assert root.statistics().own == Usage(tokens=math.ceil(sent / 4) + 100)
+
+
+@scheduled
+async def test_a_used_up_budget_gives_each_loop_one_last_turn_the_root_after_its_children():
+    model = ScriptedModel(
+        {
+            "Lead": [task("Side", background=True), Reply(calls=[say("a")], delay=1), "Summed up."],
+            "Side": [Reply(calls=[say("b")], delay=9), "So far."],
+        }
+    )
+    assert await answer(model, budget=Budget(tokens=30)) == "Summed up."
+    assert [r.body.get("tool_choice") for r in model.requests] == [None] * 3 + ["none"] * 2
+    assert "So far." in model.requests[-1].last
+    assert "budget is used up" in model.requests[-1].last
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hard", "requests"), [(30, False, 3), (30, True, 2), (0, False, 0)]
+)
+async def test_the_root_cannot_spend_without_bound(tokens, hard, requests):
+    model = ScriptedModel(endless)
+    with pytest.raises(OutOfBudgetError) as caught:
+        await answer(model, budget=Budget(tokens=tokens, hard=hard))
+    assert len(model.requests) == caught.value.partial.count("On.") == requests
+
+
+async def test_a_dollar_budget_warns_once_of_each_model_without_a_price(log):
+    model = ScriptedModel({"Lead": [[task("Job"), task("Job")], "ok"], "Job": ["a", "b"]})
+    await answer(model, config=Config(prices={"acme/big": Price(1, 1)}), budget=Budget(usd=1))
+    assert [message.split(" in ")[0] for message in log.messages] == ["acme/small has no price"]

@@ -1,0 +1,94 @@
+"""Streams as other servers send them, which the scripted model does not."""
+
+import pytest
+import trio
+
+from nursery_guard.config import Config
+from nursery_guard.loop import ProviderError
+from tests.loop import answer
+
+
+def chunk(finish_reason=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
+
+
+def piece(arguments, name=None, **fields):
+    return chunk(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+
+
+def sending(*chunks):
+    """A transport that sends these for the prompt, and for tool results an answer."""
+
+    async def transport(body, receive):
+        transport.bodies.append(body)
+        again = body["messages"][-1]["role"] == "tool"
+        for each in [chunk("stop", content="ok")] if again else chunks:
+            receive(each)
+
+    transport.bodies = []
+    return transport
+
+
+A, B = '{"word": "a"}', '{"word": "b"}'
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [piece("", "nap", index=0), piece(B, "nap", index=1), piece(A, index=0)],
+        [piece(A, "nap", id="1"), piece(B, "nap", id="2")],
+        [piece(A, "nap", id="1", index=0), piece(B, "nap", id="2", index=0)],
+        [piece(A, "nap", id="1", index=0), piece(B, "nap", id="1", index=1)],
+        [
+            piece(A[:4], "nap", id="1"),
+            piece(A[4:], "nap", id="1"),
+            piece({"word": "b"}, "nap", id="2"),
+        ],
+    ],
+    ids=["interleaved, no ids", "no index", "one index", "one id", "name again, parsed"],
+)
+async def test_calls_are_told_apart_however_they_are_labelled(pieces):
+    transport = sending(*pieces, chunk("stop"))
+    await answer(transport)
+    results = transport.bodies[1]["messages"][3:]
+    assert [result["content"] for result in results] == ["a", "b"]
+    assert len({result["tool_call_id"] for result in results} - {""}) == 2
+
+
+@pytest.mark.parametrize(
+    ("chunks", "attempts", "words"),
+    [
+        ([chunk("length")], 1, "limit on length"),
+        ([chunk("content_filter")], 1, "content filter"),
+        ([chunk("error")], 5, "in the middle"),
+        ([{"error": {"message": "overloaded"}}, chunk("stop")], 5, "overloaded"),
+        ([{"error": {"code": 429, "type": "insufficient_quota"}}], 1, "insufficient_quota"),
+        ([None, chunk("stop")], 5, "not a chat completion"),
+        ([chunk(content=7), chunk("stop")], 5, "not a chat completion"),
+        ([chunk(reasoning_content="x" * 100_000)] * 21, 1, "ran past 2,000,000"),
+    ],
+)
+async def test_a_reply_that_is_not_whole_is_no_answer(chunks, attempts, words, autojump_clock):
+    transport = sending(chunk(content="Half"), piece(A, "nap"), *chunks)
+    with pytest.raises(ProviderError, match=words) as caught:
+        await answer(transport)
+    assert (len(transport.bodies), caught.value.partial) == (attempts, "Half")
+
+
+async def test_a_failure_after_the_finish_loses_nothing():
+    assert await answer(sending(chunk("stop", content="ok"), {"error": {"message": "cut"}})) == "ok"
+
+
+async def test_reasoning_is_a_sign_of_life_and_an_empty_chunk_is_not(autojump_clock):
+    async def transport(body, receive):
+        for second in range(100):
+            receive(chunk(reasoning_content="hm") if second <= 20 else chunk(content=""))
+            await trio.sleep(1)
+
+    with pytest.raises(ProviderError, match="sent nothing"):
+        await answer(transport, config=Config(stale_after=5))
+    assert trio.current_time() == 2 * 25 + 0.5
+
+
+async def test_a_lone_surrogate_is_spelled_out():
+    assert await answer(sending(chunk("stop", content="a\ud800"))) == "a\\ud800"

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import time
 
 import pytest
 import trio
@@ -136,11 +137,36 @@ async def test_a_framework_is_cancelled_before_its_tool_is():
         await asyncio.wait([asyncio.create_task(to_trio(wait))])
         turns.append("back to the model")
 
+    async def let_the_other_thread_run():
+        try:
+            await trio.sleep_forever()
+        finally:
+            time.sleep(0.003)  # noqa: ASYNC251
+
     async with bridged():
-        for _ in range(20):
+        for _ in range(30):  # trio wakes the cancelled tasks in a random order
             started.clear()
-            await cancel_at(started, framework)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(to_asyncio, framework)
+                nursery.start_soon(let_the_other_thread_run)
+                await started.seen_in_trio()
+                nursery.cancel_scope.cancel()
     assert turns == []
+
+
+async def test_a_cancel_reaches_a_tool_that_the_framework_only_waits_for(log):
+    hang = Hang()
+
+    async def framework():
+        tool = asyncio.create_task(to_trio(hang.in_trio))
+        try:
+            await asyncio.shield(tool)
+        finally:
+            await asyncio.wait([tool])
+
+    async with bridged():
+        await cancel_at(hang.started, framework)
+    assert (hang.cleaned, log.records) == (True, [])
 
 
 @pytest.mark.parametrize("end", ["returns", "raises", "is cancelled"])

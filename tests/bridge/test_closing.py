@@ -65,6 +65,22 @@ async def test_a_task_that_escapes_the_block_is_seen_out_and_told_why():
         assert hang.cleaned
 
 
+async def test_closing_does_not_cut_short_a_cleanup_that_is_under_way():
+    hang = Hang()
+
+    async def escapee():
+        with scope, contextlib.suppress(RuntimeError):
+            await to_asyncio(hang.in_asyncio)
+
+    async with trio.open_nursery() as nursery, open_bridge():
+        scope = trio.CancelScope()
+        nursery.start_soon(escapee)
+        await hang.started.seen_in_trio()
+        scope.cancel()
+        await hang.cleaning.seen_in_trio()
+    assert hang.cleaned
+
+
 async def test_asyncio_code_cannot_stop_the_loop():
     async def stop():
         asyncio.get_running_loop().stop()

@@ -26,6 +26,8 @@ _AROUND = 150
 class _Page:
     rows: list[str] = attrs.Factory(list)
     size: int = 0
+    skipped: list[Entry] = attrs.Factory(list)
+    """What may hold more of what was asked for."""
 
     def add(self, row: str) -> bool:
         """False if there is no room. There always is for the first, so that each call gets on."""
@@ -33,6 +35,13 @@ class _Page:
         if fits := self.size <= PAGE or not self.rows:
             self.rows.append(row)
         return fits
+
+    def text(self, *, if_empty: str, more: str = "") -> str:
+        named = [_label(entry)[-300:] for entry in self.skipped[:5]]
+        if rest := len(self.skipped) - len(named):
+            named.append(f"and {rest} more")
+        note = f"[Not searched: {'; '.join(named)}.]" if named else ""
+        return "\n".join(filter(None, [*(self.rows or [if_empty]), note, more]))
 
 
 def _more(**arguments: object) -> str:
@@ -47,19 +56,20 @@ def _label(entry: Entry) -> str:
     return path if entry.is_folder else f"{path} ({entry.size} bytes)"
 
 
-def _wanted(entry: Entry, glob: str) -> bool:
-    """A folder that was not entered may hold what is wanted, so the model must hear of it."""
-    if entry.is_folder and entry.fault:
-        return True
+def _matches(entry: Entry, glob: str) -> bool:
     return not glob or fnmatch.fnmatchcase(entry.parts[-1], glob)
 
 
 def listing(folder: Folder, top: Parts, glob: str, start: Parts) -> str:
-    page = _Page()
+    page, more = _Page(), ""
     for seen, entry in enumerate(walk(folder, top, start, deep=bool(glob))):
-        if seen == MAX_ENTRIES or (_wanted(entry, glob) and not page.add(_label(entry))):
-            return "\n".join([*page.rows, _more(start=spell(entry.parts))])
-    return "\n".join(page.rows) or "[Nothing found.]"
+        matches = _matches(entry, glob)
+        if seen == MAX_ENTRIES or (matches and not page.add(_label(entry))):
+            more = _more(start=spell(entry.parts))
+            break
+        if entry.is_folder and entry.fault and not matches:
+            page.skipped.append(entry)
+    return page.text(if_empty="[Nothing found.]", more=more)
 
 
 def reading(folder: Folder, path: Parts, line: int, column: int, limit: int | None) -> str:
@@ -86,7 +96,6 @@ class Search:
     text: str
     ignore_case: bool
     _page: _Page = attrs.Factory(_Page)
-    _skipped: list[str] = attrs.Factory(list)
     _files: int = 0
     _lines: int = 0
 
@@ -95,14 +104,15 @@ class Search:
             first = line if entry.parts == (start or top) else 1
             if seen == MAX_ENTRIES:
                 return self._answer(_more(start=spell(entry.parts), line=first))
-            if _wanted(entry, glob) and (unread := self._entry(entry, first)):
+            wanted = entry.is_folder or _matches(entry, glob)
+            if wanted and (unread := self._entry(entry, first)):
                 return self._answer(_more(start=spell(entry.parts), line=unread))
         return self._answer()
 
     def _entry(self, entry: Entry, first: int) -> int | None:
         """The line from which to go on, if this call can take no more."""
         if entry.fault:
-            self._skipped.append(_label(entry))
+            self._page.skipped.append(entry)
         elif not entry.is_folder:
             try:
                 with (
@@ -111,7 +121,7 @@ class Search:
                 ):
                     unread = self._file(spell(entry.parts), text)
             except Unreadable as error:
-                self._skipped.append(_label(attrs.evolve(entry, fault=str(error))))
+                self._page.skipped.append(attrs.evolve(entry, fault=str(error)))
             else:
                 self._files += 1
                 return unread
@@ -132,15 +142,9 @@ class Search:
                     return number
         return None
 
-    def _answer(self, *more: str) -> str:
-        rows = self._page.rows or [
-            f"[No match. Files searched for that literal text: {self._files}.]"
-        ]
-        if self._skipped:
-            named = [label[-300:] for label in self._skipped[:5]]
-            rest = f"; and {len(self._skipped) - 5} more" if len(self._skipped) > 5 else ""
-            rows.append(f"[Not searched: {'; '.join(named)}{rest}.]")
-        return "\n".join([*rows, *more])
+    def _answer(self, more: str = "") -> str:
+        no_match = f"[No match. Files searched for that literal text: {self._files}.]"
+        return self._page.text(if_empty=no_match, more=more)
 
 
 def _excerpt(match: re.Match[str], column: int) -> str:

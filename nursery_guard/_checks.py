@@ -1,7 +1,10 @@
 """Argument checks. Misuse raises what Python would, and names the argument."""
 
+import contextlib
 import math
+import re
 from collections.abc import Iterable
+from urllib.parse import urlsplit
 
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
@@ -39,6 +42,16 @@ def check_text(name: str, value: object) -> None:
 def check_callable(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}")
+
+
+def url_fault(text: str) -> str | None:
+    """What is wrong with an API's address, in words that do not repeat it."""
+    with contextlib.suppress(ValueError):  # urlsplit's own messages quote the text
+        parts = urlsplit(text)
+        reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if reachable and "@" not in parts.netloc and not re.search(r"\s", text):
+            return None
+    return "must be an http:// or https:// address, with no user or password in it"
 
 
 ACCESS = ("read", "write", "shell", "network")

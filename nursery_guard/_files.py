@@ -4,7 +4,7 @@ import codecs
 import os
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
+BYTE_ORDER_MARKS = {
     "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
@@ -15,7 +15,9 @@ def decode(data: bytes) -> str:
 
     Raises ValueError for anything else.
     """
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "UTF-8")
+    encoding = next(
+        (name for name, marks in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "UTF-8"
+    )
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,3 +1,6 @@
+import os
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +13,10 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("default"), max_examples=3000)
 settings.load_profile("default")
+
+# The suite may itself run under a command agent, or in the background with Ctrl-C ignored.
+os.environ.pop("NURSERY_GUARD_DEPTH_LEFT", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -29,6 +29,12 @@ PUBLIC = {
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
     "nursery_guard.delegations": "Delegations Summariser",
     "nursery_guard.tools": "Tool ToolError ToolResult Toolset",
+    "nursery_guard.bridge": "open_bridge to_asyncio to_trio",
+    "nursery_guard.commands": "CommandError run_command",
+    "nursery_guard.workspace": "workspace_tools",
+    "nursery_guard.loop": """
+        LoopError ModelLoop OutOfBudgetError ProviderError RepetitionError TurnLimitError
+    """,
     "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",
     "nursery_guard.store": """
         DamagedFileError Delegation InvalidNameError Listing Status Store StoreError
@@ -41,7 +47,7 @@ PUBLIC = {
     """,
     "nursery_guard.testing": """
         DeadlockDetected Fault InjectedError Node assert_no_leaks detect_deadlock faults play
-        run_seeded run_seeds trees
+        run_seeded run_seeds trees Call Cut Hang HttpError ModelRequest Reply ScriptedModel
     """,
 }
 

@@ -38,9 +38,11 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"nursery-guard: warning: {warning}", file=sys.stderr)
 
 
-def add_config_options(parser: argparse.ArgumentParser) -> None:
+def add_config_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     """Add the options that `config_from` reads."""
-    parser.add_argument("--config", metavar="FILE", help="a TOML, JSON or JSONC config file")
+    parser.add_argument(
+        "--config", required=required, metavar="FILE", help="a TOML, JSON or JSONC config file"
+    )
     for gate in _GATES:
         text = f"the {gate} limit (overrides the config file)"
         parser.add_argument(f"--{gate}", type=int, metavar="N", help=text)

@@ -3,25 +3,34 @@
 import argparse
 import signal
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import cache, partial
+from typing import Literal
 
 import trio
 
-from nursery_guard import RootSession
+from nursery_guard import RootSession, Session
+from nursery_guard._checks import url_fault
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
-from nursery_guard.agents import Agent, Run, presets
+from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_command
 from nursery_guard.config import AgentConfig, Config
 from nursery_guard.events import Event
+from nursery_guard.loop import ModelLoop
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Toolset
 from nursery_guard.workspace import workspace_tools
 
 
-def add_hosting_options(parser: argparse.ArgumentParser, *, session: str | None) -> None:
-    add_config_options(parser)
-    parser.add_argument("--model", help="the model, also of each agent that names none")
+def add_hosting_options(
+    parser: argparse.ArgumentParser, *, required: Literal["config", "model"], session: str | None
+) -> None:
+    add_config_options(parser, required=required == "config")
+    parser.add_argument(
+        "--model",
+        required=required == "model",
+        help="the model, also of each agent that names none",
+    )
     parser.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server")
     parser.add_argument(
         "--workspace",
@@ -44,28 +53,21 @@ async def open_host(
 ) -> AsyncIterator[tuple[RootSession, Toolset]]:
     """SIGTERM and SIGHUP cancel the root, which ends the block quietly."""
     config, tools = config_from(args), workspace_tools(args.workspace)
-    for option in ("model", "base_url", "session"):
+    for option in ("model", "session"):
         if getattr(args, option) == "":
-            raise UsageError(f"--{option.replace('_', '-')} must not be empty")
+            raise UsageError(f"--{option} must not be empty")
+    if args.base_url is not None and (fault := url_fault(args.base_url)):
+        raise UsageError(f"--base-url {fault}")
     _check_agents(config, args.model)
     if config.agents and all(agent.command for agent in config.agents.values()) and not args.model:
         tools = []  # only a model loop would use them
 
-    roots: list[RootSession] = []
-    with _on_termination(lambda: [root.cancel() for root in roots]):
+    with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
         async with config.open_session(id=args.session, observers=observers) as root:
-            roots.append(root)
+            until_ended.enter_context(_on_termination(root.cancel))
             store = Store(args.store, project=project_name(args.workspace), session=root.id)
             toolset = Toolset(root, config=config, store=store, tools=tools)
-            for name, agent in config.agents.items():
-                run = _way_to_run(toolset, agent, args)
-                model = agent.model if agent.command else agent.model or args.model
-                toolset.agents.add(
-                    Agent(name, agent.description, run, access=agent.access, model=model)
-                )
-            if not config.agents:  # the other presets need tools that the workspace does not have
-                roles = presets(_way_to_run(toolset, AgentConfig(), args), model=args.model)
-                toolset.agents.add(*(role for role in roles if role.access == {"read"}))
+            toolset.agents.add(*_agents(toolset, args))
             yield root, toolset
 
 
@@ -79,15 +81,28 @@ def _check_agents(config: Config, model: str | None) -> None:
             raise UsageError(f"agent {name!r} has no command or model: add one, or give --model")
 
 
-def _way_to_run(toolset: Toolset, agent: AgentConfig, args: argparse.Namespace) -> Run:
-    if not agent.command:
-        from nursery_guard.loop import ModelLoop  # which needs an extra
+def _agents(toolset: Toolset, args: argparse.Namespace) -> Iterator[Agent]:
+    @cache
+    def loop() -> ModelLoop:  # which needs an extra that command agents do without
+        return ModelLoop(toolset, model=args.model, base_url=args.base_url)
 
-        loop = ModelLoop(toolset, model=agent.model or args.model, base_url=args.base_url)
-        return partial(loop.run, instructions=agent.instructions)
-    run = partial(run_command, command=agent.command, cwd=args.workspace)
-    lead = f"{agent.instructions}\n\n" if agent.instructions else ""
-    return lambda session, prompt: run(session, lead + prompt)
+    if not toolset.config.agents:  # the other presets need tools that the workspace does not have
+        yield from (
+            role for role in presets(loop().run, model=args.model) if role.access == {"read"}
+        )
+    for name, agent in toolset.config.agents.items():
+        if agent.command:
+            run, model = partial(_run_command, agent, args.workspace), agent.model
+        else:
+            run = partial(loop().run, instructions=agent.instructions)
+            model = agent.model or args.model
+        yield Agent(name, agent.description, run, access=agent.access, model=model)
+
+
+async def _run_command(agent: AgentConfig, folder: str, session: Session, prompt: str) -> str:
+    assert agent.command is not None
+    text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt
+    return await run_command(session, text, agent.command, cwd=folder)
 
 
 @contextmanager

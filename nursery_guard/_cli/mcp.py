@@ -4,18 +4,16 @@ import argparse
 
 import trio
 
-from nursery_guard._cli.common import UsageError
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._extras import require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_hosting_options(parser, session="mcp")  # fixed, so that a restart finds the results again
+    # The session is fixed, so that a restart finds the results again.
+    add_hosting_options(parser, required="config", session="mcp")
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.config is None:
-        raise UsageError("--config is required: name the file that has the agents and limits")
     require("mcp", extra="mcp")
     trio.run(_serve, args)
     return 0

@@ -12,17 +12,16 @@ from nursery_guard._extras import require
 from nursery_guard._views.history import History
 from nursery_guard._views.text import summary_lines, tree_lines
 from nursery_guard.approval import raise_limits, set_approver, terminal_approver
+from nursery_guard.loop import ModelLoop
 from nursery_guard.tools import Toolset
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="what the model is to do")
-    add_hosting_options(parser, session=None)
+    add_hosting_options(parser, required="model", session=None)
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.model is None:
-        raise UsageError("--model is required")
     if not args.prompt.strip():
         raise UsageError("the prompt is empty")
     require("openai", extra="openai")
@@ -49,8 +48,6 @@ async def _run(args: argparse.Namespace) -> str | None:
 
 
 async def _converse(root: RootSession, toolset: Toolset, args: argparse.Namespace) -> str:
-    from nursery_guard.loop import ModelLoop  # which needs an extra
-
     set_approver(root, terminal_approver, timeout=toolset.config.approval_timeout)
     for change in raise_limits(root, args.prompt):
         print(f"nursery-guard: {change}", file=sys.stderr)

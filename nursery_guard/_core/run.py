@@ -108,6 +108,7 @@ class Run:
     # Starting
 
     def check_open(self) -> None:
+        self.tree.check_thread()
         if not self.tasks:
             raise SessionClosedError(f"Session {self} has ended, so nothing can start under it.")
 
@@ -238,6 +239,7 @@ class Run:
     def cancel(self) -> None:
         """Stop this run, and those resumed after it."""
         if self in self.line:
+            self.tree.check_thread()
             for run in self.line[self.line.index(self) :]:
                 run.stop(CANCELLED)
 

@@ -135,6 +135,7 @@ class Session:
         run = self._run
         if not run.tasks:
             return
+        run.tree.check_thread()
         if partial is not ...:
             run.partial = partial
         if run.clocks is not None:
@@ -165,6 +166,7 @@ class Session:
         """Record spending, even past the budget. Name the `model` if it is not this session's."""
         if model is not None:
             check_text("model", model)
+        self._run.tree.check_thread()
         spending.charge(self._run, Amount.of(usd, tokens), model or self.model)
 
     def reserve(self, usd: float = 0, tokens: int = 0) -> AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -32,6 +33,15 @@ class Tree:
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
     _undelivered: deque[Event] = attrs.Factory(deque)
+    _thread: int = attrs.Factory(threading.get_ident)
+
+    def check_thread(self) -> None:
+        """From another thread a change would fail half way, and leave the counts wrong."""
+        if threading.get_ident() != self._thread:
+            raise RuntimeError(
+                "a session can be used only in its own trio thread: go through "
+                "trio.from_thread.run_sync, or from asyncio through nursery_guard.bridge.to_trio"
+            )
 
     @trio.lowlevel.enable_ki_protection
     def emit(self, event: Event) -> None:

@@ -1,14 +1,11 @@
 """The kinds of value in a file. Each type carries the function that reads it, or says why not."""
 
-import contextlib
 import json
 import math
-import re
 from collections.abc import Callable
 from typing import Annotated, Any
-from urllib.parse import urlsplit
 
-from nursery_guard._checks import ACCESS
+from nursery_guard._checks import ACCESS, url_fault
 from nursery_guard._text import one_line
 
 MAX_DEPTH = 10
@@ -97,14 +94,10 @@ def _command(value: object) -> tuple[str, ...]:
     return tuple(words)
 
 
-def _url(value: Any) -> str:
-    _text(value)
-    with contextlib.suppress(ValueError):  # urlsplit's own messages quote the text
-        parts = urlsplit(value)
-        reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        if reachable and "@" not in parts.netloc and not re.search(r"\s", value):
-            return str(value)
-    raise ValueError("must be an http:// or https:// address, with no user or password in it")
+def _url(value: object) -> str:
+    if fault := url_fault(url := _text(value)):
+        raise ValueError(fault)
+    return url
 
 
 def _variable(value: object) -> str:

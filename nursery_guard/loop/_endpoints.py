@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import attrs
 
+from nursery_guard._checks import url_fault
 from nursery_guard.config import Provider
-from nursery_guard.config._values import _url
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._keys import OPENAI_KEY, read_key
 
@@ -19,15 +19,6 @@ class Endpoint:
     key: str | None = attrs.field(repr=False)
     configured: bool
     """It is a provider's from the config, and so gets none of the OPENAI_ variables."""
-
-
-def fault_in(url: str) -> str | None:
-    """By the config's rule for an address, in words that do not repeat it."""
-    try:
-        _url(url)
-    except ValueError as error:
-        return str(error)
-    return None
 
 
 def provider_of(model: str) -> str:
@@ -68,7 +59,7 @@ class Endpoints:
         if self.base_url:
             return self.base_url
         if (provider is None or name == "openai") and (url := os.environ.get("OPENAI_BASE_URL")):
-            if fault := fault_in(url):
+            if fault := url_fault(url):
                 raise ProviderError(f"The environment variable OPENAI_BASE_URL {fault}.")
             return url
         if name == "openai" or (name == model and provider is None):

@@ -5,11 +5,11 @@ import logging
 import trio
 
 from nursery_guard import Session
-from nursery_guard._checks import check_callable, check_text, check_type
+from nursery_guard._checks import check_callable, check_text, check_type, url_fault
 from nursery_guard._extras import require
 from nursery_guard.loop._asking import Asker, Transport
 from nursery_guard.loop._conversation import Conversations
-from nursery_guard.loop._endpoints import Endpoint, Endpoints, fault_in
+from nursery_guard.loop._endpoints import Endpoint, Endpoints
 from nursery_guard.loop._errors import LoopError
 from nursery_guard.loop._keys import Keys
 from nursery_guard.loop._turns import Turns
@@ -41,7 +41,7 @@ class ModelLoop:
             check_text("model", model)
         if base_url is not None:
             check_type("base_url", base_url, str)
-            if fault := fault_in(base_url):
+            if fault := url_fault(base_url):
                 raise ValueError(f"base_url {fault}")
         if transport is None:
             require("openai", extra="openai")

@@ -399,3 +399,18 @@ async def test_every_async_function_is_a_checkpoint():
         with trio.testing.assert_checkpoints():
             async with root.waiting():
                 pass
+
+
+async def test_a_call_from_another_thread_is_an_error_and_changes_nothing():
+    async with open_session() as root:
+        before = root.statistics()
+        for call in (
+            lambda: start_subagent(root, sleep),
+            lambda: root.start_soon(trio.sleep, 1),
+            lambda: root.charge(1),
+            root.heartbeat,
+            root.cancel,
+        ):
+            with pytest.raises(RuntimeError, match="own trio thread"):
+                await trio.to_thread.run_sync(call)
+        assert root.statistics() == before

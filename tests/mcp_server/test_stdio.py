@@ -148,11 +148,9 @@ async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documen
 
 
 def test_a_config_is_required(capsys):
-    assert main(["mcp"]) == 1
-    assert capsys.readouterr()[:] == (
-        "",
-        "nursery-guard: --config is required: name the file that has the agents and limits\n",
-    )
+    with pytest.raises(SystemExit):
+        main(["mcp"])
+    assert "required: --config" in capsys.readouterr().err
 
 
 def test_a_missing_extra_gives_the_install_command(documented, capsys, monkeypatch):

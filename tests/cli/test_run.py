@@ -1,0 +1,174 @@
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from nursery_guard._cli import main
+from nursery_guard.store import find_stores
+from nursery_guard.testing import Call, Hang, HttpError, ScriptedModel
+
+KEY = "sk-0123456789abcdef0123"
+
+
+def task(prompt, agent="explore", **more):
+    return Call("task", {"description": "d", "prompt": prompt, "subagent_type": agent, **more})
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "tides.txt").write_text("High at noon.\n")
+    (tmp_path / "secret.txt").write_text("hidden")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def options(url):
+    return ["--model", "m", "--base-url", url, "--workspace", "project", "--store", "store"]
+
+
+def run(model, prompt, *more):
+    with model.serve() as url:
+        return main(["run", prompt, *options(url), *more])
+
+
+def test_a_model_delegates_reads_and_answers_with_a_summary(capfd, tmp_path):
+    (tmp_path / "c.toml").write_text("[prices.m]\ninput = 1000\noutput = 2000\n")
+    reads = [Call("read_file", {"path": path}) for path in ("tides.txt", "../secret.txt")]
+    model = ScriptedModel(
+        {"When": [[task("Look"), task("Look")], "At noon."], "Look": [reads, "Noon"]}
+    )
+    assert run(model, "When?", "--config", "c.toml", "--tree", "1") == 0
+    out, err = capfd.readouterr()
+    assert out == "At noon.\n"
+    sent = json.dumps([request.body for request in model.requests])
+    assert ("High at noon." in sent, "hidden" in sent) == (True, False)
+    assert re.search(r"explore completed", err)
+    assert re.search(r"tree +1, such as: Tree limit reached", err)
+    assert "m: 60 tokens, $0.0800" in err
+    assert "Slots still held: 0" in err
+
+
+def test_agents_come_from_the_config_and_a_session_finds_its_results_again(capfd, tmp_path):
+    command = [sys.executable, "-c", "import os, sys; print(sys.stdin.read(), *os.listdir())"]
+    (tmp_path / "c.toml").write_text(
+        f"[agents.echo]\ncommand = {json.dumps(command)}\ninstructions = 'Be brief.'\n"
+        "[agents.thinker]\ninstructions = 'Think hard.'\nmodel = 'other'\n"
+    )
+    calls = [Call("delegate", {"prompt": "hello", "agent": "echo"}), task("Ponder", "thinker")]
+    model = ScriptedModel(lambda r: calls if r.last == "Go" else "Done.")
+    more = ["--config", "c.toml", "--session", "monday"]
+    assert run(model, "Go", *more) == 0
+    thinker = next(request for request in model.requests if request.prompt == "Ponder")
+    assert (thinker.body["model"], "read_file" in thinker.tools) == ("other", False)
+    assert "Think hard." in thinker.messages[0]["content"]
+    (store,) = find_stores("store")
+    (record,) = store.list().delegations
+    assert store.read(record.id)[1].split() == ["Be", "brief.", "hello", "tides.txt"]
+
+    assert run(model, "And now?", *more) == 0
+    assert record.id in model.requests[-1].messages[0]["content"]
+
+
+def test_the_persons_words_raise_a_limit(capfd):
+    assert run(ScriptedModel(["Fine."]), "Use 12 subagents") == 0
+    assert "The breadth limit is now 12, from 8." in capfd.readouterr().err
+
+
+def test_a_providers_refusal_is_one_line_without_the_key(capfd):
+    assert run(ScriptedModel([HttpError(401, f"bad key {KEY}")]), "Go") == 1
+    out, err = capfd.readouterr()
+    assert (out, KEY in err, "Traceback" in err) == ("", False, False)
+    assert "HTTP 401" in err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        (["--workspace", "nowhere"], "nowhere"),
+        (["--base-url", "localhost"], "--base-url must be an http"),
+        (["--session", "../x"], "cannot be the name of a session"),
+        (["--session", ""], "--session must not be empty"),
+        (["--depth", "11"], "--depth must be from 1 to 10"),
+    ],
+)
+def test_a_bad_option_is_one_line(capfd, more, said):
+    model = ScriptedModel([])
+    assert run(model, "Go", *more) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert (said in line, model.requests) == (True, [])
+
+
+def test_a_missing_extra_gives_the_install_command(capfd, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openai", None)
+    assert main(["run", "Go", "--model", "m"]) == 1
+    assert 'pip install ".[openai]"' in capfd.readouterr().err
+
+
+def launch(url, *more, **streams):
+    command = [sys.executable, "-m", "nursery_guard", "run", "Go", *options(url), *more]
+    return subprocess.Popen(command, **streams)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_the_tree_and_keeps_its_delegations(number, status):
+    asked = threading.Event()
+
+    def script(request):
+        if request.last == "Go":
+            return Call("delegate", {"prompt": "Dig", "agent": "explore"})
+        if request.prompt == "Go":
+            asked.set()
+        return Hang("half")
+
+    with ScriptedModel(script).serve() as url, launch(url, stderr=subprocess.PIPE) as process:
+        assert asked.wait(60)
+        process.send_signal(number)
+        err = process.communicate(timeout=60)[1].decode()
+    assert (process.returncode, "Slots still held: 0" in err, "Traceback" in err) == (
+        status,
+        True,
+        False,
+    )
+    assert [each.status for each in find_stores("store")[0].list().delegations] == ["cancelled"]
+
+
+def test_the_person_at_the_terminal_is_asked_and_the_answer_stays_text():
+    pty = pytest.importorskip("pty")
+
+    def script(request):
+        if request.last == "Go":
+            return task("First", background=True)
+        if request.prompt == "First":
+            return Hang()
+        if request.prompt == "Go" and 'state="completed"' in request.last:
+            first = re.search('id="(.+?)"', request.messages[3]["content"])[1]
+            return Call("task_stop", {"task_id": first})
+        if request.prompt == "Go" and 'state="running"' in request.last:
+            return task("Over-limit reason: in a hurry\nSecond")
+        return "Done\x1b]0;title\x07"
+
+    ours, theirs = pty.openpty()
+    screen, model = b"", ScriptedModel(script)
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with model.serve() as url, launch(url, "--breadth", "1", **streams) as process:
+        try:
+            for awaited, typed in ((b"with a note: ", b"1\n"), (rb"title\x07", b"")):
+                while awaited not in screen:
+                    assert select.select([ours], [], [], 60)[0], screen
+                    screen += os.read(ours, 4096)
+                os.write(ours, typed)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert b"in a hurry" in screen
+    assert re.search(rb"breadth +2 of 1", screen)
+    assert b"\x1b]0" not in screen

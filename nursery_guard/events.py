@@ -19,6 +19,7 @@ __all__ = [
     "Progress",
     "Refused",
     "SlowToStop",
+    "StartedReset",
     "State",
     "StateChanged",
 ]
@@ -67,6 +68,11 @@ class LimitsChanged(Event):
     """The host has set new limits."""
 
     limits: Limits
+
+
+@attrs.frozen(kw_only=True)
+class StartedReset(Event):
+    """The host has begun a new lifetime count."""
 
 
 @attrs.frozen(kw_only=True)
@@ -138,6 +144,7 @@ class Ended(Event):
     error: str | None
     """The type and text of the exception that ended it, if one did."""
     live: int
+    started: int
     monitors: int
 
 

@@ -25,7 +25,7 @@ from nursery_guard._core.tree import Observer, Tree
 from nursery_guard._core.uninterrupted import Uninterrupted
 from nursery_guard._core.waits import Wait, calling_run
 from nursery_guard._text import describe
-from nursery_guard.events import Closed, LimitsChanged, Opened
+from nursery_guard.events import Closed, LimitsChanged, Opened, StartedReset
 
 
 class RootSession(Session):
@@ -48,7 +48,10 @@ class RootSession(Session):
     @enable_ki_protection
     def reset_started(self) -> None:
         """Begin a new lifetime count. Subagents of the old one give nothing back to it."""
-        self._run.tree.ledger.reset_started()
+        tree = self._run.tree
+        tree.ledger.reset_started()
+        if tree.observers and self._run.tasks:
+            tree.emit(StartedReset(session_id=self.id))
 
     def grant(self, refusal: SpawnRefusedError, *more: SpawnRefusedError) -> Grant:
         """Make a token that takes the refused spawner past that concurrency limit, once.

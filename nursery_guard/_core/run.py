@@ -344,6 +344,7 @@ class Run:
                     state=self.state,
                     error=None if self.error is None else describe(self.error),
                     live=ledger.live,
+                    started=ledger.started,
                     monitors=ledger.monitors,
                 )
             )

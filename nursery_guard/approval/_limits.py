@@ -4,15 +4,12 @@ import attrs
 
 from nursery_guard import RootSession, Session
 from nursery_guard._checks import check_type
+from nursery_guard._status import shown_limit, status_words
 from nursery_guard.approval._desk import desk_of
 from nursery_guard.approval._monitors import monitors_under
 from nursery_guard.approval._words import requested_limits
 
 _GATES = {"subagents": ("breadth", "live"), "monitors": ("monitors",)}
-
-
-def _shown(limit: int | None) -> str:
-    return "∞" if limit is None else str(limit)
 
 
 @attrs.frozen
@@ -24,7 +21,8 @@ class LimitChange:
     after: int | None
 
     def __str__(self) -> str:
-        return f"The {self.gate} limit is now {_shown(self.after)}, from {_shown(self.before)}."
+        after, before = shown_limit(self.after), shown_limit(self.before)
+        return f"The {self.gate} limit is now {after}, from {before}."
 
 
 def raise_limits(root: RootSession, typed: str) -> list[LimitChange]:
@@ -61,8 +59,5 @@ def reset(root: RootSession) -> list[LimitChange]:
 
 def status_line(session: Session) -> str:
     """Such as `agents 2/4 · monitors 1/∞`, or nothing if both counts are 0."""
-    stats, limits = session.statistics(), session.limits
-    agents, most = (stats.live, limits.live) if limits.live else (stats.running, limits.breadth)
-    if not agents and not stats.monitors:
-        return ""
-    return f"agents {agents}/{_shown(most)} · monitors {stats.monitors}/{_shown(limits.monitors)}"
+    stats = session.statistics()
+    return status_words(session.limits, stats.running, stats.live, stats.monitors)

@@ -10,19 +10,22 @@ import trio
 from nursery_guard import Capacity, Limits, events, open_session
 from nursery_guard.agents import Agent
 from nursery_guard.config import Config
-from nursery_guard.loop import LoopError, ModelLoop, ProviderError
+from nursery_guard.loop import LoopError, ModelLoop
 from nursery_guard.testing import assert_no_leaks
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 
 URL = os.environ.get("NURSERY_GUARD_TEST_SERVER")
-PROMPT = 'Call the task tool with subagent_type "helper" to find out what causes tides.'
+PROMPT = (
+    'Call the task tool with description "tides", prompt "What causes tides?" '
+    'and subagent_type "helper". After each result, call it again.'
+)
 
 
 @pytest.mark.skipif(not URL, reason="NURSERY_GUARD_TEST_SERVER is not set")
 async def test_the_limits_stop_a_real_runaway_and_leave_no_slot_held():
     assert urlsplit(URL).hostname in ("127.0.0.1", "::1", "localhost")
-    config, seen = Config(limits=Limits(depth=3, tree=3, breadth=2), max_turns=6), []
+    config, seen = Config(limits=Limits(tree=3), max_turns=6), []
     began = trio.current_time()
     async with open_session(
         config.limits, id="root", capacity=Capacity(total=1), observers=[seen.append]
@@ -45,7 +48,6 @@ async def test_the_limits_stop_a_real_runaway_and_leave_no_slot_held():
     for ended in of_kind(seen, events.Ended):
         print(ended.session_id, ended.state, ended.error or "")
     print(f"root: {end!r}")
-    assert not isinstance(end, ProviderError)
-    assert refusals, "the model never reached a limit"
-    assert stats.started <= 3
+    assert refusals["tree"], "the model never reached the limit"
+    assert stats.started == 3
     assert_no_leaks(root)

@@ -1,0 +1,77 @@
+// Counts over time, each against its limit. Both are lists of [time, value from then on].
+
+const HEADROOM = 3; // a limit further above the peak than this would flatten the chart
+
+const valueAt = (steps, time) => steps.findLast(([from]) => from <= time)?.[1];
+
+class Chart {
+  constructor(data, axis, seconds) {
+    Object.assign(this, data, { axis, seconds });
+    const limits = this.limits.map(([, limit]) => limit);
+    const near = limits.filter((limit) => limit <= HEADROOM * this.peak);
+    this.top = near.reduce((a, b) => Math.max(a, b), Math.max(1, this.peak));
+    this.canvas = element("canvas");
+    const caption = element("small", "", `peak ${number(this.peak)}${this.#limitWords(limits)}`);
+    const label = element("div", "label", element("span", "", this.label), caption);
+    byId("charts").append(element("div", "line chart", label, this.canvas));
+  }
+
+  #limitWords(limits) {
+    if (!limits.length) return "";
+    const changes = limits.filter((limit, index) => limit !== limits[index - 1]);
+    const words = changes.map((limit) => (limit === null ? "∞" : number(limit)));
+    if (words.length > 3) words.splice(1, words.length - 2, "…");
+    return ` · ${this.gate} limit ${words.join(" → ")}`;
+  }
+
+  wordsAt(time) {
+    const limit = valueAt(this.limits, time);
+    return number(valueAt(this.counts, time) ?? 0) + (limit ? ` of ${number(limit)}` : "");
+  }
+
+  /** Each step's left and right edge, and its value. */
+  *#stretches(steps) {
+    for (const [index, [time, value]] of steps.entries()) {
+      yield [this.axis.x(time), this.axis.x(steps[index + 1]?.[0] ?? this.seconds), value];
+    }
+  }
+
+  /** The highest count in each column of pixels, so that no brief peak is lost. */
+  #columns() {
+    const columns = new Uint32Array(Math.ceil(this.axis.width));
+    for (const [left, right, count] of this.#stretches(this.counts)) {
+      const end = Math.min(Math.max(right, left + 1), columns.length);
+      for (let x = Math.max(left, 0); x < end; x++) columns[x] = Math.max(columns[x], count);
+    }
+    return columns;
+  }
+
+  draw() {
+    const pen = penFor(this.canvas, 1);
+    const height = (count) => Math.ceil((count / this.top) * (this.canvas.clientHeight - 6));
+    this.axis.paintGrid(pen);
+
+    const columns = this.#columns();
+    const limits = new Float64Array(columns.length).fill(Infinity);
+    const limitLine = new Path2D();
+    for (const [left, right, limit] of this.#stretches(this.limits)) {
+      limits.fill(limit ?? Infinity, Math.max(left, 0), Math.max(right, 0));
+      if (limit === null || limit > this.top) continue;
+      limitLine.moveTo(left, -height(limit) - 0.5);
+      limitLine.lineTo(right, -height(limit) - 0.5);
+    }
+
+    const areas = { count: new Path2D(), full: new Path2D(), running: new Path2D() };
+    for (const [x, count] of columns.entries()) {
+      if (!count) continue;
+      const top = -height(count);
+      areas[count >= limits[x] ? "full" : "count"].rect(x, top, 1, -top);
+      if (count < limits[x]) areas.running.rect(x, top, 1, 1);
+    }
+    for (const [name, area] of Object.entries(areas)) {
+      pen.fillStyle = colour(name);
+      pen.fill(area);
+    }
+    paintLimit(pen, limitLine);
+  }
+}

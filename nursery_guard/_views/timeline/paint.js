@@ -1,0 +1,78 @@
+// What each state and end looks like, for the rows and the legend alike.
+
+const BAR_HEIGHTS = { queued: 8, running: 14, waiting: 4, stopping: 11 };
+
+// Each is a colour and an outline around (0, 0).
+const MARKS = {
+  completed: ["good", new Path2D("M-3.5 0 l2.5 3 l4.5 -6.5")],
+  failed: ["bad", new Path2D("M-3.5 -3.5 l7 7 m0 -7 l-7 7")],
+  timed_out: ["bad", new Path2D("M-3.5 -4.5 h7 l-7 9 h7 z")],
+  cancelled: ["faint", new Path2D("M-3.5 -3.5 h7 v7 h-7 z")],
+  unfinished: ["faint", new Path2D("M-4 -3.5 l3.5 3.5 l-3.5 3.5 M0.5 -3.5 l3.5 3.5 l-3.5 3.5")],
+};
+const REFUSAL = new Path2D("M-5 -11 h10 l-5 9 z");
+
+const theme = getComputedStyle(document.documentElement);
+const colour = (name) => theme.getPropertyValue(`--${name}`);
+
+/** Clear a canvas, and give a pen that is sharp on this screen, with y = 0 at `origin` of its height. */
+function penFor(canvas, origin, width = canvas.clientWidth, height = canvas.clientHeight) {
+  canvas.width = Math.round(width * devicePixelRatio);
+  canvas.height = Math.round(height * devicePixelRatio);
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.translate(0, Math.round(height * origin));
+  return pen;
+}
+
+function paintBar(pen, state, left, right) {
+  pen.fillStyle = colour(state);
+  pen.fillRect(left, -Math.ceil(BAR_HEIGHTS[state] / 2), right - left, BAR_HEIGHTS[state]);
+}
+
+function paintEnd(pen, outcome, x) {
+  const [name, path] = MARKS[outcome];
+  pen.save();
+  pen.translate(x, 0);
+  Object.assign(pen, { strokeStyle: colour(name), lineWidth: 1.8, lineJoin: "round" });
+  pen.stroke(path);
+  pen.restore();
+}
+
+function paintRefusal(pen, x, y = 0) {
+  pen.save();
+  pen.translate(x, y);
+  Object.assign(pen, { strokeStyle: colour("paper"), fillStyle: colour("bad"), lineWidth: 2 });
+  pen.stroke(REFUSAL);
+  pen.fill(REFUSAL);
+  pen.restore();
+}
+
+function paintLimit(pen, path) {
+  pen.save();
+  pen.strokeStyle = colour("bad");
+  pen.setLineDash([4, 3]);
+  pen.stroke(path);
+  pen.restore();
+}
+
+function drawLegend() {
+  const swatch = (name) => (pen) => {
+    pen.fillStyle = colour(name);
+    pen.fillRect(0, -7, 18, 14);
+  };
+  const entries = [
+    ...Object.keys(BAR_HEIGHTS).map((state) => [state, (pen) => paintBar(pen, state, 0, 18)]),
+    ...Object.keys(MARKS).map((outcome) => [spoken(outcome), (pen) => paintEnd(pen, outcome, 11)]),
+    ["refusal", (pen) => paintRefusal(pen, 11, 7)],
+    ["critical chain", swatch("chain")],
+    ["limit", (pen) => paintLimit(pen, new Path2D("M0 0.5 h18"))],
+    ["at the limit", swatch("full")],
+  ];
+  const items = entries.map(([words, paint]) => {
+    const canvas = element("canvas");
+    paint(penFor(canvas, 0.5, 18, 18));
+    return element("li", "", canvas, words);
+  });
+  byId("legend").replaceChildren(...items);
+}

@@ -13,7 +13,8 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_unstructure_fn, override
 
-from nursery_guard.events import Closed, Ended, Event, LimitsChanged, Opened, Progress
+from nursery_guard.approval import Answer
+from nursery_guard.events import Closed, Ended, Event, LimitsChanged, Opened, Progress, State
 from nursery_guard.trace._format import (
     KINDS,
     MAX_LINE,
@@ -45,7 +46,7 @@ def encode(event: Event, content: bool) -> bytes:
     if kind in _NAMES:
         row |= _own_columns(event, content)
     else:
-        row |= _unstructurer(Event, content)(event) | _custom_columns(event, content)
+        row |= _custom_columns(event, content)
     line = _json.encode(row)
     if len(line) > MAX_LINE:
         raise ValueError(f"its row is longer than the limit of {MAX_LINE:,} bytes")
@@ -70,20 +71,21 @@ def _own_columns(event: Event, content: bool) -> Row:
 def _custom_columns(event: Event, content: bool) -> Row:
     """The prefix keeps a field called `kind` or `count` out of our columns."""
     hidden = set() if content else content_fields(type(event))
-    return {
+    return _unstructurer(Event, content)(event) | {
         f"custom_{field.name}": _scalar(getattr(event, field.name, None))
         for field in attrs.fields(type(event))
         if field.name not in attrs.fields_dict(Event) and field.name not in hidden
     }
 
 
-@functools.cache
-def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
+def _make_unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
     hooks: dict[object, Callable[[Any], object]] = {
         str: _cut,
         str | None: lambda text: text and _cut(text),
         int: _capped,
         float: _capped,
+        State: str,
+        Answer | None: lambda answer: answer,
         object: lambda value: value,
     }
     hidden = set() if content else content_fields(kind)
@@ -92,6 +94,10 @@ def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
         for field in attrs.fields(kind)
     }
     return make_dict_unstructure_fn(kind, cattrs.Converter(), **overrides)
+
+
+_unstructurer: Callable[[type[Event], bool], Callable[[Event], Row]]
+_unstructurer = functools.cache(_make_unstructurer)
 
 
 def _capped(number: float) -> float:

@@ -70,7 +70,7 @@ class Parser:
 
     def finish(self) -> Iterator[Event]:
         """Take what follows the last newline. A crash can leave NULs there, or half a row."""
-        if self._head:
+        if self._head:  # too short to have been looked at; NULs at the end do no harm
             yield from self.parse(b"\0" * 4)
         line = bytes(self._unfinished).rstrip(b"\0")
         if not _is_cut_off(line) and (event := self._event(line)) is not None:

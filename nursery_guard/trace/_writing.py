@@ -4,9 +4,11 @@ An event is encoded at once, so nothing can change under it and the queue is bou
 the disk refuses is tried again from the same byte, so only the file's last line can be torn.
 """
 
+import errno
 import logging
 import os
 import threading
+import time
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -24,6 +26,7 @@ MAX_QUEUED = 64 << 20
 WRITE_EVERY = 0.1
 CLOSE_WITHIN = 2.0
 _CHUNK = 1 << 20
+_UNREAD = (errno.ENXIO, errno.EPIPE)
 
 
 class Trace:
@@ -33,8 +36,9 @@ class Trace:
         self.lost = 0
         self._file = file
         self._content = content
-        self._why: str | None = None
+        self._why = "they were not written fast enough"
         self._time = 0.0
+        """Of the latest event, for a row that reports a loss."""
 
         self._lock = threading.RLock()  # never held across a system call
         self._queue = bytearray()
@@ -76,7 +80,7 @@ class Trace:
                 self._take_batch()
                 self._write_batch()
             except OSError as error:
-                self._why = error.strerror
+                self._why = "nobody read it" if error.errno in _UNREAD else str(error.strerror)
         try:
             self._file.close()
         except OSError as error:  # a network disk may report a failed write only now
@@ -100,11 +104,15 @@ class Trace:
             with self._lock:
                 del self._batch[:written]
 
-    def _close(self) -> None:
-        """Blocks for a bounded time. A thread that is stuck in a write ends when that returns."""
+    async def _close(self) -> None:
+        """Cannot be cancelled. A thread that is stuck in a write ends when that returns."""
         self._closing = True
         self._wake.set()
-        self._thread.join(CLOSE_WITHIN)
+        deadline = time.monotonic() + CLOSE_WITHIN
+        # Not trio.to_thread: a virtual clock would take that wait for idleness, and jump.
+        while self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(0.001)
+            await trio.lowlevel.cancel_shielded_checkpoint()
         with self._lock:
             self._closed = True
             self.lost += self._queue.count(b"\n")
@@ -125,27 +133,19 @@ class open_trace:
         check_type("content", content, bool)
         self._path = os.fsdecode(path)
         self._content = content
-        self._limiter = trio.CapacityLimiter(1)  # the default one may be full of stuck threads
 
     @enable_ki_protection
     async def __aenter__(self) -> Trace:
-        file = await trio.to_thread.run_sync(File, self._path, limiter=self._limiter)
-        self._trace = Trace(file, self._content)
+        await trio.lowlevel.checkpoint()
+        self._trace = Trace(File(self._path), self._content)
         return self._trace
 
     @enable_ki_protection
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         trace = self._trace
-        try:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(trace._close, limiter=self._limiter)
-        finally:
-            if not trace._closed:  # Ctrl-C passes a shield, and came before the thread began
-                trace._close()
-            if trace.lost:
-                why = trace._why or "it was written too slowly"
-                logger.warning(
-                    printable(f"the trace {self._path} lost {trace.lost:,} events: {why}")
-                )
+        await trace._close()
+        if trace.lost:
+            path, why = printable(self._path), printable(trace._why)
+            logger.warning("the trace %s lost %d of its events: %s", path, trace.lost, why)
         if error is None:
             await trio.lowlevel.checkpoint_if_cancelled()

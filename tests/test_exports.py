@@ -35,6 +35,9 @@ PUBLIC = {
     "nursery_guard.loop": """
         LoopError ModelLoop OutOfBudgetError ProviderError RepetitionError TurnLimitError
     """,
+    "nursery_guard.live": "open_live_view",
+    "nursery_guard.otel": "SpanObserver",
+    "nursery_guard.trace": "EventsLost TraceError open_trace read_trace",
     "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",
     "nursery_guard.store": """
         DamagedFileError Delegation InvalidNameError Listing Status Store StoreError
@@ -43,7 +46,7 @@ PUBLIC = {
     "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
-        StateChanged
+        StartedReset StateChanged
     """,
     "nursery_guard.testing": """
         DeadlockDetected Fault InjectedError Node assert_no_leaks detect_deadlock faults play

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._cli import check, delegations, demo, mcp, plan, run
+from nursery_guard._cli import check, delegations, demo, mcp, plan, run, view
 from nursery_guard._cli.common import UsageError
 from nursery_guard._extras import MissingExtraError
 from nursery_guard._text import printable
@@ -16,6 +16,7 @@ _COMMANDS = {
     "demo": demo,
     "run": run,
     "mcp": mcp,
+    "view": view,
     "check": check,
     "delegations": delegations,
     "plan": plan,

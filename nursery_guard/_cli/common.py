@@ -1,9 +1,12 @@
 """What the subcommands share."""
 
 import argparse
+import contextlib
+import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import TextIO
 
 import attrs
 from rich.console import Console
@@ -20,8 +23,8 @@ class UsageError(Exception):
     """A fault that one line explains."""
 
 
-def show(lines: Iterable[Text], *, stderr: bool = False) -> None:
-    Console(soft_wrap=True, stderr=stderr).print(Text("\n").join(lines))
+def show(lines: Iterable[Text], file: TextIO | None = None) -> None:
+    Console(soft_wrap=True, file=file).print(Text("\n").join(lines))
 
 
 def print_result(text: str) -> None:
@@ -36,6 +39,12 @@ def print_result(text: str) -> None:
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"nursery-guard: warning: {warning}", file=sys.stderr)
+
+
+def refuse_to_overwrite(option: str, output: str | None, source: str | None) -> None:
+    with contextlib.suppress(OSError):  # then one of them does not exist
+        if output and source and os.path.samefile(output, source):
+            raise UsageError(f"{option} would overwrite {source}, which this command reads")
 
 
 def add_config_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:

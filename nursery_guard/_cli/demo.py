@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import sysconfig
 import time
 from collections import Counter
@@ -10,9 +11,8 @@ import attrs
 import trio
 
 from nursery_guard import Session, SpawnRefusedError, start_subagent, wait_any
-from nursery_guard._cli.common import UsageError, add_config_options, config_from, show
-from nursery_guard._views.history import History
-from nursery_guard._views.text import summary_lines, tree_lines
+from nursery_guard._cli.common import UsageError, add_config_options, config_from
+from nursery_guard._cli.watching import add_trace_options, open_observers
 from nursery_guard.config import Config
 
 _PULSE_SECONDS = 0.05
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the folder to survey (default: Python's standard library)",
     )
     add_config_options(parser)
+    add_trace_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -35,19 +36,16 @@ def main(args: argparse.Namespace) -> int:
         os.scandir(args.folder).close()
     except OSError as error:
         raise UsageError(f"cannot survey {args.folder!r}: {error.strerror}") from None
-    trio.run(_demo, args.folder, config)
+    trio.run(_demo, args, config)
     return 0
 
 
-async def _demo(folder: str, config: Config) -> None:
-    history, root = History(), None
-    try:
-        async with config.open_session(observers=[history]) as root:
-            totals = await survey(root, folder)
-    finally:
-        if root is not None:
-            show([*tree_lines(history, 30), *summary_lines(history)])
-            print(f"Slots still held: {root.statistics().live}")
+async def _demo(args: argparse.Namespace, config: Config) -> None:
+    async with (
+        open_observers(args, sys.stdout) as observers,
+        config.open_session(observers=observers) as root,
+    ):
+        totals = await survey(root, args.folder)
     print(f"Total: {totals['files']} files, {totals['lines']} lines", end="")
     print(f" ({totals['unreadable']} could not be read)" if totals["unreadable"] else "")
 

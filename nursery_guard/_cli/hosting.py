@@ -1,21 +1,22 @@
 """What `run` and `mcp` share: a tree with its agents, tools and store, built from the options."""
 
 import argparse
+import secrets
 import signal
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import cache, partial
-from typing import Literal
+from typing import Literal, TextIO
 
 import trio
 
 from nursery_guard import RootSession, Session
 from nursery_guard._checks import url_fault
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
+from nursery_guard._cli.watching import add_trace_options, open_observers
 from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_command
 from nursery_guard.config import AgentConfig, Config
-from nursery_guard.events import Event
 from nursery_guard.loop import ModelLoop
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Toolset
@@ -31,6 +32,7 @@ def add_hosting_options(
         required=required == "model",
         help="the model, also of each agent that names none",
     )
+    add_trace_options(parser)
     parser.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server")
     parser.add_argument(
         "--workspace",
@@ -49,7 +51,7 @@ def add_hosting_options(
 
 @asynccontextmanager
 async def open_host(
-    args: argparse.Namespace, observers: Iterable[Callable[[Event], object]] = ()
+    args: argparse.Namespace, shown_on: TextIO | None = None
 ) -> AsyncIterator[tuple[RootSession, Toolset]]:
     """SIGTERM and SIGHUP cancel the root, which ends the block quietly."""
     config, tools = config_from(args), workspace_tools(args.workspace)
@@ -62,10 +64,14 @@ async def open_host(
     if config.agents and all(agent.command for agent in config.agents.values()) and not args.model:
         tools = []  # only a model loop would use them
 
+    session = args.session or secrets.token_hex(4)
+    store = Store(args.store, project=project_name(args.workspace), session=session)
     with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
-        async with config.open_session(id=args.session, observers=observers) as root:
+        async with (
+            open_observers(args, shown_on) as observers,
+            config.open_session(id=session, observers=observers) as root,
+        ):
             until_ended.enter_context(_on_termination(root.cancel))
-            store = Store(args.store, project=project_name(args.workspace), session=root.id)
             toolset = Toolset(root, config=config, store=store, tools=tools)
             toolset.agents.add(*_agents(toolset, args))
             yield root, toolset

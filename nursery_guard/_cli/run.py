@@ -6,11 +6,9 @@ import sys
 import trio
 
 from nursery_guard import RootSession
-from nursery_guard._cli.common import UsageError, print_result, show
+from nursery_guard._cli.common import UsageError, print_result
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._extras import require
-from nursery_guard._views.history import History
-from nursery_guard._views.text import summary_lines, tree_lines
 from nursery_guard.approval import raise_limits, set_approver, terminal_approver
 from nursery_guard.loop import ModelLoop
 from nursery_guard.tools import Toolset
@@ -35,14 +33,12 @@ def main(args: argparse.Namespace) -> int:
 
 async def _run(args: argparse.Namespace) -> str | None:
     """The model's answer, or None if a signal ended the tree first."""
-    history, root, answer = History(), None, None
+    root = answer = None
     try:
-        async with open_host(args, [history]) as (root, toolset):
+        async with open_host(args, sys.stderr) as (root, toolset):
             answer = await _converse(root, toolset, args)
     finally:
         if root is not None:
-            show([*tree_lines(history, 30), *summary_lines(history)], stderr=True)
-            print(f"Slots still held: {root.statistics().live}", file=sys.stderr)
             print(f"Session: {root.id}", file=sys.stderr)
     return answer
 

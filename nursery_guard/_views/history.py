@@ -16,6 +16,7 @@ from nursery_guard._text import one_line
 from nursery_guard.approval import Answered
 
 Key = tuple[str, int]
+NOTHING = Usage()
 DEEPEST = 32
 ENDED_KEPT = 100
 """How many of a parent's ended children a history that is not `whole` keeps."""
@@ -39,8 +40,8 @@ class Row:
     error: str | None = None
     awaited: bool = False
     """Whether its parent was doing nothing but wait when it ended."""
-    own: Usage = Usage()
-    subtree: Usage = Usage()
+    own: Usage = NOTHING
+    subtree: Usage = NOTHING
     children: list[Row] = attrs.Factory(list)
     alive: dict[Row, None] = attrs.Factory(dict)
     """The children that have not ended."""
@@ -202,7 +203,7 @@ class History:
         def plus(usage: Usage) -> Usage:
             return Usage(usage.usd + event.usd, usage.tokens + event.tokens)
 
-        self.usage[event.model] = plus(self.usage.get(event.model, Usage()))
+        self.usage[event.model] = plus(self.usage.get(event.model, NOTHING))
         # A session can be charged after its end, by when its row may be forgotten.
         row = self._row(event) if self.whole else self._rows.get((event.session_id, event.run))
         if row is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from nursery_guard import State, Usage
-from nursery_guard._views.history import History, Row
+from nursery_guard._views.history import NOTHING, History, Row
 
 
 @attrs.define
@@ -15,7 +15,7 @@ class ModelTotals:
     subagents: int = 0
     queued: float = 0
     """Seconds that they waited to start, in all."""
-    usage: Usage = Usage()
+    usage: Usage = NOTHING
 
 
 def peaks(history: History) -> dict[str, tuple[int, int | None]]:

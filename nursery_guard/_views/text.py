@@ -10,7 +10,7 @@ from rich.text import Text
 from nursery_guard import State, Usage
 from nursery_guard._status import shown_limit, status_words
 from nursery_guard._text import one_line
-from nursery_guard._views.history import History, Row
+from nursery_guard._views.history import NOTHING, History, Row
 from nursery_guard._views.summary import by_model, critical_chain, peaks, seconds_in
 
 _STYLES = {
@@ -27,13 +27,14 @@ _MOST_LINKS = 12
 
 
 def tree_lines(history: History, room: int, now: float | None = None) -> Iterator[Text]:
-    """The tree, folded to `room` lines. What is alive comes first, and upper levels before lower."""
+    """The tree, folded to `room` lines. What is alive comes first, and upper levels do."""
     now = history.now if now is None else now
     roots = history.roots[: max(1, room // 2)]
     room -= len(roots) + (len(roots) < len(history.roots))
     shown: dict[Row, list[Row]] = {root: [] for root in roots}
+    shares = max(3, room // 4), room  # so that at first one wide parent leaves room for the others
     for pick in (lambda row: row.alive), _ended:
-        for most in max(3, room // 4), room:  # so that one wide parent leaves room for the others
+        for most in shares:
             todo = deque(roots)
             while todo and room > 0:
                 listed = shown[row := todo.popleft()]
@@ -61,7 +62,7 @@ def _branch(
 ) -> Iterator[Text]:
     line = Text.assemble((lead, "dim"), _name(row), " ", (row.state, _STYLES[row.state]))
     line.append(f" {_time(row.until(now) - row.start)}")
-    if row.own != Usage():
+    if row.own != NOTHING:
         line.append(f" · {_usage(row.own)}")
     if row.subtree != row.own:
         line.append(f" · subtree {_usage(row.subtree)}")

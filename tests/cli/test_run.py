@@ -51,7 +51,7 @@ def test_a_model_delegates_reads_and_answers_with_a_summary(capfd, tmp_path):
     assert ("High at noon." in sent, "hidden" in sent) == (True, False)
     assert re.search(r"explore completed", err)
     assert re.search(r"tree +1, such as: Tree limit reached", err)
-    assert "m: 60 tokens, $0.0800" in err
+    assert "60 tokens, $0.0800" in err
     assert "Slots still held: 0" in err
 
 
@@ -81,8 +81,11 @@ def test_the_persons_words_raise_a_limit(capfd):
     assert "The breadth limit is now 12, from 8." in capfd.readouterr().err
 
 
-def test_a_providers_refusal_is_one_line_without_the_key(capfd):
-    assert run(ScriptedModel([HttpError(401, f"bad key {KEY}")]), "Go") == 1
+def test_a_providers_refusal_is_one_line_and_the_key_is_nowhere(capfd, tmp_path):
+    model = ScriptedModel([task("Dig"), *[HttpError(401, f"bad key {KEY}")] * 2])
+    assert run(model, "Go", "--trace", "trace", "--trace-content") == 1
+    assert "bad key [API key]" in (trace := (tmp_path / "trace").read_text())
+    assert KEY not in trace
     out, err = capfd.readouterr()
     assert (out, KEY in err, "Traceback" in err) == ("", False, False)
     assert "HTTP 401" in err.splitlines()[-1]

@@ -1,0 +1,68 @@
+"""A tree on the terminal, as it runs."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import TextIO
+
+import trio
+
+from nursery_guard._views.history import History
+from nursery_guard._views.screen import REDRAW_EVERY, Screen
+from nursery_guard.approval import Answered, Asked
+from nursery_guard.events import Event
+
+__all__ = ["open_live_view"]
+
+logger = logging.getLogger("nursery_guard")
+
+
+@contextlib.asynccontextmanager
+async def open_live_view(file: TextIO | None = None) -> AsyncIterator[Callable[[Event], None]]:
+    """Give an observer that draws its tree on `file`, or on standard error, if that is a terminal.
+
+    However the block ends, the drawing is erased.
+    """
+    view = _View(Screen(file or sys.stderr))
+    await trio.lowlevel.checkpoint()
+    if not view.screen.usable:
+        yield lambda event: None
+        return
+    # A nursery would wrap the block's exception in a group, and stop drawing during an abort.
+    trio.lowlevel.spawn_system_task(view.redraw)
+    try:
+        yield view
+    finally:
+        view.scope.cancel()
+        view.clear()
+
+
+class _View:
+    def __init__(self, screen: Screen) -> None:
+        self.screen, self.scope = screen, trio.CancelScope()
+        self._history = History(whole=False)
+        self._questions = 0
+
+    def __call__(self, event: Event) -> None:
+        self._history(event)
+        if isinstance(event, Asked):
+            self._questions += 1
+            self.clear()  # now, since the question is printed before this task next yields
+        elif isinstance(event, Answered):
+            self._questions -= 1
+
+    async def redraw(self) -> None:
+        with self.scope:
+            while not self.scope.cancel_called:
+                try:
+                    if self._questions <= 0:
+                        self.screen.draw(self._history, trio.current_time())
+                except Exception:  # from a system task, it would end the whole program
+                    logger.exception("the live view cannot be drawn, and has stopped")
+                    return
+                await trio.sleep(REDRAW_EVERY)
+
+    def clear(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the terminal has gone
+            self.screen.clear()

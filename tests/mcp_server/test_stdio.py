@@ -15,8 +15,10 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 from nursery_guard._cli import main
+from nursery_guard.events import Ended
 from nursery_guard.store import Store, project_name
-from tests.helpers import PROJECT
+from nursery_guard.trace import read_trace
+from tests.helpers import PROJECT, of_kind
 from tests.mcp_server.harness import MODES, NEW, OLD, URGENT, Person, id_in, job, text
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -86,6 +88,7 @@ async def test_a_close_ends_the_tree_and_a_restart_finds_the_results(documented,
                 yield it.call_tool
         assert log.read_text() == ""
 
+    documented.args += ["--trace", str(tmp_path / "trace")]
     async with connect(NEW, tmp_path) as call:
         done = id_in(await call("delegate", {"agent": "researcher", "prompt": "tides ☾"}))
         assert "about tides ☾" in text(await call("task_wait", {"task_id": done}))
@@ -93,6 +96,8 @@ async def test_a_close_ends_the_tree_and_a_restart_finds_the_results(documented,
         [(cut, pid)] = await hanging_agents(store, 1)
         assert "about moons" in text(await call("task", job(f"{URGENT}moons", "researcher")))
     assert_stopped_and_kept(store, cut, pid)
+    ends = [event.state for event in of_kind(read_trace(tmp_path / "trace"), Ended)]
+    assert ends == ["completed", "completed", "cancelled"]
 
     async with connect(OLD, PROJECT) as call:
         listing = text(await call("delegation_list"))

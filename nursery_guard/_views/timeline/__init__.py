@@ -21,7 +21,7 @@ def render(history: History, title: str, notes: Sequence[str] = ()) -> str:
     """The whole page. `notes` are warnings to show above the timeline."""
     style = _read("page.css")
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(page_data(history, notes), separators=(",", ":"))
+    data = json.dumps(page_data(history, notes), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(
         title=escape(one_line(title, 200)),
         style=style,

@@ -4,6 +4,8 @@ const MARGIN = { left: 10, right: 22 }; // room for the marks at either end
 const SHORTEST_VIEW = 1e-5;
 const CLOCK_STEPS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600];
 
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+
 class Axis {
   constructor(canvas, seconds) {
     this.canvas = canvas;
@@ -22,7 +24,7 @@ class Axis {
   /** Where on a canvas a time is. One far out of view is brought to just outside it. */
   x(time) {
     const x = Math.round(MARGIN.left + (time - this.from) / this.secondsPerPixel);
-    return Math.min(Math.max(x, -30), this.width + 30);
+    return clamp(x, -30, this.width + 30);
   }
 
   timeAt(clientX) {
@@ -30,12 +32,12 @@ class Axis {
   }
 
   show(from, span) {
-    this.span = Math.min(Math.max(span, SHORTEST_VIEW), this.whole);
-    this.from = Math.min(Math.max(from, 0), this.whole - this.span);
+    this.span = clamp(span, SHORTEST_VIEW, this.whole);
+    this.from = clamp(from, 0, this.whole - this.span);
   }
 
   zoom(factor, about = this.from + this.span / 2) {
-    const span = Math.min(Math.max(this.span / factor, SHORTEST_VIEW), this.whole);
+    const span = clamp(this.span / factor, SHORTEST_VIEW, this.whole);
     this.show(about - ((about - this.from) * span) / this.span, span);
   }
 

@@ -11,17 +11,17 @@ class Chart {
     const near = limits.filter((limit) => limit <= HEADROOM * this.peak);
     this.top = near.reduce((a, b) => Math.max(a, b), Math.max(1, this.peak));
     this.canvas = element("canvas");
-    const caption = element("small", "", `peak ${number(this.peak)}${this.#limitWords(limits)}`);
+    const caption = element("small", "", `peak ${number(this.peak)}`, ...this.#limitWords(limits));
     const label = element("div", "label", element("span", "", this.label), caption);
     byId("charts").append(element("div", "line chart", label, this.canvas));
   }
 
   #limitWords(limits) {
-    if (!limits.length) return "";
+    if (!limits.length) return [];
     const changes = limits.filter((limit, index) => limit !== limits[index - 1]);
     const words = changes.map((limit) => (limit === null ? "∞" : number(limit)));
     if (words.length > 3) words.splice(1, words.length - 2, "…");
-    return ` · ${this.gate} limit ${words.join(" → ")}`;
+    return [" · ", element("span", "gate", `${this.gate} `), `limit ${words.join(" → ")}`];
   }
 
   wordsAt(time) {
@@ -48,7 +48,8 @@ class Chart {
 
   draw() {
     const pen = penFor(this.canvas, 1);
-    const height = (count) => Math.ceil((count / this.top) * (this.canvas.clientHeight - 6));
+    const room = this.canvas.clientHeight - 6;
+    const height = (count) => Math.ceil((count / this.top) * room);
     this.axis.paintGrid(pen);
 
     const columns = this.#columns();
@@ -61,16 +62,14 @@ class Chart {
       limitLine.lineTo(right, -height(limit) - 0.5);
     }
 
-    const areas = { count: new Path2D(), full: new Path2D(), running: new Path2D() };
-    for (const [x, count] of columns.entries()) {
+    for (let left = 0, right = 1; left < columns.length; left = right++) {
+      const [count, limit] = [columns[left], limits[left]];
+      while (columns[right] === count && limits[right] === limit) right++;
       if (!count) continue;
-      const top = -height(count);
-      areas[count >= limits[x] ? "full" : "count"].rect(x, top, 1, -top);
-      if (count < limits[x]) areas.running.rect(x, top, 1, 1);
-    }
-    for (const [name, area] of Object.entries(areas)) {
-      pen.fillStyle = colour(name);
-      pen.fill(area);
+      pen.fillStyle = colour(count >= limit ? "full" : "count");
+      pen.fillRect(left, -height(count), right - left, height(count));
+      pen.fillStyle = colour(count >= limit ? "full" : "running");
+      pen.fillRect(left, -height(count), right - left, 1);
     }
     paintLimit(pen, limitLine);
   }

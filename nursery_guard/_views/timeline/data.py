@@ -1,4 +1,4 @@
-"""What the page's scripts read. Times are seconds from the first event, and all text is printable."""
+"""What the scripts read. Times are seconds from the first event, and all text is printable."""
 
 from collections.abc import Sequence
 from typing import Any

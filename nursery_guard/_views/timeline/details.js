@@ -5,11 +5,11 @@ const REACH = 7; // in pixels: how near the pointer a refusal counts as pointed 
 
 function facts(pairs) {
   const known = pairs.filter(([, value]) => value);
-  const cells = known.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
-  return element("dl", "", ...cells);
+  const cells = known.map(([name, value]) => [element("dt", "", name), element("dd", "", value)]);
+  return element("dl", "", ...cells.flat());
 }
 
-/** About a row. `time` is where the pointer is, if it is on the time axis. */
+/** About a row. `time` is where the pointer is, or NaN if it is not on the time axis. */
 function rowDetails(row, messages, axis, time) {
   const near = row.refusals.filter(([at]) => Math.abs(at - time) <= REACH * axis.secondsPerPixel);
   const when = (at) => instant(at, Math.min(axis.secondsPerPixel, (row.end - row.start) / 10 || 1));

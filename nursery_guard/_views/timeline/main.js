@@ -16,15 +16,15 @@ function redraw() {
   list.fill();
 }
 
-/** Make a handler that changes the time in view. */
-const moving = (change) => (event) => {
-  change(event);
+/** Make an action that changes the time in view. */
+const moving = (change) => (argument) => {
+  change(argument);
   redraw();
 };
 
-/** Make a handler that changes which rows are listed. */
-const listing = (change) => (event) => {
-  change(event);
+/** Make an action that changes which rows are listed. */
+const listing = (change) => (argument) => {
+  change(argument);
   hideDetails();
   list.rebuild();
 };
@@ -55,7 +55,7 @@ let draggedTo = null;
 function point(event) {
   hideDetails();
   const row = rowAt(event);
-  const time = onAxis(event) ? Math.min(Math.max(axis.timeAt(event.clientX), 0), data.seconds) : NaN;
+  const time = onAxis(event) ? clamp(axis.timeAt(event.clientX), 0, data.seconds) : NaN;
   if (onAxis(event)) {
     byId("hairline").hidden = false;
     byId("hairline").style.left = `${axis.left + axis.x(time)}px`;
@@ -146,4 +146,8 @@ drawLegend();
 redraw();
 list.rebuild();
 new ResizeObserver(redraw).observe(main);
-matchMedia("(prefers-color-scheme: dark)").onchange = moving(drawLegend);
+matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+  colours.clear();
+  drawLegend();
+  redraw();
+};

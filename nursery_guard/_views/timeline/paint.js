@@ -12,10 +12,17 @@ const MARKS = {
 };
 const REFUSAL = new Path2D("M-5 -11 h10 l-5 9 z");
 
-const theme = getComputedStyle(document.documentElement);
-const colour = (name) => theme.getPropertyValue(`--${name}`);
+// Kept, because each reading makes the browser bring the page's styles up to date.
+const colours = new Map();
 
-/** Clear a canvas, and give a pen that is sharp on this screen, with y = 0 at `origin` of its height. */
+function colour(name) {
+  if (!colours.has(name)) {
+    colours.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`));
+  }
+  return colours.get(name);
+}
+
+/** Clear a canvas, and give a pen for it that has y = 0 at the share `origin` of its height. */
 function penFor(canvas, origin, width = canvas.clientWidth, height = canvas.clientHeight) {
   canvas.width = Math.round(width * devicePixelRatio);
   canvas.height = Math.round(height * devicePixelRatio);

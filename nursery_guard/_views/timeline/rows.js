@@ -58,11 +58,11 @@ class RowList {
 
   /** Make the row at a place the current one, scroll to it, and give its line. */
   moveTo(wanted) {
-    const place = Math.min(Math.max(wanted, 0), this.outline.listed.length - 1);
+    const place = clamp(wanted, 0, this.outline.listed.length - 1);
     const top = place * ROW_HEIGHT;
     const { scrollTop, clientHeight } = this.box;
     this.current = this.outline.listed[place];
-    this.box.scrollTop = Math.min(Math.max(scrollTop, top + ROW_HEIGHT - clientHeight), top);
+    this.box.scrollTop = clamp(scrollTop, top + ROW_HEIGHT - clientHeight, top);
     this.fill();
     return this.#lines.get(place);
   }

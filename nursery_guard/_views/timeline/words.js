@@ -28,7 +28,8 @@ function instant(seconds, step, small = step < 0.1) {
   };
   if (small && seconds < 1) return `${rounded(seconds, 0.001)}ms`;
   const all = rounded(seconds, 1);
-  const parts = { h: Math.floor(all / 3600), m: Math.floor(all / 60) % 60, s: rounded(all % 60, 1) };
+  const minutes = Math.floor(all / 60);
+  const parts = { h: Math.floor(minutes / 60), m: minutes % 60, s: rounded(all % 60, 1) };
   const words = Object.entries(parts).filter(([, value]) => value);
   return words.map(([unit, value]) => value + unit).join(" ") || "0s";
 }

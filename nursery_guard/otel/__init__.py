@@ -1,0 +1,12 @@
+"""OpenTelemetry spans: one for each root, and one for each run of a subagent or a monitor."""
+
+from nursery_guard._extras import require
+
+try:
+    from nursery_guard.otel._observer import SpanObserver
+except ImportError:
+    require("opentelemetry", extra="otel")
+    require("opentelemetry.trace", extra="otel")  # other packages share the namespace
+    raise
+
+__all__ = ["SpanObserver"]

@@ -1,0 +1,159 @@
+"""Matching events to runs, and putting each span in its place.
+
+An event does not name its tree, ids can repeat between trees, and any task may spawn under any
+session. But a run's start and end are always delivered in its own task, which knows its session
+and has a copy of the spawner's context. So its span is made at the first of those two, and dated
+back to the admission.
+"""
+
+import logging
+import threading
+from contextvars import Token
+
+from opentelemetry import context, trace
+from trio.lowlevel import Task, current_task
+
+from nursery_guard import Session, State, current_session, events
+from nursery_guard._checks import check_type
+from nursery_guard.otel import _attributes
+from nursery_guard.otel._run import Run
+
+logger = logging.getLogger("nursery_guard")
+
+
+class SpanObserver:
+    """An observer that makes spans: `open_session(observers=[SpanObserver()])`.
+
+    It uses the global tracer provider unless given another. One may serve several trees.
+    """
+
+    def __init__(self, *, tracer_provider: trace.TracerProvider | None = None) -> None:
+        if tracer_provider is not None:
+            check_type("tracer_provider", tracer_provider, trace.TracerProvider)
+        self._tracer = trace.get_tracer("nursery_guard", tracer_provider=tracer_provider)
+        self._inside = context.create_key("nursery_guard.run")
+        """Under this key the context has the run that the current span is, or is nested in."""
+        self._runs: dict[tuple[str, int], list[Run]] = {}
+        self._lock = threading.RLock()  # its trees may be in different threads
+
+    def __call__(self, event: events.Event) -> None:
+        try:
+            with self._lock:
+                self._take(event)
+        except Exception:  # dropped for raising, it could never give the host its context back
+            logger.exception("could not record %s in a span", type(event).__name__)
+
+    def _take(self, event: events.Event) -> None:
+        key = event.session_id, event.run
+        match event:
+            case events.Opened():
+                root = Run(event, rooted=True, nursery=current_task().child_nurseries[-1])
+                self._runs.setdefault(key, []).append(root)
+                name, attributes = _attributes.of_root(event.session_id)
+                root.span = self._tracer.start_span(name, attributes=attributes)
+                root.token = self._enter(root)
+            case events.Admitted():
+                self._runs.setdefault(key, []).append(Run(event, _calling_tree()))
+            case events.StateChanged(previous=State.QUEUED, state=State.RUNNING):
+                if run := self._claim(current_session(), current_task()):
+                    run.leave_queue(event.time, began=True)
+                    self._enter(run)  # never left: the context ends with the task
+            case events.Refused():
+                if run := self._likeliest(key):
+                    run.refuse(event)
+            case events.Charged():
+                if (run := self._likeliest(key)) and run.session is None:
+                    run.charge(event)
+            case events.Ended():
+                if run := self._claim(current_session(), current_task()):
+                    run.leave_queue(event.time, began=False)
+                    self._end(run, event.state, event.error)
+            case events.Closed():
+                if run := next(filter(_has_just_closed, self._runs.get(key, ())), None):
+                    self._end(run, event.state, event.error)
+
+    def _enter(self, run: Run) -> Token[context.Context]:
+        marked = context.set_value(self._inside, run)
+        return context.attach(trace.set_span_in_context(run.span, marked))
+
+    def _likeliest(self, key: tuple[str, int]) -> Run | None:
+        """Of the runs with one id: the calling task's own, else that of its tree, else any."""
+        runs, own, tree = self._runs.get(key, ()), context.get_value(self._inside), _calling_tree()
+        return max(runs, key=lambda run: (run is own, run.tree is tree), default=None)
+
+    def _claim(self, session: Session, task: Task) -> Run | None:
+        """The run of the subagent in `task`, with its span started, if we saw it admitted."""
+        runs = self._runs.get((session.id, session.run), ())
+        if run := next((run for run in runs if run.session is session), None):
+            return run
+        unclaimed = [run for run in runs if run.session is None and run.nursery is None]
+        if not unclaimed:
+            return None
+        run = max(unclaimed, key=lambda run: run.tree is session.root)
+        run.session, run.tree = session, session.root
+        if session.run > 1:
+            run.before = run.usage()
+        self._start_span(run, session, task)
+        return run
+
+    def _start_span(self, run: Run, session: Session, task: Task) -> None:
+        assert session.parent is not None
+        parent = self._find_parent(session.parent, task)
+        run.rooted = parent is not None and parent.rooted
+        if not run.rooted:
+            self._end_even_if_removed(run, session.parent)
+
+        under, links = None, []
+        if parent is not None and context.get_value(self._inside) is not parent:
+            under = trace.set_span_in_context(parent.span)
+            if (spawner := trace.get_current_span().get_span_context()).is_valid:
+                links.append(trace.Link(spawner))
+        name, attributes = _attributes.of_child(session, session.parent)
+        run.span = self._tracer.start_span(
+            name, under, attributes=attributes, links=links, start_time=run.since
+        )
+
+    def _find_parent(self, parent: Session, task: Task) -> Run | None:
+        """`task` runs in its parent's nursery, which tells roots of one id apart."""
+        nursery = task.parent_nursery
+        assert nursery is not None
+        if parent.parent is not None:
+            return self._claim(parent, nursery.parent_task)  # it may itself still be queued
+        for root in self._runs.get((parent.id, parent.run), ()):
+            if root.nursery is nursery:
+                root.session = root.tree = parent
+                return root
+        return None
+
+    def _end_even_if_removed(self, run: Run, parent: Session) -> None:
+        handle = next((child for child in parent.children if child.session is run.session), None)
+        if handle is None:  # it is ending now
+            return
+
+        def end() -> None:
+            with self._lock:
+                if run in self._runs.get((handle.id, handle.session.run), ()):
+                    self._end(run, handle.state, None)
+
+        handle.on_end(end)
+
+    def _end(self, run: Run, state: State, error: str | None) -> None:
+        key = run.first.session_id, run.first.run
+        self._runs[key].remove(run)
+        if not self._runs[key]:
+            del self._runs[key]
+        run.end(state, error)
+
+
+def _calling_tree() -> Session | None:
+    try:
+        return current_session().root
+    except RuntimeError:
+        return None
+
+
+def _has_just_closed(root: Run) -> bool:
+    task, nursery = current_task(), root.nursery
+    return (
+        nursery is not None and nursery.parent_task is task and nursery not in task.child_nurseries
+    )

@@ -1,0 +1,73 @@
+"""What is kept of a run, from the event that announces it until its end."""
+
+import time
+from contextvars import Token
+from decimal import Decimal
+
+import attrs
+import trio
+from opentelemetry import context, trace
+
+from nursery_guard import Session, State, Usage
+from nursery_guard.events import Charged, Event, Refused
+from nursery_guard.otel import _attributes
+
+_NOTHING = Usage()
+
+
+@attrs.define(eq=False)
+class Run:
+    first: Event
+    """Its `Opened` or `Admitted`."""
+    tree: Session | None = None
+    """Its root. Until `session` is known this is a guess: the root of the task that spawned it."""
+    session: Session | None = None
+    span: trace.Span = trace.INVALID_SPAN
+    since: int = attrs.Factory(time.time_ns)
+    rooted: bool = False
+    """Whether the observer came with the root, and so stays to hear of the end."""
+    queued: bool = True
+    refusals: int = 0
+    before: tuple[Usage, Usage] = (_NOTHING, _NOTHING)
+    """The own and subtree usage of the earlier runs of this id."""
+
+    # For a root only.
+    nursery: trio.Nursery | None = None
+    token: Token[context.Context] | None = None
+    charged: Usage = _NOTHING
+    """Stands in for `statistics()` as long as no subagent has shown us the root's session."""
+
+    def leave_queue(self, now: float, *, began: bool) -> None:
+        if self.queued:
+            self.queued = False
+            self.span.set_attributes(_attributes.of_queueing(now - self.first.time, began=began))
+
+    def refuse(self, event: Refused) -> None:
+        self.refusals += 1
+        self.span.add_event("nursery_guard.refused", _attributes.of_refusal(event))
+
+    def charge(self, event: Charged) -> None:
+        self.charged = _add(self.charged, Usage(event.usd, event.tokens))
+
+    def usage(self) -> tuple[Usage, Usage]:
+        """The own and subtree usage of this run alone."""
+        if self.session is None:
+            return self.charged, self.charged
+        now, (own, subtree) = self.session.statistics(), self.before
+        return _add(now.own, own, sign=-1), _add(now.subtree, subtree, sign=-1)
+
+    def end(self, state: State, error: str | None) -> None:
+        if self.token is not None:
+            context.detach(self.token)
+        self.span.set_attributes(_attributes.of_end(state, self.refusals, *self.usage()))
+        is_monitor = self.session is not None and self.session.is_monitor
+        as_meant = state is State.COMPLETED or (is_monitor and state is State.CANCELLED)
+        if error is not None or not as_meant:
+            self.span.set_attribute("error.type", _attributes.error_type(state, error))
+            self.span.set_status(trace.StatusCode.ERROR, state.value)
+        self.span.end()
+
+
+def _add(first: Usage, second: Usage, sign: int = 1) -> Usage:
+    usd = Decimal(str(first.usd)) + sign * Decimal(str(second.usd))  # so that 0.3 - 0.1 is 0.2
+    return Usage(float(usd), first.tokens + sign * second.tokens)

@@ -84,6 +84,7 @@ class History:
     limit_changes: list[tuple[float, Limits]] = attrs.Factory(list)
     live: int = 0
     started: int = 0
+    started_changes: list[tuple[float, int]] = attrs.Factory(list)
     monitors: int = 0
     peaks: dict[str, tuple[int, int | None]] = attrs.Factory(dict)
     """By gate: the highest count, and the limit at that time."""
@@ -104,6 +105,7 @@ class History:
         if self.start is None:
             self.start = self.now = event.time
         self.now = max(self.now, event.time)
+        started = self.started
         match event:
             case events.StateChanged():
                 self._change(self._row(event), event.state)
@@ -131,6 +133,8 @@ class History:
                 self._end(event)
             case Answered():
                 self.answers[event.answer or "Withdrawn"] += 1
+        if self.whole and self.started != started:
+            self.started_changes.append((self.now, self.started))
 
     def _set_limits(self, limits: Limits) -> None:
         self.limits = limits

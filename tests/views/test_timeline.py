@@ -128,14 +128,15 @@ def test_a_chart_follows_its_limit_as_the_host_changes_it():
     assert (live.counts, live.limits) == ([(0, 1), (2, 0)], [(0, 3), (2, None)])
 
 
-def test_starts_are_not_drawn_against_a_tree_limit_whose_count_was_reset():
+def test_the_count_of_starts_begins_again_when_the_host_resets_it():
     async def body(root):
         await spawn_subagent(root, sleep)
         root.reset_started()
+        await trio.sleep(1)
         await spawn_subagent(root, sleep)
 
-    started = charts_of(history_of(body, Limits(tree=1)))["Started in all"]
-    assert (started.counts, started.limits) == ([(0, 1), (1, 2)], [])
+    started = charts_of(history_of(body, Limits(tree=1)))["Started"]
+    assert (started.counts, started.limits) == ([(0, 1), (1, 0), (2, 1)], [(0, 1)])
 
 
 def test_a_peak_that_lasted_no_time_is_still_reported():

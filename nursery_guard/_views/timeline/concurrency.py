@@ -33,7 +33,6 @@ class _Slot:
     spawner: Row | None
     start: float
     end: float
-    began: bool
 
     def changes(self) -> Steps:
         return [(self.start, 1), (self.end, -1)]
@@ -49,16 +48,13 @@ def charts(history: History) -> list[Chart]:
     runs = [row for row in history.rows() if row.changes[0][1] is State.QUEUED]
     subagents = [row for row in runs if not row.is_monitor]
     slots = _slots(subagents)
-    working, started = _total(_working(subagents)), _total(_started(slots))
+    working = _total(_working(subagents))
     result = [
         Chart("Working", working, _peak(working)),
         against("live", "Live", _held(slots)),
         against("breadth", "Widest spawner", _widest(slots)),
-        against("tree", "Started", started),
+        against("tree", "Started", _steps(dict(history.started_changes))),
     ]
-    if started and started[-1][1] != history.started:
-        # The host began a new count, or events are missing: `tree` bounded some other number.
-        result[-1] = Chart("Started in all", started, _peak(started))
     if monitors := _slots(row for row in runs if row.is_monitor):
         result.append(against("monitors", "Monitors", _held(monitors)))
     return result
@@ -69,12 +65,11 @@ def _slots(runs: Iterable[Row]) -> list[_Slot]:
     latest: dict[str, _Slot] = {}
     for row in sorted(runs, key=lambda row: row.start):
         end = math.inf if row.end is None else row.end
-        began = any(state is State.RUNNING for _, state in row.changes)
         slot = latest.get(row.id)
         if slot is not None and row.start < slot.end:
-            slot.end, slot.began = max(slot.end, end), slot.began or began
+            slot.end = max(slot.end, end)
         else:
-            latest[row.id] = _Slot(row.id, row.parent, row.start, end, began)
+            latest[row.id] = _Slot(row.id, row.parent, row.start, end)
             slots.append(latest[row.id])
     return slots
 
@@ -84,19 +79,6 @@ def _working(rows: Iterable[Row]) -> Iterator[tuple[float, int]]:
         for start, end, state in row.spans(math.inf):
             if state is State.RUNNING:
                 yield from [(start, 1), (end, -1)]
-
-
-def _started(slots: Iterable[_Slot]) -> Iterator[tuple[float, int]]:
-    """An id counts once, and gives its count back if it ends without ever having run."""
-    counted: set[str] = set()
-    for slot in slots:
-        if slot.id in counted:
-            continue
-        if slot.began:
-            counted.add(slot.id)
-            yield slot.start, 1
-        else:
-            yield from slot.changes()
 
 
 def _held(slots: Iterable[_Slot]) -> Steps:

@@ -54,7 +54,8 @@ def encode(event: Event, content: bool) -> bytes:
 
 
 def _own_columns(event: Event, content: bool) -> Row:
-    row = _unstructurer(type(event), content)(event)
+    kind: type = type(event)
+    row = _unstructurer(kind, content)(event)
     if isinstance(event, Ended | Closed):
         if event.error is not None and not content:
             row["error"] = _headline(event.error)
@@ -71,14 +72,16 @@ def _own_columns(event: Event, content: bool) -> Row:
 def _custom_columns(event: Event, content: bool) -> Row:
     """The prefix keeps a field called `kind` or `count` out of our columns."""
     hidden = set() if content else content_fields(type(event))
-    return _unstructurer(Event, content)(event) | {
+    base: type = Event
+    return _unstructurer(base, content)(event) | {
         f"custom_{field.name}": _scalar(getattr(event, field.name, None))
         for field in attrs.fields(type(event))
         if field.name not in attrs.fields_dict(Event) and field.name not in hidden
     }
 
 
-def _make_unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
+@functools.cache
+def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
     hooks: dict[object, Callable[[Any], object]] = {
         str: _cut,
         str | None: lambda text: text and _cut(text),
@@ -94,10 +97,6 @@ def _make_unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Ro
         for field in attrs.fields(kind)
     }
     return make_dict_unstructure_fn(kind, cattrs.Converter(), **overrides)
-
-
-_unstructurer: Callable[[type[Event], bool], Callable[[Event], Row]]
-_unstructurer = functools.cache(_make_unstructurer)
 
 
 def _capped(number: float) -> float:

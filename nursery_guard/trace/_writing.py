@@ -40,7 +40,7 @@ class Trace:
         self._time = 0.0
         """Of the latest event, for a row that reports a loss."""
 
-        self._lock = threading.RLock()  # never held across a system call
+        self._lock = threading.RLock()  # never held while writing
         self._queue = bytearray()
         self._batch = bytearray()
         """What the thread has taken from the queue, and not yet written."""
@@ -65,9 +65,9 @@ class Trace:
             if self._closed or len(self._queue) >= MAX_QUEUED:
                 self.lost += 1
             else:
+                if len(self._queue) < _CHUNK <= len(self._queue) + len(line):
+                    self._wake.set()
                 self._queue += line
-        if len(self._queue) >= _CHUNK:
-            self._wake.set()
 
     def _serve(self) -> None:
         last_round = False

@@ -1,0 +1,41 @@
+"""The sample of format version 1, and the events that it holds."""
+
+import json
+from pathlib import Path
+
+from nursery_guard import Limits, State, events
+from nursery_guard.approval import Answer, Answered, Asked
+from nursery_guard.trace import EventsLost
+
+SAMPLE = Path(__file__).with_name("version-1.jsonl")
+
+_ROOT, _CHILD = {"session_id": "r"}, {"session_id": "r.1"}
+_PLACE = {"parent_id": "r", "parent_run": 1, "depth": 2, "is_monitor": False}
+_COUNTS = {"running": 1, "live": 1, "started": 1, "monitors": 0}
+_FULL = {"gate": "breadth", "count": 1, "limit": 1}
+EVENTS = [
+    events.Opened(**_ROOT, time=0, limits=Limits()),
+    events.LimitsChanged(**_ROOT, time=0.5, limits=Limits(breadth=1, tree=None, live=4)),
+    events.Admitted(**_CHILD, time=1, name="Zoë 🌊", model="acme/small", **_PLACE, **_COUNTS),
+    events.StateChanged(**_CHILD, time=1.25, previous=State.QUEUED, state=State.RUNNING),
+    events.Refused(**_ROOT, time=2, name="more", **_FULL, retryable=True, message="Wait."),
+    Asked(**_ROOT, time=2, **_FULL, task="count the {moons}", reason="urgent"),
+    Answered(**_ROOT, time=3, gate="breadth", answer=Answer.DENY, note='It was: "no"'),
+    Answered(**_ROOT, time=3, gate="live", answer=None, note=""),
+    events.Progress(**_CHILD, time=4),
+    events.Progress(**_CHILD, time=4, partial="half\na draft"),
+    events.Progress(**_CHILD, time=4, partial={"done": [1, 2.5, None]}),
+    events.Charged(**_CHILD, time=5, model="acme/small", usd=1e-05, tokens=900),
+    events.StartedReset(**_ROOT, time=5),
+    EventsLost(session_id="", time=5, count=2),
+    events.SlowToStop(**_CHILD, time=6, name="Zoë 🌊", stack="Task work:\n  File ..."),
+    events.Ended(
+        **_CHILD, time=7, state=State.FAILED, error="KeyError: 'k'", live=0, started=0, monitors=0
+    ),
+    events.Closed(**_ROOT, time=8, state=State.COMPLETED, error=None),
+]
+
+
+def rows_of(path):
+    """As strict JSON, in which NaN and Infinity are errors."""
+    return [json.loads(line, parse_constant=int) for line in path.read_bytes().splitlines()]

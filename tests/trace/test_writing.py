@@ -177,11 +177,6 @@ async def test_a_disk_that_stays_full_counts_exactly_what_it_lacks(path, disk, m
 
 @pytest.mark.parametrize("how", ["return", "cancel", "ctrl-c"])
 def test_a_hung_disk_does_not_hold_up_the_way_out(path, disk, impatient, log, how):
-    async def press_ctrl_c(trace):
-        while not trace._closing:
-            await trio.lowlevel.checkpoint()
-        signal.raise_signal(signal.SIGINT)
-
     async def main():
         with trio.CancelScope() as scope:
             async with open_trace(path) as trace:
@@ -189,7 +184,7 @@ def test_a_hung_disk_does_not_hold_up_the_way_out(path, disk, impatient, log, ho
                 if how == "cancel":
                     scope.cancel()
                 elif how == "ctrl-c":
-                    trio.lowlevel.spawn_system_task(press_ctrl_c, trace)
+                    trace._thread.join = lambda _: signal.raise_signal(signal.SIGINT)
             return "return"
         return "cancel"
 

@@ -18,6 +18,12 @@ def unknown_trio() -> RuntimeError:
     )
 
 
+def require_known_trio() -> None:
+    """For a claim about every order. A sample of orders needs only the switch to be there."""
+    if ".".join(trio.__version__.split(".")[:2]) not in KNOWN_VERSIONS:
+        raise unknown_trio()
+
+
 @contextmanager
 def task_order(arrange: Callable[[list[Task]], None]) -> Iterator[None]:
     """Let `arrange` reorder each batch of runnable tasks, which trio then runs last to first."""

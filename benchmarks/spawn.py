@@ -9,7 +9,7 @@ import anyio
 import trio
 
 from benchmarks._measure import medians, table, timed
-from nursery_guard import Limits, SpawnRefusedError, open_session, start_subagent
+from nursery_guard import Capacity, Limits, SpawnRefusedError, open_session, start_subagent
 
 BREADTH, LEVELS = 8, 4
 TASKS = sum(BREADTH**level for level in range(1, LEVELS + 1))
@@ -22,6 +22,15 @@ async def floor(levels):
     async with trio.open_nursery() as nursery:
         for _ in range(BREADTH):
             nursery.start_soon(floor, levels - 1)
+
+
+async def nurseries(levels):
+    async with trio.open_nursery() as nursery:
+        if not levels:
+            await trio.lowlevel.checkpoint()
+            return
+        for _ in range(BREADTH):
+            nursery.start_soon(nurseries, levels - 1)
 
 
 async def by_hand(levels):
@@ -108,7 +117,14 @@ def main():
     cases = {
         "bare trio nursery (the floor)": timed(trio.run, floor, LEVELS),
         "by hand: limiter and cancel scope": timed(trio.run, by_hand, LEVELS),
+        "bare trio, a nursery in every task": timed(trio.run, nurseries, LEVELS),
         "nursery_guard": timed(trio.run, supervised, LEVELS),
+        "nursery_guard, with stale_after": timed(
+            trio.run, lambda: supervised(LEVELS, stale_after=60)
+        ),
+        "nursery_guard, queueing for 64 permits": timed(
+            trio.run, lambda: supervised(LEVELS, capacity=Capacity(total=64))
+        ),
         "anyio on trio": timed(trio.run, with_anyio, LEVELS),
         "aiometer on trio": timed(trio.run, with_aiometer, LEVELS),
         "asyncio, with a semaphore": timed(lambda: asyncio.run(with_asyncio(LEVELS))),

@@ -34,6 +34,11 @@ _ANIMALS = """
 WORDS = [text.split() for text in (_MOODS, _COLOURS, _ANIMALS)]
 
 
+def new_root_id() -> str:
+    """With a letter first, so that no spreadsheet or data frame takes it for a number."""
+    return f"r{secrets.token_hex(4)}"
+
+
 def new_id() -> str:
     """Three words, such as calm-teal-heron. The caller checks that it is not taken."""
     # The system's randomness has no state for a seed or a fork to make two processes share.

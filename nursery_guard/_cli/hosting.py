@@ -1,7 +1,6 @@
 """What `run` and `mcp` share: a tree with its agents, tools and store, built from the options."""
 
 import argparse
-import secrets
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -14,6 +13,7 @@ from nursery_guard import RootSession, Session
 from nursery_guard._checks import url_fault
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
 from nursery_guard._cli.watching import add_trace_options, open_observers
+from nursery_guard._ids import new_root_id
 from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_command
 from nursery_guard.config import AgentConfig, Config
@@ -64,7 +64,7 @@ async def open_host(
     if config.agents and all(agent.command for agent in config.agents.values()) and not args.model:
         tools = []  # only a model loop would use them
 
-    session = args.session or secrets.token_hex(4)
+    session = args.session or new_root_id()
     store = Store(args.store, project=project_name(args.workspace), session=session)
     with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
         async with (

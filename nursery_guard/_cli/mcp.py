@@ -1,9 +1,12 @@
 """Serve the agents of a --config file to an MCP client, over stdio."""
 
 import argparse
+import contextlib
+import os
 
 import trio
 
+from nursery_guard._cli.common import UsageError
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._extras import require
 
@@ -14,6 +17,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    with contextlib.suppress(OSError):
+        if args.trace and os.path.samestat(os.stat(args.trace), os.fstat(1)):
+            raise UsageError("--trace cannot be standard output, which carries the protocol")
     require("mcp", extra="mcp")
     trio.run(_serve, args)
     return 0

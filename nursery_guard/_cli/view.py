@@ -1,11 +1,13 @@
 """Show what a traced tree did: as text, as JSON, as a page, or live."""
 
 import argparse
+import gc
 import json
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -67,7 +69,27 @@ def main(args: argparse.Namespace) -> int:
     if args.rows < 1:
         raise UsageError(f"--rows must be at least 1, not {args.rows}")
     refuse_to_overwrite("--html", args.html, args.trace)
-    reading = _follow(args.trace) if args.follow else _Reading().take(read_trace(args.trace))
+    if args.follow:
+        _present(_follow(args.trace), args)
+    else:
+        with _no_collection():
+            _present(_Reading().take(read_trace(args.trace)), args)
+    return 0
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Every row is kept to the end, so the collector would only walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _present(reading: _Reading, args: argparse.Namespace) -> None:
     history = reading.history
     if args.json:
         print(json.dumps(as_data(history, reading.lost)))
@@ -77,7 +99,6 @@ def main(args: argparse.Namespace) -> int:
     elif history.roots:
         show([*tree_lines(history, args.rows), *summary_lines(history), *chain_lines(history)])
     warn(reading.warnings())
-    return 0
 
 
 def _follow(path: str) -> _Reading:

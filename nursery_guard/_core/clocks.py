@@ -11,7 +11,6 @@ import trio
 
 from nursery_guard._accounting.errors import SubagentTimeoutError
 from nursery_guard._checks import check_seconds
-from nursery_guard._core.alarm import Alarm
 from nursery_guard.events import State
 
 if TYPE_CHECKING:
@@ -50,23 +49,20 @@ class Clocks:
     allowance: float
     """The silence that is allowed now: at first, `first_heartbeat`."""
     ends: float = inf
-    alarm: Alarm | None = None
+    alarm: int | None = None
 
     def follow(self, run: Run) -> None:
         """Take a change of state or a heartbeat. Only a running session can be silent."""
-        now = trio.current_time()
+        now, running = trio.current_time(), run.state is State.RUNNING
         if self.alarm is not None:
+            run.tree.alarms.dismiss(self.alarm)
             self.allowance = self.stale_after
-            silence_ends = now + self.allowance if run.state is State.RUNNING else inf
-            self.alarm.scope.deadline = min(self.ends, silence_ends)
-        elif run.state is State.RUNNING:
+        elif running:
             self.ends = now + self.timeout
-            deadline = min(self.ends, now + self.allowance)
-            self.alarm = run.tree.alarm(deadline, lambda: self._ring(run))
-
-    def dismiss(self) -> None:
-        if self.alarm is not None:
-            self.alarm.dismiss()
+        else:
+            return
+        deadline = min(self.ends, now + self.allowance) if running else self.ends
+        self.alarm = run.tree.alarm(deadline, lambda: self._ring(run))
 
     def _ring(self, run: Run) -> None:
         if trio.current_time() >= self.ends:

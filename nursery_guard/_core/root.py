@@ -1,6 +1,5 @@
 """The root session: opening a tree, the host's controls, and the way out."""
 
-import secrets
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 
@@ -24,6 +23,7 @@ from nursery_guard._core.session import Session
 from nursery_guard._core.tree import Observer, Tree
 from nursery_guard._core.uninterrupted import Uninterrupted
 from nursery_guard._core.waits import Wait, calling_run
+from nursery_guard._ids import new_root_id
 from nursery_guard._text import describe
 from nursery_guard.events import Closed, LimitsChanged, Opened, StartedReset
 
@@ -105,6 +105,7 @@ class RootRun(Run):
         super().task_done()
         if not self.tasks:
             self.lookout.cancel()
+            self.tree.alarms.close()
 
     def stop_spending(self) -> None:
         for run in tuple(self.children):
@@ -154,7 +155,7 @@ def open_session(
     """
     check_type("limits", limits, Limits)
     if id is None:
-        id = secrets.token_hex(4)
+        id = new_root_id()
     check_text("id", id)
     if capacity is not None:
         check_type("capacity", capacity, Capacity)

@@ -38,7 +38,6 @@ from nursery_guard._accounting.errors import (
 )
 from nursery_guard._accounting.ledger import Account
 from nursery_guard._accounting.permits import Ticket
-from nursery_guard._core.alarm import Alarm
 from nursery_guard._core.clocks import Clocks
 from nursery_guard._core.failures import Uncollected, call_safely, log_lost, without_cancelled
 from nursery_guard._core.stragglers import report_stragglers
@@ -98,7 +97,8 @@ class Run:
     """Tasks that were started before the nursery was open."""
     on_end: list[Callable[[], object]] | None = None
     lot: ParkingLot | None = None
-    grace: Alarm | None = None
+    grace: int | None = None
+    """The alarm that names it as slow to stop."""
     named_as_slow: bool = False
     uncollected: weakref.WeakSet[Uncollected] | None = None
 
@@ -281,8 +281,7 @@ class Run:
             run.set_state(STOPPING)
 
     def _start_grace(self) -> None:
-        if self.grace is not None:
-            self.grace.dismiss()
+        self.tree.alarms.dismiss(self.grace)
         deadline = trio.current_time() + self.tree.stop_grace
         self.grace = self.tree.alarm(deadline, lambda: report_stragglers(self, current))
 
@@ -307,9 +306,9 @@ class Run:
             if self.cause is None:
                 self.cause = COMPLETED
             if self.grace is not None:
-                self.grace.dismiss()
+                self.tree.alarms.dismiss(self.grace)
             if self.clocks is not None:
-                self.clocks.dismiss()
+                self.tree.alarms.dismiss(self.clocks.alarm)
 
     def close(self) -> None:
         """Show the end."""

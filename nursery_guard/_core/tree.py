@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from nursery_guard._accounting.ledger import Ledger
-from nursery_guard._core.alarm import Alarm
+from nursery_guard._core.alarms import Alarms
 from nursery_guard._core.failures import logger
 from nursery_guard.events import Event
 
@@ -32,6 +32,7 @@ class Tree:
     root: RootRun = attrs.field(init=False)
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
+    alarms: Alarms = attrs.Factory(Alarms)
     _undelivered: deque[Event] = attrs.Factory(deque)
     _thread: int = attrs.Factory(threading.get_ident)
 
@@ -58,6 +59,6 @@ class Tree:
                     self.observers.pop(key, None)
             self._undelivered.popleft()
 
-    def alarm(self, deadline: float, ring: Callable[[], None]) -> Alarm:
+    def alarm(self, deadline: float, ring: Callable[[], None]) -> int:
         assert self.root.nursery is not None
-        return Alarm(self.root.nursery, deadline, ring)
+        return self.alarms.set(self.root.nursery, deadline, ring)

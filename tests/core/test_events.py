@@ -51,7 +51,16 @@ async def test_the_story_of_one_tree():
         story(events.Progress, "r.1", 1, partial="half"),
         story(events.Progress, "r.1", 1),
         story(events.StateChanged, "r.1", 2, previous="running", state="stopping"),
-        story(events.Ended, "r.1", 2, state="failed", error="KeyError: 'k'", live=0, monitors=0),
+        story(
+            events.Ended,
+            "r.1",
+            2,
+            state="failed",
+            error="KeyError: 'k'",
+            live=0,
+            started=1,
+            monitors=0,
+        ),
         story(events.Closed, "r", 5, state="completed", error=None),
     ]
     with pytest.raises(attrs.exceptions.FrozenInstanceError):

@@ -152,6 +152,11 @@ async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documen
         assert_stopped_and_kept(store, *agent)
 
 
+def test_a_trace_cannot_share_the_protocols_stream(documented, capsys):
+    assert main([*documented.args, "--trace", "/dev/stdout"]) == 1
+    assert "carries the protocol" in capsys.readouterr().err
+
+
 def test_a_config_is_required(capsys):
     with pytest.raises(SystemExit):
         main(["mcp"])

@@ -36,6 +36,10 @@ class Fault(Exception):
     pass
 
 
+async def watch(session):
+    await trio.sleep_forever()
+
+
 async def agent(session, dice):
     with session.reserve(tokens=10):
         await trio.sleep(dice.random())
@@ -57,7 +61,7 @@ async def agent(session, dice):
             session.capacity.pause(dice.choice("ab"), dice.random())
         case "monitor":
             with contextlib.suppress(SpawnRefusedError):
-                start_monitor(session, lambda _: trio.sleep_forever())
+                start_monitor(session, watch)
 
 
 async def launch(parent, dice):

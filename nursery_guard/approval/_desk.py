@@ -5,7 +5,7 @@ import weakref
 import attrs
 import trio
 
-from nursery_guard import RootSession, Session
+from nursery_guard import Limits, RootSession, Session
 from nursery_guard.approval._request import Approver, Request
 
 DENIALS_STAND = 600
@@ -49,7 +49,7 @@ class Desk:
 
     def set_limit(self, root: RootSession, gate: str, limit: int | None) -> None:
         self.raised[gate] = self.configured(root, gate), limit
-        root.set_limits(attrs.evolve(root.limits, **{gate: limit}))  # type: ignore[arg-type]
+        root.set_limits(Limits(**attrs.asdict(root.limits) | {gate: limit}))
 
 
 _desks: weakref.WeakKeyDictionary[RootSession, Desk] = weakref.WeakKeyDictionary()

@@ -7,6 +7,7 @@ queued never runs, and one that is stopping does not know why.
 import logging
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
+from typing import Any
 
 import attrs
 import trio
@@ -34,7 +35,7 @@ _ENDS = {
 }
 
 
-def headings(text: str) -> dict[str, str]:
+def headings(text: str) -> dict[str, Any]:
     """A title and a description, from the text's first line and what follows it."""
     first, _, rest = text.lstrip()[:2000].partition("\n")
     title = one_line(first.lstrip("# "), 30) or "Untitled"
@@ -56,8 +57,8 @@ class Keeper:
     registered: trio.Event = attrs.Factory(trio.Event)
     announced: trio.Event = attrs.Factory(trio.Event)
 
-    def change(self, **fields: object) -> None:
-        self.record = attrs.evolve(self.record, **fields)  # type: ignore[arg-type]
+    def change(self, **fields: Any) -> None:
+        self.record = attrs.evolve(self.record, **fields)
 
     async def register(self, kept: dict[str, "Keeper"]) -> None:
         """Find an id that neither memory nor the disk has, and write the first file."""

@@ -74,7 +74,7 @@ class Delegations:
             status=Status.REGISTERED,
             session=child.id,
             started=datetime.now(UTC),
-            **headings(split_prompt(prompt)[1]),  # type: ignore[arg-type]
+            **headings(split_prompt(prompt)[1]),
         )
         if not self._open:
             self._observing.enter_context(self._root.observe(self._hear))

@@ -15,10 +15,11 @@ from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations, Summariser
 from nursery_guard.store import Store
 from nursery_guard.tools import _answers
-from nursery_guard.tools._builtin import Builtins
 from nursery_guard.tools._kept import LongResult
 from nursery_guard.tools._parameters import arguments_for, quoted, schema_of
+from nursery_guard.tools._plans import PlanTools
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
+from nursery_guard.tools._work import WorkTools
 
 logger = logging.getLogger("nursery_guard")
 
@@ -54,10 +55,10 @@ class Toolset:
         self.delegations = Delegations(
             root, self.agents, store, timeout=config.delegation_timeout, summariser=summariser
         )
-        builtins = Builtins(self.agents, self.delegations, self._watchers, config)
-        self._kept = builtins.kept
+        work = WorkTools(self.agents, self.delegations, self._watchers, config)
+        self._kept = work.kept
         self._tools: dict[str, Tool] = {}
-        for tool in (*builtins.tools(), *tools):
+        for tool in (*work.tools(), *PlanTools(self.delegations.store).tools(), *tools):
             check_type("each of tools", tool, Tool)
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"there is already a tool called {tool.name!r}")

@@ -1,7 +1,7 @@
-"""The tools that every tree has. Their docstrings and annotations are what a model reads."""
+"""The tools that start, await and stop work. A model reads their docstrings and annotations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated
 
 import attrs
@@ -14,7 +14,6 @@ from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
 from nursery_guard.notices import inbox_of
-from nursery_guard.plan import PlanError, read_plan, save_plan
 from nursery_guard.store import InvalidNameError, Status, UnknownDelegationError
 from nursery_guard.tools import _answers
 from nursery_guard.tools._kept import STILL_RUNNING, Kept, LongResult, Task
@@ -29,7 +28,7 @@ _UNKNOWN = (InvalidNameError, UnknownDelegationError)
 
 
 @attrs.frozen
-class Builtins:
+class WorkTools:
     agents: Agents
     delegations: Delegations
     watchers: Mapping[str, Run]
@@ -37,17 +36,14 @@ class Builtins:
     kept: Kept = attrs.Factory(Kept)
 
     def tools(self) -> list[Tool]:
-        return [
-            Tool(self.task, access=()),
-            Tool(self.task_wait, access=()),
-            Tool(self.task_stop, access=()),
-            Tool(self.delegate, access=()),
-            Tool(self.delegation_read, access=()),
-            Tool(self.delegation_list, access=()),
-            *([Tool(self.monitor, access=())] if self.watchers else []),
-            Tool(self.plan_save, access={"write"}),
-            Tool(self.plan_read, access=()),
+        fns: list[Callable[..., Awaitable[str | ToolResult]]] = [
+            self.task,
+            self.task_wait,
+            self.task_stop,
         ]
+        fns += [self.delegate, self.delegation_read, self.delegation_list]
+        fns += [self.monitor] if self.watchers else []
+        return [Tool(fn, access=()) for fn in fns]
 
     # Starting
 
@@ -202,33 +198,6 @@ class Builtins:
         ]
         lines += [f"Damaged: {message}" for message in listing.damaged]
         return escape("\n".join(lines)) or "There are no delegations."
-
-    # Plans
-
-    async def plan_save(self, session: Session, content: str) -> str:
-        """Check a plan, and save it in place of the last one. It is Markdown, in this form:
-
-        ---
-        status: in-progress (or not-started, complete, blocked)
-        phase: 1
-        updated: YYYY-MM-DD
-        ---
-        ## Goal
-        One sentence.
-        ## Phase 1: Name [IN PROGRESS] (or PENDING, COMPLETE, BLOCKED)
-        - [x] 1.1 A task that is done, citing a delegation -> `ref:its-own-id`
-        - [ ] 1.2 The next task <- CURRENT
-        """
-        try:
-            plan = await save_plan(self.delegations.store, content)
-        except PlanError as error:
-            raise ToolError(f"Nothing was saved. Fix these and call again.\n{error}") from None
-        return "\n".join([f"Saved the plan, with {len(plan.tasks)} tasks.", *plan.warnings])
-
-    async def plan_read(self, session: Session) -> str:
-        """Get the saved plan."""
-        plan = await read_plan(self.delegations.store)
-        return "No plan has been saved." if plan is None else plan.text
 
 
 def _watch(session: Session, child: Subagent[str], id: str, description: str) -> None:

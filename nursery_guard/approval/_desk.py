@@ -1,11 +1,12 @@
 """What approval remembers about one tree."""
 
 import weakref
+from typing import Any
 
 import attrs
 import trio
 
-from nursery_guard import Limits, RootSession, Session
+from nursery_guard import RootSession, Session
 from nursery_guard.approval._request import Approver, Request
 
 DENIALS_STAND = 600
@@ -49,7 +50,8 @@ class Desk:
 
     def set_limit(self, root: RootSession, gate: str, limit: int | None) -> None:
         self.raised[gate] = self.configured(root, gate), limit
-        root.set_limits(Limits(**attrs.asdict(root.limits) | {gate: limit}))
+        change: dict[str, Any] = {gate: limit}
+        root.set_limits(attrs.evolve(root.limits, **change))
 
 
 _desks: weakref.WeakKeyDictionary[RootSession, Desk] = weakref.WeakKeyDictionary()

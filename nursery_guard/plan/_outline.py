@@ -1,9 +1,10 @@
-"""Cut Markdown into front matter and sections, and tell code from prose.
+"""Cut Markdown into front matter and sections, and tell prose from code and comments.
 
 Patterns in this package use possessive repeats (`*+`, `++`) or bounds, so that none backtracks
 over the length of a line.
 """
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from nursery_guard.plan._findings import Findings
 MARKER = re.compile(r"\[\s*+(pending|in[ _-]progress|complete|blocked)\s*+\]", re.I | re.A)
 CHECKBOX = re.compile(r"(?:[-*+_>•\N{EN DASH}—\s]|\d++[.)])*+(?:\[\s*+[^\]\d]?+\s*+\](?!\()|[☐☑☒])")
 _FENCE = re.compile(r"(?P<bullet>[-*+]\s++)?(?P<fence>`{3,}+(?!.*`)|~{3,}+)(?P<info>.*)")
+_BULLET = re.compile(r"(?:[-*+]|\d++[.)])\s")
 _HEADING = re.compile(r"##(?!#)|#\s")
+_HASHED_TASK = re.compile(r"[-#*+\s]++\[[ xX]\][\s*_]*+[0-9]++\.[0-9]")
 _PHASE = re.compile(r"(?P<hashes>#*+)[*_\s]*+phase\s*+\d++(?P<colon>\s*+:)?", re.I)
 
 
@@ -23,7 +26,7 @@ class Line(NamedTuple):
     number: int
     text: str  # without white space around it
     indent: int
-    is_code: bool = False
+    is_hidden: bool = False  # in code or in a comment
 
 
 @attrs.frozen
@@ -41,15 +44,15 @@ class Section:
 
     @property
     def prose(self) -> list[Line]:
-        return [line for line in self.lines if not line.is_code]
+        return [line for line in self.lines if not line.is_hidden]
 
 
 def outline(text: str, found: Findings) -> tuple[list[Line], list[Section]]:
     """The front matter from its opening line on, and the sections. The first has no title."""
     front, body = _split_front(list(_lines(text)), found)
     sections = [Section(Line(1, "", 0))]
-    for line in _mark_code(body, found):
-        if not line.is_code and _is_heading(line):
+    for line in _mark_hidden(body, found):
+        if not line.is_hidden and _is_heading(line):
             sections.append(Section(line))
         else:
             sections[-1].lines.append(line)
@@ -80,13 +83,41 @@ def _split_front(lines: list[Line], found: Findings) -> tuple[list[Line], list[L
     return lines[:end], lines[end:]
 
 
-def _mark_code(lines: list[Line], found: Findings) -> Iterator[Line]:
+def _mark_hidden(lines: list[Line], found: Findings) -> Iterator[Line]:
     rest = iter(lines)
+    prose = None
+    in_indented_code = False
     for line in rest:
-        if opening := _FENCE.match(line.text):
-            yield from (code._replace(is_code=True) for code in _block(line, opening, rest, found))
+        in_indented_code = prose is not None and _is_indented_code(line, prose, in_indented_code)
+        if in_indented_code:
+            yield line._replace(is_hidden=True)
+        elif opening := _FENCE.match(line.text):
+            yield from (one._replace(is_hidden=True) for one in _block(line, opening, rest, found))
+            prose = None
+        elif line.text.startswith("<!--"):
+            yield from _comment(line, rest, found)
+            prose = None
         else:
-            yield line
+            yield (prose := line)
+
+
+def _is_indented_code(line: Line, prose: Line, continued: bool) -> bool:
+    """Only a paragraph introduces it. Under a heading or in a list, people indent their tasks."""
+    return (
+        line.indent >= prose.indent + 4
+        and (continued or line.number > prose.number + 1)
+        and not (prose.text.startswith("#") or _BULLET.match(prose.text))
+    )
+
+
+def _comment(first: Line, rest: Iterator[Line], found: Findings) -> Iterator[Line]:
+    """Take an HTML comment from `rest`. A last line that has more after the comment is prose."""
+    for line in itertools.chain([first], rest):
+        _, closed, after = line.text.partition("-->")
+        yield line._replace(is_hidden=not after)
+        if closed:
+            return
+    found.fault(first.number, "this comment is never closed; end it with -->")
 
 
 def _block(
@@ -116,6 +147,6 @@ def _block(
 def _is_heading(line: Line) -> bool:
     """Headings of level 1 and 2, and lines meant as a phase's, which must not pass as prose."""
     if line.indent < 4 and _HEADING.match(line.text):
-        return True
+        return not _HASHED_TASK.match(line.text)
     phase = _PHASE.match(line.text)
     return bool(phase and (phase["hashes"] or phase["colon"]) and MARKER.search(line.text))

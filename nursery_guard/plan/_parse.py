@@ -11,7 +11,7 @@ from nursery_guard.plan._front import read_front
 from nursery_guard.plan._model import Plan
 from nursery_guard.plan._outline import Section, outline
 from nursery_guard.plan._phases import is_phase, read_phases
-from nursery_guard.plan._tasks import is_numbered_task
+from nursery_guard.plan._tasks import check_hidden, is_numbered_task
 
 MAX_LENGTH = 1_000_000
 _SHORTEST_GOAL = 10
@@ -45,6 +45,8 @@ def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
     phases = read_phases(kinds["phase"], found)
     if not kinds["phase"]:
         found.fault(last_line, 'the plan has no phase; add "## Phase 1: Name [PENDING]" and a task')
+    outside_notes = (line for one in sections if _kind(one) != "notes" for line in one.lines)
+    check_hidden(outside_notes, phases, found)
     values = read_front(front, {phase.number for phase in phases}, found)
     if store is not None:
         check_known((line for one in sections for line in (one.heading, *one.prose)), store, found)

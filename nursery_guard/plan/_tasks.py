@@ -2,12 +2,13 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 
 import attrs
 
 from nursery_guard.plan._citations import ID, check_spelling
 from nursery_guard.plan._findings import Findings, quoted
-from nursery_guard.plan._model import Task
+from nursery_guard.plan._model import Phase, Task
 from nursery_guard.plan._outline import CHECKBOX, Line
 
 _LEFT, _RIGHT = r"(?:←|<--?)\s*+", r"(?:→|->)\s*+"
@@ -33,6 +34,16 @@ _MARKERS = "a task ends with at most one → `ref:word-word-word` and then ← C
 
 def is_numbered_task(line: Line) -> bool:
     return bool(_TASK.match(line.text))
+
+
+def check_hidden(lines: Iterable[Line], phases: list[Phase], found: Findings) -> None:
+    """Two blocks left open read as one that is closed, and only the tasks in it give that away."""
+    ids = {task.id for phase in phases for task in phase.tasks}
+    next_phase = max((phase.number for phase in phases), default=0) + 1
+    for line in lines:
+        match = line.is_hidden and _TASK.match(line.text.removeprefix("<!--").lstrip())
+        if match and match["id"] not in ids and int(match["phase"]) <= next_phase:
+            found.warn(line.number, f"task {match['id']} is not read: it is in code or a comment")
 
 
 @attrs.define

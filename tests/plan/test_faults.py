@@ -55,6 +55,7 @@ def faults(text, store=None):
         (CITED, f"{CITED}, `ref:a-b-c`", 19, "at most one"),
         (CITED, "→ `ref calm-teal-heron`", 19, "misspelt marker"),
         ("- [ ] 2.2", "```\n- [ ] 2.2", 24, "never closed"),
+        ("- [ ] 2.2", "<!--\n- [ ] 2.2", 24, "never closed"),
         ("- [ ] 2.2", "```\n- [ ] 2.3 Go\n```sh\nls\n```\n- [ ] 2.2", 24, "line 26 starts another"),
     ],
 )
@@ -91,6 +92,7 @@ def test_a_mistyped_phase_heading_is_a_fault(heading):
         *("- [ ]", "- [ ] 2", "- [ ] 2.2.1", "- [ ] 2.2a", "  - [x]"),
         *("- [] 2.2", "- [~] 2.2", "- [done] 2.2", "- [x 2.2", "- [x) 2.2", "- ( ) 2.2"),
         *("[ ] 2.2", "1. [ ] 2.2", "> - [ ] 2.2", "• [ ] 2.2", "- **[ ] 2.2"),
+        *("# [ ] 2.2", "#- [ ] 2.2", "# - [ ] 2.2", "## - [x] **2.2", "<!-- a --> - [ ] 2.2"),
     ],
 )
 def test_a_checkbox_that_is_no_task_is_a_fault(start):

@@ -94,7 +94,7 @@ def parse_head(head: bytes, size: int) -> Delegation | None:
     with contextlib.suppress(ValueError):
         end = head.index(_RULE.encode()) + len(_RULE)
         header = _header(head[:end].decode())
-        if header.size in (None, size - end):
+        if header.size in (None, size - end) and b"\r" not in head[:end]:  # `parse` converts CR
             return header.delegation
     return None
 

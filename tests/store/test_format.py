@@ -53,6 +53,11 @@ def test_any_delegation_makes_the_round_trip(tmp_path_factory, delegation, body)
     store.save(done(), "")  # ends the claim
 
 
+def test_a_stray_carriage_return_is_listed_as_it_is_read(store):
+    put(store, _format.render(done(), "body").replace(b"# ", b"# Stray\r", 1))
+    assert store.list() == Listing((store.read(ID)[0],))
+
+
 def test_the_largest_header_is_listed_without_its_body():
     wide = dict.fromkeys(["title", "description", "agent", "session", "error"], "🐦" * 5000)
     data = _format.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)

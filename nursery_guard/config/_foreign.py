@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from nursery_guard.config import _values as v
 from nursery_guard.config._structure import Findings, Key, dotted, suggestion
+from nursery_guard.config._syntax import parse_json, repeated_keys
 
 _SECTION = "background_task"
 
@@ -38,9 +39,15 @@ _IMPLIED: dict[Key, tuple[int, str]] = {
 }
 
 
-def translate(document: dict[str, Any], found: Findings) -> dict[str, Any]:
+def translate(text: str, found: Findings) -> dict[str, Any]:
     """The document that our own file would hold for the same settings."""
+    document = parse_json(text)
     _check_section(document.get(_SECTION, {}), found)
+    found.warnings.extend(
+        f"{dotted(key)}: is written more than once, and only the last counts"
+        for key in repeated_keys(text)
+        if any(key[: len(known)] == known[: len(key)] for known in _KEYS)
+    )
     ours: dict[str, Any] = {}
     for key, (kind, (table, name)) in _KEYS.items():
         holder = document.get(key[0]) if len(key) > 1 else document

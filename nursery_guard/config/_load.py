@@ -15,7 +15,7 @@ from nursery_guard.config._config import Config
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._foreign import translate
 from nursery_guard.config._structure import Findings, Key, dotted
-from nursery_guard.config._syntax import parse_json, parse_toml
+from nursery_guard.config._syntax import parse_toml
 from nursery_guard.config._tables import Tables
 
 MAX_BYTES = 1_000_000
@@ -66,7 +66,7 @@ def _read(path: Path, found: Findings) -> tuple[Any, Key]:
         raise ValueError("not UTF-8 text (it holds NUL bytes); save the file as UTF-8")
     suffix = path.suffix.lower()
     if suffix.startswith(".json") or (suffix != ".toml" and text.lstrip().startswith(("{", "/"))):
-        return translate(parse_json(text), found), ()
+        return translate(text, found), ()
 
     document: Any = parse_toml(text)
     at: Key = ()

@@ -87,3 +87,32 @@ def test_a_file_with_nothing_for_us_gives_the_defaults_and_says_so(load):
     config = load('{"theme": "dark"}', "c.json")
     assert config == Config()
     assert "the defaults apply" in config.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ('{"maxSubagents": 9, "maxSubagents": 3, "maxSubagents": 2}', "maxSubagents"),
+        (r"{maxSubagents /* } */ : 9, 'max\u0053ubagents': 2}", "maxSubagents"),
+        ('{"background_task": {}, "background_task": {"maxDescendants": 2}}', "background_task"),
+        (
+            '{"maxSubagents": 2, "background_task": {"modelConcurrency": {"a": 1, "a": 2}}}',
+            "background_task.modelConcurrency.a",
+        ),
+    ],
+)
+def test_a_key_written_twice_draws_a_warning(load, text, key):
+    config = load(text, "c.json")
+    assert config.limits.live == 2
+    assert config.warnings == (
+        f"c.json: {key}: is written more than once, and only the last counts",
+    )
+
+
+def test_a_repeat_in_what_we_do_not_read_draws_none(load):
+    text = """{
+        // "maxSubagents": 9,
+        "a": "\\"maxSubagents\\": 9", "a": [{"maxSubagents": 9, "maxSubagents": 9}],
+        "experimental": {"b": 1, "b": 2}, "maxSubagents": 2
+    }"""
+    assert load(text, "c.json").warnings == ()

@@ -28,6 +28,11 @@ BROKEN = [
     ("c.toml", "#" * 1_000_001, "the file is larger than the limit of 1,000,000 bytes"),
     ("c.toml", "a = " + "[" * 100_000, "nested more than 50 levels"),
     ("c.toml", "\n" + 'a . "b".' * 100_000 + "a = 1", "line 2: nested more than 50 levels"),
+    (
+        "c.toml",
+        f"\n [[ a . '{'b' * 10_000}']]",
+        "line 2: the table's name is longer than the limit",
+    ),
     ("c.toml", "a = " + "9" * 5000, "a number has too many digits"),
     ("c.toml", '"\\u001b[2J\\n" = 1', r'"\x1b[2J\n": unknown key'),
     ("c.json", '{"é😀": 1\n"b": 2}', "line 2: not valid JSON: Expected comma or '}', found '\"'"),
@@ -35,6 +40,7 @@ BROKEN = [
     ("c.json", "{}\n\n/* open", "line 3: not valid JSON: Unclosed comment"),
     ("c.json", "[" * 100_000, "line 1: nested more than 50 levels"),
     ("c.json", "{},", "line 1: not valid JSON: Extra data ','"),
+    ("c.json", r'{"a": "\U00110000"}', r"not valid JSON: a \U escape names no character"),
     ("c.json", "[]", "the file must hold one JSON object"),
     ("c.json", "", "line 1: not valid JSON: No JSON data found"),
 ]

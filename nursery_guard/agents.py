@@ -95,6 +95,10 @@ class Agents(Mapping[str, Agent]):
         within = [agent for agent in self.values() if agent.access <= own]
         return [agent for agent in within if agent.read_only or not read_only]
 
+    def may_show(self, name: str, reader: Session) -> bool:
+        """Whether the reader may see that agent's work, which can quote whatever it could read."""
+        return "read" in access_of(reader) or (name in self and "read" not in self[name].access)
+
     async def start(
         self, parent: Session, name: str, prompt: str, *, read_only: bool = False, **options: Any
     ) -> Subagent[str]:

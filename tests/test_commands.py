@@ -26,6 +26,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._cli import main
+from nursery_guard._keys import Keys
 from nursery_guard.agents import Agent
 from nursery_guard.commands import CommandError, _pipes, _run, run_command
 from nursery_guard.config import Config, ConfigError
@@ -195,7 +196,7 @@ async def test_output_up_to_the_limit_is_a_result_and_endless_output_is_stopped(
 async def test_reports_of_partial_work_add_up_to_a_multiple_of_its_size():
     seen = []
     async with open_session(observers=[seen.append]) as root:
-        output = _pipes.Output(root, on_overflow=root.cancel)
+        output = _pipes.Output(root, Keys(()), on_overflow=root.cancel)
         for _ in range(2000):
             output.take_stdout(b"x" * 100)
         beats = of_kind(seen, events.Progress)
@@ -440,3 +441,14 @@ async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
         await until(lambda: pid.exists() and pid.read_text())
         child.cancel()
     assert not is_alive(pid.read_text())
+
+
+@pytest.mark.parametrize("variable", ["SOME_API_KEY", "NAMED"])
+async def test_a_key_that_a_program_prints_goes_no_further(variable, monkeypatch):
+    monkeypatch.setenv(variable, "sk-0123456789abcdef")
+    run, seen = functools.partial(run_command, api_key_envs=["NAMED"]), []
+    async with open_session(observers=[seen.append]) as root:
+        assert await spawn_subagent(root, run, "", sh(f"echo ${variable}")) == "[API key]\n"
+        with pytest.raises(CommandError, match=r"\[API key\]"):
+            await spawn_subagent(root, run, "", sh(f"echo ${variable} >&2; exit 1"))
+    assert "sk-0123" not in repr(seen)

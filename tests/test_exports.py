@@ -22,8 +22,8 @@ PUBLIC = {
     """,
     "nursery_guard.approval": """
         Answer Answered Approver Asked DeniedError LimitChange Request ask_to_monitor ask_to_spawn
-        ask_to_start raise_limits register_monitor requested_limits reset set_approver status_line
-        take_notices terminal_approver
+        ask_to_start apply_requested_limits register_monitor requested_limits reset set_approver status_line
+        end_reported_monitors terminal_approver
     """,
     "nursery_guard.notices": "Inbox Notice NoticeError inbox_of parse_notices",
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
@@ -33,7 +33,7 @@ PUBLIC = {
     "nursery_guard.commands": "CommandError run_command",
     "nursery_guard.workspace": "workspace_tools",
     "nursery_guard.loop": """
-        LoopError ModelLoop OutOfBudgetError ProviderError RepetitionError TurnLimitError
+        LoopError ModelLoop ProviderError RepetitionError TurnLimitError
     """,
     "nursery_guard.live": "open_live_view",
     "nursery_guard.otel": "SpanObserver",

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 
 from nursery_guard import NurseryGuardError
 from nursery_guard._cli import check, delegations, demo, mcp, plan, run, view
@@ -27,6 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="nursery-guard", description="Supervise trees of subagents."
     )
+    parser.add_argument("--version", action="version", version=version("nursery-guard"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

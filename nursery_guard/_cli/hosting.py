@@ -98,17 +98,20 @@ def _agents(toolset: Toolset, args: argparse.Namespace) -> Iterator[Agent]:
         )
     for name, agent in toolset.config.agents.items():
         if agent.command:
-            run, model = partial(_run_command, agent, args.workspace), agent.model
+            run, model = partial(_run_command, toolset.config, agent, args.workspace), agent.model
         else:
             run = partial(loop().run, instructions=agent.instructions)
             model = agent.model or args.model
         yield Agent(name, agent.description, run, access=agent.access, model=model)
 
 
-async def _run_command(agent: AgentConfig, folder: str, session: Session, prompt: str) -> str:
+async def _run_command(
+    config: Config, agent: AgentConfig, folder: str, session: Session, prompt: str
+) -> str:
     assert agent.command is not None
     text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt
-    return await run_command(session, text, agent.command, cwd=folder)
+    keys = [each.api_key_env for each in config.providers.values() if each.api_key_env]
+    return await run_command(session, text, agent.command, cwd=folder, api_key_envs=keys)
 
 
 @contextmanager

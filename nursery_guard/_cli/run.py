@@ -9,21 +9,30 @@ from nursery_guard import RootSession
 from nursery_guard._cli.common import UsageError, print_result
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._extras import require
-from nursery_guard.approval import raise_limits, set_approver, terminal_approver
-from nursery_guard.loop import ModelLoop
+from nursery_guard._files import decode
+from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
+from nursery_guard.loop import LoopError, ModelLoop
 from nursery_guard.tools import Toolset
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="what the model is to do")
+    parser.add_argument(
+        "prompt", metavar="PROMPT", help="what the model is to do, or - to read that from stdin"
+    )
     add_hosting_options(parser, required="model", session=None)
 
 
 def main(args: argparse.Namespace) -> int:
-    if not args.prompt.strip():
+    prompt = _read_stdin() if args.prompt == "-" else args.prompt
+    if not prompt.strip():
         raise UsageError("the prompt is empty")
     require("openai", extra="openai")
-    answer = trio.run(_run, args)
+    try:
+        answer = trio.run(_run, args, prompt)
+    except LoopError as error:
+        if error.partial:
+            print_result(f"{error.partial}\n")
+        raise
     if answer is None:
         print("nursery-guard: terminated", file=sys.stderr)
         return 143
@@ -31,24 +40,35 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _run(args: argparse.Namespace) -> str | None:
+def _read_stdin() -> str:
+    try:
+        return decode(sys.stdin.buffer.read())
+    except ValueError as error:
+        raise UsageError(f"standard input: {error}") from None
+
+
+async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     """The model's answer, or None if a signal ended the tree first."""
     root = answer = None
     try:
         async with open_host(args, sys.stderr) as (root, toolset):
-            answer = await _converse(root, toolset, args)
+            answer = await _converse(root, toolset, args, prompt)
     finally:
         if root is not None:
             print(f"Session: {root.id}", file=sys.stderr)
     return answer
 
 
-async def _converse(root: RootSession, toolset: Toolset, args: argparse.Namespace) -> str:
+async def _converse(
+    root: RootSession, toolset: Toolset, args: argparse.Namespace, prompt: str
+) -> str:
     set_approver(root, terminal_approver, timeout=toolset.config.approval_timeout)
-    for change in raise_limits(root, args.prompt):
+    for change in apply_requested_limits(
+        root, args.prompt
+    ):  # what was typed, so never what stdin gave
         print(f"nursery-guard: {change}", file=sys.stderr)
     earlier = ""
     if args.session is not None:
         earlier = f"From earlier in this session:\n{await toolset.delegations.recap(root)}"
     loop = ModelLoop(toolset, model=args.model, base_url=args.base_url)
-    return await loop.run(root, args.prompt, instructions=earlier)
+    return await loop.run(root, prompt, instructions=earlier)

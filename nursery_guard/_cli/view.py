@@ -14,6 +14,7 @@ from pathlib import Path
 import attrs
 
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show, warn
+from nursery_guard._text import printable
 from nursery_guard._views.history import History
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard._views.summary import as_data
@@ -102,6 +103,10 @@ def _present(reading: _Reading, args: argparse.Namespace) -> None:
 
 
 def _follow(path: str) -> _Reading:
+    if not os.path.exists(path) and os.path.isdir(os.path.dirname(path) or "."):
+        warn([f"waiting for {printable(path)} to be written"])
+        while not os.path.exists(path):
+            time.sleep(REDRAW_EVERY)
     screen = Screen(sys.stderr)
     try:
         while (reading := _follow_until_replaced(path, screen)) is None:

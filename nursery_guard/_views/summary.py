@@ -12,7 +12,7 @@ from nursery_guard._views.history import NOTHING, History, Row
 
 @attrs.define
 class ModelTotals:
-    subagents: int = 0
+    runs: int = 0
     queued: float = 0
     """Seconds that they waited to start, in all."""
     usage: Usage = NOTHING
@@ -32,7 +32,7 @@ def by_model(history: History) -> dict[str | None, ModelTotals]:
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
     for row in history.rows():
         if row.changes[0][1] is State.QUEUED and not row.is_monitor:
-            totals[row.model].subagents += 1
+            totals[row.model].runs += 1
             totals[row.model].queued += seconds_in(row, State.QUEUED, history.now)
     for model, usage in history.usage.items():
         totals[model].usage = usage
@@ -92,7 +92,7 @@ def as_data(history: History, lost: int) -> dict[str, Any]:
         "models": [
             {
                 "model": model,
-                "subagents": each.subagents,
+                "runs": each.runs,
                 "queued": each.queued,
                 **_usage(each.usage),
             }

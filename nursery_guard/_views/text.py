@@ -106,7 +106,7 @@ def summary_lines(history: History) -> Iterator[Text]:
         yield Text("By model", "bold")
     for model, each in models.items():
         yield Text(
-            f"  {one_line(model or 'no model', 60)}: {each.subagents:,} started, "
+            f"  {one_line(model or 'no model', 60)}: runs {each.runs:,}, "
             f"queued {_time(each.queued)} in all, {_usage(each.usage)}"
         )
 

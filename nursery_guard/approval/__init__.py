@@ -9,8 +9,8 @@ from nursery_guard.approval._asking import (
     ask_to_start,
     set_approver,
 )
-from nursery_guard.approval._limits import LimitChange, raise_limits, reset, status_line
-from nursery_guard.approval._monitors import register_monitor, take_notices
+from nursery_guard.approval._limits import LimitChange, apply_requested_limits, reset, status_line
+from nursery_guard.approval._monitors import end_reported_monitors, register_monitor
 from nursery_guard.approval._request import Answer, Approver, Request
 from nursery_guard.approval._terminal import terminal_approver
 from nursery_guard.approval._words import requested_limits
@@ -23,15 +23,15 @@ __all__ = [
     "DeniedError",
     "LimitChange",
     "Request",
+    "apply_requested_limits",
     "ask_to_monitor",
     "ask_to_spawn",
     "ask_to_start",
-    "raise_limits",
+    "end_reported_monitors",
     "register_monitor",
     "requested_limits",
     "reset",
     "set_approver",
     "status_line",
-    "take_notices",
     "terminal_approver",
 ]

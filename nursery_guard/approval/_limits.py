@@ -25,7 +25,7 @@ class LimitChange:
         return f"The {self.gate} limit is now {after}, from {before}."
 
 
-def raise_limits(root: RootSession, typed: str) -> list[LimitChange]:
+def apply_requested_limits(root: RootSession, typed: str) -> list[LimitChange]:
     """Apply what the person asked for, as in "use 12 subagents", and return what changed.
 
     Pass only what the person typed: never a model's words, a tool's output or a pasted file.

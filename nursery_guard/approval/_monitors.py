@@ -32,7 +32,7 @@ async def register_monitor(
     return monitor
 
 
-async def take_notices(session: Session, text: str) -> list[Subagent[Notice]]:
+async def end_reported_monitors(session: Session, text: str) -> list[Subagent[Notice]]:
     """End the tree's registered monitors whose end the text reports, and return them.
 
     Their slots are free when this returns. They still end if it is cancelled.

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import trio
 
 from nursery_guard import Session
+from nursery_guard._keys import Keys
 
 MAX_OUTPUT = 10_000_000
 """Bytes of standard output."""
@@ -56,8 +57,8 @@ class Reader:
 class Output:
     """The start of standard output and the end of standard error. Each is a sign of life."""
 
-    def __init__(self, session: Session, on_overflow: Callable[[], None]) -> None:
-        self._session, self._on_overflow = session, on_overflow
+    def __init__(self, session: Session, keys: Keys, on_overflow: Callable[[], None]) -> None:
+        self._session, self._keys, self._on_overflow = session, keys, on_overflow
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._text = io.StringIO()
         self._size = self._reported = 0
@@ -69,7 +70,7 @@ class Output:
 
     @property
     def stderr(self) -> str:
-        return self._tail.decode(errors="replace")
+        return self._keys.hide(self._tail.decode(errors="replace"))
 
     def take_stdout(self, chunk: bytes) -> None:
         self._text.write(self._decoder.decode(chunk[: max(0, MAX_OUTPUT - self._size)]))
@@ -79,7 +80,7 @@ class Output:
         elif 0 < self._size <= _SHORT or self._size > self._reported * 1.1:
             # Each report is a copy, so only a growing gap between them keeps the cost linear.
             self._reported = self._size
-            self._session.heartbeat(self._text.getvalue())
+            self._session.heartbeat(self._keys.hide_in_unfinished(self._text.getvalue()))
         else:
             self._session.heartbeat()
 
@@ -89,6 +90,6 @@ class Output:
 
     def finish(self) -> str:
         """Give all the text, and make it the partial result, in case this end is not a success."""
-        if text := self._text.getvalue() + self._decoder.decode(b"", final=True):
+        if text := self._keys.hide(self._text.getvalue() + self._decoder.decode(b"", final=True)):
             self._session.heartbeat(text)
         return text

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from subprocess import PIPE
 
 import trio
 
 from nursery_guard import NurseryGuardError, Session
 from nursery_guard._checks import check_text, check_type
+from nursery_guard._keys import Keys
 from nursery_guard._text import encodable, one_line, printable
 from nursery_guard.commands._group import end_group
 from nursery_guard.commands._pipes import MAX_OUTPUT, Output, Reader, feed
@@ -43,6 +44,7 @@ async def run_command(
     command: Sequence[str],
     *,
     cwd: str | os.PathLike[str] | None = None,
+    api_key_envs: Iterable[str] = (),
 ) -> str:
     """Run a program, with no shell and `prompt` as its input. Return its standard output.
 
@@ -54,7 +56,7 @@ async def run_command(
     _check_command(command)
     levels, data = depth_left(session), encodable(prompt).encode()
     running = trio.CancelScope()
-    output = Output(session, on_overflow=running.cancel)
+    output = Output(session, Keys(api_key_envs), on_overflow=running.cancel)
 
     # A cancel either comes before the spawn or waits for it, so no process is ever lost here.
     process = await _start(command, cwd, levels)

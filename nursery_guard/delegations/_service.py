@@ -31,6 +31,10 @@ async def _waiting_until(session: Session, deadline: float) -> AsyncIterator[Non
         raise TimeoutError("the delegation is still running")
 
 
+def _is_for(reader: Session, record: Delegation) -> bool:
+    return reader.parent is None or record.session.rpartition(".")[0] == reader.id
+
+
 class Delegations:
     """The delegations of one root session. All its file work is done in threads."""
 
@@ -110,7 +114,8 @@ class Delegations:
     async def read(
         self, reader: Session, id: str, *, timeout: float | None = None
     ) -> tuple[Delegation, str]:
-        """Wait for its end, and give its record and its result or partial work. Marks it as read.
+        """Wait for its end, and give its record and its result or partial work. Its parent's or the
+        root's read marks it as read.
 
         Cancelling this leaves it running, and unread. So does `timeout`, with a `TimeoutError`.
         """
@@ -119,13 +124,16 @@ class Delegations:
             check_seconds("timeout", timeout)
         deadline = math.inf if timeout is None else trio.current_time() + timeout
         keeper = self._kept.get(id.removeprefix("ref:"))
+        if keeper is not None:
+            self._check_access(reader, keeper.record)
         if keeper is not None and not keeper.announced.is_set():
             async with _waiting_until(reader, deadline):
                 await keeper.child.wait()  # which knows whether this wait could ever end
                 await keeper.announced.wait()
         if keeper is not None and keeper.disk_error:
             await trio.lowlevel.checkpoint()
-            keeper.change(unread=False)
+            if _is_for(reader, keeper.record):
+                keeper.change(unread=False)
             record, body = keeper.shown(), keeper.body
         else:
             record, body = await self._read_stored(reader, id, deadline)
@@ -136,17 +144,24 @@ class Delegations:
         self, reader: Session, id: str, deadline: float
     ) -> tuple[Delegation, str]:
         record, body = await trio.to_thread.run_sync(self.store.read, id)
+        self._check_access(reader, record)
         if not record.status.ended:
             async with _waiting_until(reader, deadline):
                 while not record.status.ended:  # another process has it, and cannot call us
                     await trio.sleep(1)
                     record, body = await trio.to_thread.run_sync(self.store.read, id)
+        if not _is_for(reader, record):
+            return record, body
         try:
             await trio.to_thread.run_sync(self.store.mark_read, id)
         except OSError as error:
             logger.error("delegation %s could not be marked as read: %s", record.id, error)
             return record, body
         return attrs.evolve(record, unread=False), body
+
+    def _check_access(self, reader: Session, record: Delegation) -> None:
+        if not self._agents.may_show(record.agent, reader):
+            raise AccessError(f"Delegation {record.id} may quote files, and you lack read access.")
 
     async def list(self) -> Listing:
         """Every delegation of this root session, from any process, oldest first."""

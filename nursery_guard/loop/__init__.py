@@ -2,7 +2,6 @@
 
 from nursery_guard.loop._errors import (
     LoopError,
-    OutOfBudgetError,
     ProviderError,
     RepetitionError,
     TurnLimitError,
@@ -12,7 +11,6 @@ from nursery_guard.loop._loop import ModelLoop
 __all__ = [
     "LoopError",
     "ModelLoop",
-    "OutOfBudgetError",
     "ProviderError",
     "RepetitionError",
     "TurnLimitError",

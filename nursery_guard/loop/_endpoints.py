@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import attrs
 
 from nursery_guard._checks import url_fault
+from nursery_guard._keys import OPENAI_KEY
 from nursery_guard.config import Provider
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._keys import OPENAI_KEY, read_key
 
 OPENAI_URL = "https://api.openai.com/v1"
 
@@ -19,6 +19,16 @@ class Endpoint:
     key: str | None = attrs.field(repr=False)
     configured: bool
     """It is a provider's from the config, and so gets none of the OPENAI_ variables."""
+
+
+def read_key(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if not (key.isascii() and key.isprintable()):  # the HTTP client would quote it in its error
+        raise ProviderError(
+            f"The environment variable {variable} has a character that no API key has, "
+            "such as a line break."
+        )
+    return key or None
 
 
 def provider_of(model: str) -> str:

@@ -17,10 +17,6 @@ class RepetitionError(LoopError):
     """The model went on making the same calls after a warning."""
 
 
-class OutOfBudgetError(LoopError):
-    """The budget is used up, and the model has no turn left."""
-
-
 class ProviderError(LoopError):
     """The provider gave no whole answer. `status` is the HTTP status, if there was one."""
 

@@ -7,11 +7,11 @@ import trio
 from nursery_guard import Session
 from nursery_guard._checks import check_callable, check_text, check_type, url_fault
 from nursery_guard._extras import require
+from nursery_guard._keys import Keys
 from nursery_guard.loop._asking import Asker, Transport
 from nursery_guard.loop._conversation import Conversations
 from nursery_guard.loop._endpoints import Endpoint, Endpoints
 from nursery_guard.loop._errors import LoopError
-from nursery_guard.loop._keys import Keys
 from nursery_guard.loop._turns import Turns
 from nursery_guard.loop._work import Work
 from nursery_guard.tools import Toolset
@@ -68,7 +68,9 @@ class ModelLoop:
         await trio.lowlevel.checkpoint()
         toolset, config = self._toolset, self._toolset.config
         self._warn_if_unpriced(session, model)
-        work = Work(session, Keys(config.providers.values()))
+        # Every provider's, since a tool can show one provider's key to another's model.
+        keys = Keys(each.api_key_env for each in config.providers.values() if each.api_key_env)
+        work = Work(session, keys)
         with self._conversations.continued(session.id) as conversation:
             forgotten = _FORGOTTEN if session.run > 1 and not conversation.messages else ""
             # Made once for the run, because any change to it voids the server's prompt cache.
@@ -96,7 +98,9 @@ class ModelLoop:
         in_dollars = session.budget is not None and session.budget.usd is not None
         if in_dollars and model not in self._toolset.config.prices and model not in self._unpriced:
             self._unpriced.add(model)
-            logger.warning("%s has no price in the config, so no dollar budget can stop it", model)
+            logger.warning(
+                "%s has no price in toolset.config, so no dollar budget can stop it", model
+            )
 
 
 def _new_client(endpoint: Endpoint) -> Transport:

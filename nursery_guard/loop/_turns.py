@@ -1,14 +1,16 @@
 """One run of the loop: from a prompt, turn by turn, to an answer."""
 
+import itertools
+
 import attrs
 import trio
 
 from nursery_guard import Session
+from nursery_guard._keys import Keys
 from nursery_guard._text import encodable
 from nursery_guard.loop._asking import Asker
 from nursery_guard.loop._conversation import Conversation
-from nursery_guard.loop._errors import OutOfBudgetError, TurnLimitError
-from nursery_guard.loop._keys import Keys
+from nursery_guard.loop._errors import LoopError, TurnLimitError
 from nursery_guard.loop._repetition import Repetition
 from nursery_guard.loop._stream import ToolCall
 from nursery_guard.notices import Notice, inbox_of
@@ -30,34 +32,43 @@ class Turns:
     async def take(self) -> str:
         """Cancelling this cancels the request or the calls, and leaves background work running."""
         inbox, budget, repetition = inbox_of(self.session), self.session.budget, Repetition()
-        most = self.toolset.config.max_turns
-        for turn in range(1, most + 1):
-            self._deliver(inbox.drain())
+        most, turn = self.toolset.config.max_turns, 1
+        notices: list[Notice] = []
+        for asked in itertools.count():
+            notices += inbox.drain()
             if budget is not None and budget.used_up:
-                if budget.hard or turn == 1:
-                    raise OutOfBudgetError(_OUT_OF_BUDGET)
-                return await self._wrap_up()
+                if budget.hard or not asked:
+                    raise LoopError(_OUT_OF_BUDGET)
+                return await self._wrap_up(notices)
+            self._deliver(notices)
             text, calls = await self._ask()
             places = self.conversation.add_reply(text, calls)
-            if not calls:
-                if not (notices := await inbox.receive()):
-                    return text
-                self._deliver(notices)
-            elif turn < most:  # else nobody would read their results
-                results = await self._run(calls, places)
-                if warning := repetition.check(results):
+            # Waiting costs no turn. It is bounded all the same, by the work that turns started.
+            notices = [] if calls else await inbox.receive()
+            if not (calls or notices):
+                return text
+            if calls:
+                if turn == most:  # nobody would read their results
+                    break
+                turn += 1
+                if warning := repetition.check(await self._run(calls, places)):
                     self.conversation.tell(warning)
         raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
 
-    async def _wrap_up(self) -> str:
-        """One last turn, so that what has been paid for is not lost."""
-        while notices := await inbox_of(self.session).receive():
-            self._deliver(notices)
+    async def _wrap_up(self, notices: list[Notice]) -> str:
+        """One last turn, with the results that it can no longer ask for."""
+        while more := await inbox_of(self.session).receive():
+            notices += more
+        self._deliver(notices)
+        for id in dict.fromkeys(notice.task_id for notice in notices if notice.task_id):
+            result = await self.toolset.call(self.session, "delegation_read", {"id": id})
+            if result.text.startswith("<task "):
+                self.conversation.tell(self.keys.hide(result.text))
         self.conversation.tell(_WRAP_UP)
         text, calls = await self._ask(last=True)
         self.conversation.add_reply(text, calls)
         if calls:
-            raise OutOfBudgetError(_OUT_OF_BUDGET)
+            raise LoopError(_OUT_OF_BUDGET)
         return text
 
     async def _ask(self, last: bool = False) -> tuple[str, list[ToolCall]]:
@@ -72,7 +83,8 @@ class Turns:
     async def _run(self, calls: list[ToolCall], places: list[int]) -> list[tuple[ToolCall, str]]:
         results = []
 
-        async def run(call: ToolCall, place: int) -> None:
+        async def run(call: ToolCall, place: int, task_status: trio.TaskStatus[None]) -> None:
+            task_status.started()
             result = await self.toolset.call(self.session, call.name, call.arguments)
             # This API has no flag for an error.
             text = ("Error: " if result.is_error else "") + self.keys.hide(result.text)
@@ -82,7 +94,8 @@ class Turns:
 
         async with trio.open_nursery() as nursery:
             for call, place in zip(calls, places, strict=True):
-                nursery.start_soon(run, call, place, name=f"call of {call.name}")
+                # Each has a head start on the next, so a last free slot goes to the first asker.
+                await nursery.start(run, call, place, name=f"call of {call.name}")
         return results
 
     def _deliver(self, notices: list[Notice]) -> None:

@@ -15,6 +15,21 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
+THREAD_PATIENCE = 10
+"""Real seconds, after which a thread counts as blocked."""
+
+
+class _HoldClockForThreads(trio.abc.Instrument):
+    """Or a wait for a worker thread, such as the store's, would look like a deadlock."""
+
+    def __init__(self, clock: trio.testing.MockClock) -> None:
+        self._clock = clock
+
+    def after_task_step(self, task: trio.lowlevel.Task) -> None:
+        busy = trio.to_thread.current_default_thread_limiter().borrowed_tokens
+        self._clock.autojump_threshold = THREAD_PATIENCE if busy else 0
+
+
 def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int) -> T:
     """Like `trio.run`, on a virtual clock, with deadlock detection, in the seed's task order."""
 
@@ -22,9 +37,10 @@ def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: in
         async with detect_deadlock():
             return await scenario(*args)
 
+    clock = trio.testing.MockClock(autojump_threshold=0)
     try:
         with task_order(random.Random(seed).shuffle):
-            return trio.run(watched, clock=trio.testing.MockClock(autojump_threshold=0))
+            return trio.run(watched, clock=clock, instruments=[_HoldClockForThreads(clock)])
     except BaseException as exc:
         exc.add_note(f"Replay this task order with run_seeded(..., seed={seed})")
         raise

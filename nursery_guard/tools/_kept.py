@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard import Subagent, SubagentCancelledError, SubagentTimeoutError
+from nursery_guard import Subagent
 from nursery_guard._ids import new_id
 from nursery_guard._text import describe
 from nursery_guard.tools import _answers
@@ -19,7 +19,8 @@ class Task:
     """A subagent or a monitor."""
 
     runs: list[Subagent[Any]]
-    """The latest run, after any that were still alive when it was resumed."""
+    """The latest run, after any whose results had not been shown when it was resumed."""
+    shown: bool = False
     overran: float | None = None
     """The timeout of the foreground call that stopped the latest run, if one did."""
 
@@ -32,29 +33,37 @@ class Task:
         return all(run.state.ended for run in self.runs)
 
     def resumed(self, run: Subagent[Any]) -> None:
-        self.runs = [*(each for each in self.runs if not each.state.ended), run]
-        self.overran = None
+        earlier = [each for each in self.runs if not (self.shown and each.state.ended)]
+        self.runs, self.shown, self.overran = [*earlier, run], False, None
 
     def answer(self, id: str, offset: int = 0) -> ToolResult:
         if not self.latest.state.ended:
             return _answers.running(id, STILL_RUNNING)
-        try:
-            result = self.latest.result_nowait()
-        except Exception as error:
-            partial = "" if self.latest.partial is None else str(self.latest.partial)
-            return _answers.failed(id, self._why(error), partial, offset)
-        return _answers.completed(id, "" if result is None else str(result), offset)
+        self.shown = True
+        *earlier, (why, text) = (self._outcome(run, id) for run in self.runs if run.state.ended)
+        if earlier:
+            before = (f"An earlier run: {' '.join(filter(None, each))}" for each in earlier)
+            text = "\n\n".join([*before, f"The last run: {text}"])
+        if why is None:
+            return _answers.completed(id, text, offset)
+        return _answers.failed(id, why, text, offset)
 
-    def _why(self, error: Exception) -> str:
-        if self.latest.state == "failed":  # even a refusal here is the subagent's, not the caller's
-            return f"The subagent failed with {describe(error)}"
-        assert isinstance(error, SubagentCancelledError | SubagentTimeoutError)
-        if self.overran is None:
-            return error.message
-        return (
-            f"It was stopped, because a foreground task may take {self.overran:g} seconds at most. "
-            "Give it less to do, or run it with background=true."
-        )
+    def _outcome(self, run: Subagent[Any], id: str) -> tuple[str | None, str]:
+        """Why it did not complete, if it did not, and its result or partial work."""
+        try:
+            value, why = run.result_nowait(), None
+        except Exception as error:
+            value = run.partial
+            if run.state == "failed":  # even a refusal here is the subagent's, not the caller's
+                why = f"The subagent failed with {describe(error)}"
+            elif run is self.latest and self.overran is not None:
+                why = (
+                    f"It was stopped, because a foreground task may take {self.overran:g} seconds "
+                    "at most. Give it less to do, or run it with background=true."
+                )
+            else:
+                why = str(error).replace(f"({run.id})", f"({id})")  # the id that the model knows
+        return why, "" if value is None else str(value)
 
 
 STILL_RUNNING = "It is still running. Carry on with other work, wait again, or use task_stop."

@@ -94,8 +94,9 @@ class Toolset:
         if session.depth > 1:
             words.append("Only your last message reaches the agent that started you.")
         if any(tool.name in ("task", "delegate") for tool in self._offered(session)):
+            words.append("You can hand work to subagents.")
             if limits.breadth is not None:
-                words.append(f"You may run {limits.breadth} subagents at once.")
+                words.append(f"You may have {limits.breadth} running at once.")
             if limits.tree is not None:
                 left = max(0, limits.tree - stats.started)
                 words.append(f"The whole tree may start {left} more, so do small jobs yourself.")

@@ -74,9 +74,11 @@ class WorkTools:
                     await _see_out(child)
         if child is None:
             raise ToolError(f"The task could not start within {timeout:g} seconds. Do it yourself.")
-        if stopped and task.latest is child:
+        if task.latest is not child:  # a parallel call has resumed it again
+            task = Task([child])
+        if stopped:
             task.overran = timeout
-        return Task([child], timeout if stopped else None).answer(id)
+        return task.answer(id)
 
     async def _start(self, session: Session, agent: str, prompt: str, id: str) -> tuple[str, Task]:
         if not id:
@@ -144,6 +146,10 @@ class WorkTools:
     async def _wait(self, session: Session, id: str, offset: int, most: float | None) -> ToolResult:
         id = id.removeprefix("ref:")
         if isinstance(task := self.kept.get(id), Task):
+            if not (
+                task.latest.session.is_monitor or self.agents.may_show(task.latest.name, session)
+            ):
+                raise ToolError(f"Task {id} may quote files, and you lack read access.")
             deadline = trio.move_on_after(math.inf if most is None else most)
             if not task.latest.state.ended:
                 async with session.waiting():  # outside the deadline, to queue for the permit again
@@ -195,6 +201,7 @@ class WorkTools:
             f"{each.id} [{each.status}{', unread' if each.unread and each.status.ended else ''}] "
             f"{one_line(each.title, 60)}: {one_line(each.description, 200)}"
             for each in reversed(listing.delegations)
+            if self.agents.may_show(each.agent, session)
         ]
         lines += [f"Damaged: {message}" for message in listing.damaged]
         return escape("\n".join(lines)) or "There are no delegations."

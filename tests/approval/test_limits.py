@@ -14,14 +14,14 @@ from nursery_guard import (
 from nursery_guard.approval import (
     Answer,
     LimitChange,
+    apply_requested_limits,
     ask_to_start,
-    raise_limits,
+    end_reported_monitors,
     register_monitor,
     requested_limits,
     reset,
     set_approver,
     status_line,
-    take_notices,
 )
 from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.notices import Notice
@@ -82,12 +82,16 @@ def test_a_reason_is_split_off(split, text, parts):
 
 async def test_the_latest_request_above_the_configured_limit_wins():
     async with open_session(configured := Limits(breadth=4, live=7, tree=5)) as root:
-        changes = raise_limits(root, "use 8 subagents")
+        changes = apply_requested_limits(root, "use 8 subagents")
         assert changes == [LimitChange("breadth", 4, 8), LimitChange("live", 7, 8)]
         assert str(changes[0]) == "The breadth limit is now 8, from 4."
-        assert raise_limits(root, "6 agents") == [LimitChange("breadth", 8, 6)]
-        assert raise_limits(root, "2 agents") == raise_limits(root, "6 agents") == []
-        raise_limits(root, "five monitors")
+        assert apply_requested_limits(root, "6 agents") == [LimitChange("breadth", 8, 6)]
+        assert (
+            apply_requested_limits(root, "2 agents")
+            == apply_requested_limits(root, "6 agents")
+            == []
+        )
+        apply_requested_limits(root, "five monitors")
         assert root.limits == Limits(breadth=6, live=8, tree=5, monitors=5)
         assert len(reset(root)) == 3
         assert root.limits == configured
@@ -95,10 +99,10 @@ async def test_the_latest_request_above_the_configured_limit_wins():
 
 async def test_words_never_tighten_an_unlimited_gate_or_undo_the_hosts_change():
     async with open_session(Limits(breadth=4)) as root:
-        raise_limits(root, "8 agents")
+        apply_requested_limits(root, "8 agents")
         assert root.limits.live is None
         root.set_limits(Limits(breadth=2))
-        raise_limits(root, "3 agents")
+        apply_requested_limits(root, "3 agents")
         assert reset(root) == [LimitChange("breadth", 3, 2)]
 
 
@@ -116,7 +120,7 @@ async def test_a_reset_undoes_a_lift_and_stops_monitors_at_every_level():
         await ask_to_start(root, watcher, "Over-limit reason: why\n")
         await register_monitor(root, "outside")
         await trio.sleep(1)
-        assert raise_limits(root, "9 agents") == []
+        assert apply_requested_limits(root, "9 agents") == []
         assert status_line(root) == "agents 2/∞ · monitors 2/3"
         assert reset(root) == [LimitChange("breadth", None, 1)]
         await trio.sleep(1)
@@ -141,9 +145,9 @@ async def test_an_outside_monitor_counts_until_its_deadline_a_stop_or_a_notice()
         with pytest.raises(SubagentConcurrencyError):
             await register_monitor(root, "d")
         news = [Notice(task_id="c", status="running"), Notice(task_id="x", status="completed")]
-        assert await take_notices(root, " and ".join(map(str, news))) == []
+        assert await end_reported_monitors(root, " and ".join(map(str, news))) == []
         end = Notice(task_id="c", status="killed")
-        assert await take_notices(root, f"{end} {end}") == [told]
+        assert await end_reported_monitors(root, f"{end} {end}") == [told]
         assert (root.statistics().monitors, await told.result()) == (2, end)
         stopped.cancel()
         await timed.wait()
@@ -153,7 +157,7 @@ async def test_an_outside_monitor_counts_until_its_deadline_a_stop_or_a_notice()
 def test_approval_keeps_no_tree_alive():
     async def main():
         async with open_session() as root:
-            raise_limits(root, "12 agents")
+            apply_requested_limits(root, "12 agents")
             await register_monitor(root, "a")
         return weakref.ref(root)
 

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -11,7 +12,7 @@ import pytest
 
 from nursery_guard._cli import main
 from nursery_guard.store import find_stores
-from nursery_guard.testing import Call, Hang, HttpError, ScriptedModel
+from nursery_guard.testing import Call, Hang, HttpError, Reply, ScriptedModel
 
 KEY = "sk-0123456789abcdef0123"
 
@@ -74,6 +75,20 @@ def test_agents_come_from_the_config_and_a_session_finds_its_results_again(capfd
 
     assert run(model, "And now?", *more) == 0
     assert record.id in model.requests[-1].messages[0]["content"]
+
+
+def test_a_piped_prompt_raises_no_limit_and_a_stopped_models_words_are_printed(capfd, monkeypatch):
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO("Use 12 agents".encode("utf-16")))
+    )
+    model = ScriptedModel([Reply("Half.", [Call("plan_read")]), HttpError(400)])
+    assert run(model, "-") == 1
+    out, err = capfd.readouterr()
+    assert (model.requests[0].prompt, out, "limit is now" in err) == (
+        "Use 12 agents",
+        "Half.\n",
+        False,
+    )
 
 
 def test_the_persons_words_raise_a_limit(capfd):

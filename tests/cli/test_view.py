@@ -36,7 +36,7 @@ def test_a_trace_as_text_as_data_and_as_a_page(trace, capsys, tmp_path):
     assert (a["name"], b["name"], a["parent_id"], root["start"]) == ("a", "b", root["id"], 0)
     assert (data["peaks"]["tree"], data["refusals"]) == ({"peak": 2, "limit": 200}, {"depth": 1})
     assert (data["critical_chain"][0]["id"], data["seconds"]) == (root["id"], root["end"])
-    assert (data["models"][0]["subagents"], data["faults"]) == (2, [])
+    assert (data["models"][0]["runs"], data["faults"]) == (2, [])
 
     assert view(capsys, trace, "--html", tmp_path / "out.html") == ("", "")
     assert root["id"] in (tmp_path / "out.html").read_text(encoding="utf-8")
@@ -74,7 +74,7 @@ def test_following_shows_a_growing_trace_and_the_run_that_replaces_it(trace, tmp
     pty = pytest.importorskip("pty")
     whole = trace.read_bytes()
     cut = whole.index(b'"b"')
-    trace.write_bytes(whole[:cut])
+    trace.unlink()
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "nursery_guard", "view", trace, "--follow"]
     environment = os.environ | {"TERM": "xterm", "NO_COLOR": "1"}
@@ -89,6 +89,8 @@ def test_following_shows_a_growing_trace_and_the_run_that_replaces_it(trace, tmp
         command, stderr=theirs, stdout=subprocess.PIPE, env=environment
     ) as process:
         try:
+            see(b"waiting for")
+            trace.write_bytes(whole[:cut])
             see(b"199 of 200 starts left")
             with trace.open("ab") as file:
                 file.write(whole[cut:-20])

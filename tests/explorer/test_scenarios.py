@@ -62,7 +62,8 @@ def test_the_same_two_parents_finish_here(log):
     assert prove(scenario, log) == {("L2", "L2", "L3", "L3")}
 
 
-@pytest.mark.parametrize("victim", ["parent", pytest.param("root", marks=LONG)])
+@LONG
+@pytest.mark.parametrize("victim", ["parent", "root"])
 def test_two_parents_that_hold_every_permit_survive_a_cancel(victim, log):
     async def scenario(cancels):
         seen, capacity = [], Capacity(total=2)

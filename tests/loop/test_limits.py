@@ -6,9 +6,9 @@ import pickle
 import pytest
 import trio
 
-from nursery_guard import Budget, Usage, events
+from nursery_guard import Budget, Limits, Usage, events
 from nursery_guard.config import Config, Price
-from nursery_guard.loop import OutOfBudgetError, RepetitionError, TurnLimitError
+from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import of_kind, scheduled
 from tests.loop import answer, task, task_id, tree
@@ -29,6 +29,21 @@ async def test_the_turn_limit_keeps_the_text_and_does_not_run_the_last_calls():
         await answer(model, config=Config(max_turns=2))
     assert len(model.requests) == 2
     assert pickle.loads(pickle.dumps(caught.value)).partial == "One.\n\nTwo."
+
+
+@scheduled(count=1)
+async def test_waiting_for_notices_costs_no_turns():
+    lead = [[task(f"Job {n}", background=True) for n in (1, 2, 3)], *["Waiting."] * 3, "ok"]
+    jobs = {f"Job {n}": [Reply("done", delay=n)] for n in (1, 2, 3)}
+    assert await answer(ScriptedModel({"Lead": lead, **jobs}), config=Config(max_turns=2)) == "ok"
+
+
+@scheduled(count=20)
+async def test_parallel_calls_are_admitted_in_the_models_order():
+    calls = [task("First"), task("Second", background=True), task("Third")]
+    model = ScriptedModel(lambda r: calls if r.last == "Lead" else Reply("ok", delay=1))
+    await answer(model, config=Config(limits=Limits(breadth=1)))
+    assert {request.prompt for request in model.requests} == {"Lead", "First"}
 
 
 @scheduled(count=1)
@@ -125,12 +140,12 @@ async def test_a_used_up_budget_gives_each_loop_one_last_turn_the_root_after_its
     model = ScriptedModel(
         {
             "Lead": [task("Side", background=True), Reply(calls=[say("a")], delay=1), "Summed up."],
-            "Side": [Reply(calls=[say("b")], delay=9), "So far."],
+            "Side": [Reply(calls=[say("b")], delay=9), "So far." * 50],
         }
     )
     assert await answer(model, budget=Budget(tokens=30)) == "Summed up."
     assert [r.body.get("tool_choice") for r in model.requests] == [None] * 3 + ["none"] * 2
-    assert "So far." in model.requests[-1].last
+    assert "So far." * 50 in model.requests[-1].last
     assert "budget is used up" in model.requests[-1].last
 
 
@@ -139,7 +154,7 @@ async def test_a_used_up_budget_gives_each_loop_one_last_turn_the_root_after_its
 )
 async def test_the_root_cannot_spend_without_bound(tokens, hard, requests):
     model = ScriptedModel(endless)
-    with pytest.raises(OutOfBudgetError) as caught:
+    with pytest.raises(LoopError, match="budget is used up") as caught:
         await answer(model, budget=Budget(tokens=tokens, hard=hard))
     assert len(model.requests) == caught.value.partial.count("On.") == requests
 

@@ -154,7 +154,7 @@ async def test_a_model_resumes_only_its_children_and_stops_only_its_descendants(
         other = await toolset.call(root, "task", task("x", "coder", task_id=ids["middle"]))
         assert (other.is_error, "'explore'" in other.text) == (True, True)
         again = await toolset.call(root, "task", task("again", task_id=ids["middle"]))
-        assert (id_in(again), ">again s.1/2<" in again.text) == (ids["middle"], True)
+        assert (id_in(again), "again s.1/2<" in again.text) == (ids["middle"], True)
 
 
 @scheduled
@@ -220,3 +220,31 @@ async def test_old_tasks_are_forgotten_but_never_a_running_one(tree, monkeypatch
         gc.collect()
         assert len(sessions) == 3
         assert not (await toolset.call(root, "task_stop", {"task_id": id})).is_error
+
+
+@scheduled
+async def test_a_resume_loses_no_result_that_was_not_read(tree):
+    async with tree() as (root, toolset):
+        id = id_in(await toolset.call(root, "task", task("5", background=True)))
+        both = await toolset.call(root, "task", task("second", task_id=id))
+        assert ">An earlier run: 5\n\nThe last run: second<" in both.text
+        assert ">third<" in (await toolset.call(root, "task", task("third", task_id=id))).text
+
+
+@scheduled(count=2)
+async def test_work_that_may_quote_files_needs_read_access_and_a_peek_leaves_it_unread(tree):
+    async def run(session, prompt):
+        if prompt != "peek":
+            return "the secret"
+        calls = [("delegation_list", {}), *(("delegation_read", {"id": id}) for id in ids)]
+        return " ".join([(await toolset.call(session, *call)).text for call in calls])
+
+    async with tree(run) as (root, toolset):
+        ids = [
+            id_in(await toolset.call(root, "task", task("x"))),
+            id_in(await toolset.call(root, "delegate", {"prompt": "x", "agent": "explore"})),
+        ]
+        outsider = await toolset.call(root, "task", task("peek", "researcher"))
+        assert ("secret" in outsider.text, outsider.text.count("lack read access")) == (False, 2)
+        assert "lack read" not in (await toolset.call(root, "task", task("peek", "coder"))).text
+        assert "unread" in (await toolset.call(root, "delegation_list")).text

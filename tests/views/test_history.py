@@ -71,7 +71,7 @@ async def test_the_tree_the_summary_and_the_chain():
         "  monitors 1 of 3",
     ]
     assert summary[8].startswith("  breadth  1, such as: Breadth limit reached")
-    assert summary[-1] == "  a/x: 2 started, queued 10.0s in all, 200 tokens, $0.5000"
+    assert summary[-1] == "  a/x: runs 2, queued 10.0s in all, 200 tokens, $0.5000"
     assert plain(chain_lines(history))[1:] == [
         "  root (r) 32.0s  waiting 32.0s",
         "    lead (r.3) 30.0s  waiting 30.0s",

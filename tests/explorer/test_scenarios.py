@@ -62,8 +62,7 @@ def test_the_same_two_parents_finish_here(log):
     assert prove(scenario, log) == {("L2", "L2", "L3", "L3")}
 
 
-@LONG
-@pytest.mark.parametrize("victim", ["parent", "root"])
+@pytest.mark.parametrize("victim", ["parent", pytest.param("root", marks=LONG)])
 def test_two_parents_that_hold_every_permit_survive_a_cancel(victim, log):
     async def scenario(cancels):
         seen, capacity = [], Capacity(total=2)

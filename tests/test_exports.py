@@ -40,7 +40,7 @@ PUBLIC = {
     "nursery_guard.trace": "EventsLost TraceError open_trace read_trace",
     "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",
     "nursery_guard.store": """
-        DamagedFileError Delegation InvalidNameError Listing Status Store StoreError
+        DamagedFileError Delegation InvalidNameError Listing Status Store
         UnknownDelegationError find_stores project_name
     """,
     "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",

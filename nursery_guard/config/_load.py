@@ -50,11 +50,6 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
     name = os.fspath(path)
     if tables is None or found.faults:
         raise ConfigError(printable(f"{name}: {fault}") for fault in found.faults)
-    found.warnings.extend(
-        f"{dotted((*at, 'agents', agent))}: has neither a command nor a model"
-        for agent, settings in tables.agents.items()
-        if settings.command is None and settings.model is None
-    )
     found.warnings = [printable(f"{name}: {warning}") for warning in found.warnings]
     return tables, found
 

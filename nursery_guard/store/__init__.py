@@ -4,7 +4,6 @@ from nursery_guard.store._delegation import Delegation, Listing, Status
 from nursery_guard.store._errors import (
     DamagedFileError,
     InvalidNameError,
-    StoreError,
     UnknownDelegationError,
 )
 from nursery_guard.store._names import project_name
@@ -17,7 +16,6 @@ __all__ = [
     "Listing",
     "Status",
     "Store",
-    "StoreError",
     "UnknownDelegationError",
     "find_stores",
     "project_name",

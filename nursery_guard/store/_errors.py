@@ -6,15 +6,11 @@ from nursery_guard import NurseryGuardError
 from nursery_guard._text import printable
 
 
-class StoreError(NurseryGuardError):
-    """The base of the store's errors."""
-
-
-class InvalidNameError(StoreError, ValueError):
+class InvalidNameError(NurseryGuardError, ValueError):
     """An id, project or session that cannot safely name a file. Nothing was opened."""
 
 
-class UnknownDelegationError(StoreError, LookupError):
+class UnknownDelegationError(NurseryGuardError, LookupError):
     """No delegation has this id."""
 
     def __init__(self, id: str) -> None:
@@ -22,7 +18,7 @@ class UnknownDelegationError(StoreError, LookupError):
         self.id = id
 
 
-class DamagedFileError(StoreError):
+class DamagedFileError(NurseryGuardError):
     """A file that cannot be read or understood. It is left as it is."""
 
     def __init__(self, path: Path, cause: Exception) -> None:

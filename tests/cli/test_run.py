@@ -190,3 +190,12 @@ def test_the_person_at_the_terminal_is_asked_and_the_answer_stays_text():
     assert b"in a hurry" in screen
     assert re.search(rb"breadth +2 of 1", screen)
     assert b"\x1b]0" not in screen
+
+
+@pytest.mark.parametrize(
+    ("config", "said"), [("", "no agents"), ("[agents.a]", "'a' has no command")]
+)
+def test_a_server_with_nothing_to_run_says_so(capfd, tmp_path, config, said):
+    (tmp_path / "c.toml").write_text(config)
+    assert main(["mcp", "--config", "c.toml"]) == 1
+    assert said in capfd.readouterr().err

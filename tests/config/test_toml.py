@@ -157,10 +157,6 @@ def test_a_secret_is_refused_and_never_echoed(faults, line, advice):
     assert "hush" not in fault
 
 
-def test_an_agent_with_nothing_to_run_draws_a_warning(load):
-    assert load("[agents.a]").warnings == ("c.toml: agents.a: has neither a command nor a model",)
-
-
 @scheduled(count=2)
 async def test_a_session_gets_the_capacity_clocks_and_budget(load):
     config = load("capacity.total = 1\nclocks.stale_after = 60\nbudget.usd = 1\nlimits.tree = 9")

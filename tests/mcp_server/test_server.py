@@ -21,7 +21,7 @@ async def test_the_tools_are_the_toolsets(tmp_path, protocol):
         tools = (await server.client.list_tools()).tools
         listed = [tool.model_dump(by_alias=True, exclude_none=True) for tool in tools]
         assert listed == server.toolset.schemas(server.root, "mcp")
-        assert "3 subagents at once" in server.client.instructions
+        assert "3 running at once" in server.client.instructions
 
 
 @scheduled(count=1)

@@ -37,6 +37,7 @@ class RootSession(Session):
     def root(self) -> "RootSession":
         return self
 
+    @enable_ki_protection
     def set_limits(self, limits: Limits) -> None:
         """Use these limits from now on. Lowering one stops nobody."""
         check_type("limits", limits, Limits)
@@ -127,7 +128,6 @@ class RootRun(Run):
 
     def body_raised(self, exc: BaseException) -> None:
         """Unlike a subagent's, the body's exception is raised even if it was not first."""
-        self.returned = True
         error = without_cancelled(exc)
         if self.cause is None or not isinstance(error, Exception):
             self.fail(exc)

@@ -160,7 +160,6 @@ class Run:
                     if self.cause is None:  # an observer may have cancelled it just now
                         self.value = await _call(fn, (session, *args), self.account)
                 except BaseException as exc:
-                    self.returned = True
                     self.fail(exc)
                 self.function_done()
         finally:
@@ -271,7 +270,7 @@ class Run:
                     stopped.append(child)
         if self.nursery is not None:
             self.nursery.cancel_scope.cancel()  # the descendants' scopes are inside this one
-        if self.tasks > 1 or not (self.state is QUEUED or self.returned):
+        if self.tasks > 1 or self.state is not QUEUED:  # else no code of the user's is running
             self._start_grace()
         for run in stopped:
             if run.state is QUEUED:

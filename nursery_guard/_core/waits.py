@@ -32,20 +32,18 @@ class Wait:
 
     async def close(self, exc: BaseException | None) -> None:
         """End the wait. If it was the last, queue for the permit, unless it was cancelled."""
-        for run in self.runs:
+        for run in self.runs:  # all but the last are roots, which have no permit to wait for
             run.waits -= 1
             run.match_permit(urgent=not isinstance(exc, Exception | None))
-            run.refresh()
-        for run in self.runs:
             try:
                 while run.lacks_permit():
                     await run.park()
+            except BaseException:
+                run.match_permit(urgent=True)
+                raise
             finally:
-                if run.lacks_permit():
-                    run.match_permit(urgent=True)
                 run.refresh()
 
-    @enable_ki_protection
     async def __aenter__(self) -> None:
         self.open()
 

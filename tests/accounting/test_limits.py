@@ -55,3 +55,8 @@ def test_errors_pickle(error):
     assert isinstance(copy, ng.NurseryGuardError)
     assert (type(copy), vars(copy)) == (type(error), vars(error))
     assert copy.message == str(copy) == str(error)
+
+
+def test_errors_can_be_made_by_a_test_double():
+    assert ng.SubagentTimeoutError(message="late").message == "late"
+    assert "no level may be added" in ng.DepthLimitError(spawner_id="r", depth=3, limit=3).message

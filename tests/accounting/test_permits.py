@@ -44,6 +44,7 @@ def test_the_queue_serves_as_a_plain_scan_would(sizes, steps):
             if has_room and (MODELS[index] or "-")[0] not in paused:
                 held, queued = held | {index}, queued - {index}
         assert {t.order for t in queue.waiters()} == queued
+        assert {t.order for t in tickets if t.queued} == queued
         assert {t.order for pool in queue.pools.values() for t in pool.holders} == held
         assert queue.in_use == len(held)
 

@@ -259,6 +259,8 @@ async def test_only_a_concurrency_refusal_can_be_granted():
 @scheduled(count=1)
 async def test_misuse_names_the_argument_and_costs_nothing():
     async with open_session() as root:
+        ended = start_monitor(root, sleep)
+        await ended.wait()
         for name, call in [
             ("parent", lambda: start_subagent(None, sleep)),
             ("fn", lambda: start_subagent(root, "sleep")),
@@ -268,6 +270,10 @@ async def test_misuse_names_the_argument_and_costs_nothing():
             ("fn", lambda: root.start_soon(None)),
             ("fn", lambda: root.observe(None).__enter__()),
             ("refusal", lambda: root.grant("please")),
+            ("fn", lambda: ended.on_end(None)),
+            ("model", lambda: root.charge(1, model=1)),
+            ("capacity", lambda: open_session(capacity=5)),
+            ("budget", lambda: open_session(budget=5)),
             ("limits", lambda: root.set_limits({"breadth": 1})),
             ("limits", lambda: open_session(8)),
             ("id", lambda: open_session(id=1)),
@@ -281,3 +287,20 @@ async def test_misuse_names_the_argument_and_costs_nothing():
         open_session(id="")
     with pytest.raises(ValueError, match="stop_grace"):
         open_session(stop_grace=float("nan"))
+
+
+@scheduled(count=1)
+async def test_a_live_refusal_is_retryable_with_a_single_subagent_of_ones_own():
+    async with open_session(Limits(live=1)) as root:
+        start_subagent(root, sleep)
+        assert refusal_of(start_subagent, root, sleep).retryable
+
+
+@scheduled(count=1)
+async def test_a_monitor_gives_back_its_own_slot_and_no_other():
+    async with open_session(Limits(monitors=None)) as root:
+        start_subagent(root, sleep, 5)
+        short, *_ = [start_monitor(root, sleep, seconds) for seconds in (1, 9, 9, 9)]
+        await short.wait()
+        stats = root.statistics()
+        assert (stats.monitors, stats.running, stats.live) == (3, 1, 1)

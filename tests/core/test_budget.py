@@ -1,3 +1,4 @@
+import contextvars
 import math
 import pickle
 from decimal import Decimal
@@ -53,16 +54,18 @@ async def test_with_room_for_five_reservations_five_of_eight_proceed():
             with session.reserve(usd=0.2):
                 await trio.sleep(1)
                 session.charge(usd=0.15)
-        except BudgetExhaustedError:
-            return False
-        return True
+        except BudgetExhaustedError as refusal:
+            return refusal.spawner_id
+        return "done"
 
     budget, seen = Budget(usd=1), []
     async with open_session(budget=budget, observers=[seen.append]) as root:
         children = [start_subagent(root, careful) for _ in range(8)]
-        assert sum([await child.result() for child in children]) == 5
+        refused = [child for child in children if await child.result() != "done"]
+    assert [child.result_nowait() for child in refused] == [child.id for child in refused]
     assert budget.spent == Usage(0.75, 0)
-    assert [event.gate for event in of_kind(seen, events.Refused)] == ["budget"] * 3
+    refusals = [(e.name, e.gate, e.count, e.limit) for e in of_kind(seen, events.Refused)]
+    assert refusals == [("a reservation", "budget", 1, 1)] * 3
     assert_no_leaks(root)
 
 
@@ -77,7 +80,7 @@ async def test_a_thousand_small_charges_use_it_up_exactly():
             start_subagent(root, sleep)
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.gate, error.unit, error.used, error.limit) == ("budget", "usd", 1, 1)
-    assert not error.retryable
+    assert (error.spawner_id, error.retryable) == (root.id, False)
     assert "1 of 1 dollars are spent. Waiting will not help." in error.message
     assert (budget.spent.usd, root.statistics().started) == (1, 0)
 
@@ -147,7 +150,7 @@ async def test_a_hard_budget_cancels_the_subagents_of_every_tree_that_shares_it(
 async def test_bad_amounts_are_refused_by_name(unit, value, error):
     async with open_session() as root:
         for take in (Budget, root.charge, root.reserve):
-            with pytest.raises(error, match=unit):
+            with pytest.raises(error, match=f"^{unit} must be"):
                 take(**{unit: value})
     assert root.statistics().own == Usage()
 
@@ -156,3 +159,24 @@ def test_tokens_are_whole():
     assert repr(Budget(tokens=1e6)) == "Budget(usd=None, tokens=1000000, hard=False)"
     with pytest.raises(ValueError, match="whole"):
         Budget(tokens=2.5)
+
+
+def test_a_budget_shows_its_settings():
+    budget = Budget(usd=0.5, hard=True)
+    assert (budget.usd, budget.tokens, budget.hard) == (0.5, None, True)
+    with pytest.raises(TypeError, match=r"^hard must be a bool"):
+        Budget(hard="yes")
+
+
+async def test_a_reservation_leaves_nothing_in_the_callers_context():
+    async with open_session(budget=Budget(usd=1)) as root:
+        before = dict(contextvars.copy_context())
+        with root.reserve():
+            assert root.budget.held == Usage()
+        assert dict(contextvars.copy_context()) == before
+
+
+async def test_dollars_are_counted_to_eighteen_decimal_places():
+    async with open_session() as root:
+        root.charge(usd=1.4e-18)
+    assert root.statistics().own == Usage(1e-18)

@@ -1,8 +1,9 @@
+import contextlib
 from collections import Counter
 
 import pytest
 import trio
-from trio.testing import wait_all_tasks_blocked
+from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from nursery_guard import (
     Capacity,
@@ -58,10 +59,10 @@ def test_one_pool_applies_to_a_model():
 @pytest.mark.parametrize(
     ("sizes", "error", "word"),
     [
-        ({"total": 0}, ValueError, "total"),
-        ({"default": 2.5}, TypeError, "default"),
+        ({"total": 0}, ValueError, "^total must"),
+        ({"default": 2.5}, TypeError, "^default must"),
         ({"providers": {"p": True}}, TypeError, r"providers\['p'\]"),
-        ({"providers": {"p/a": 1}}, ValueError, "providers"),
+        ({"providers": {"p/a": 1}}, ValueError, "^each key of providers must"),
         ({"models": {"": 1}}, ValueError, "models"),
         ({"models": ["p/a"]}, TypeError, "models"),
     ],
@@ -234,6 +235,7 @@ async def test_cancelling_the_queueing_after_a_wait_also_takes_the_permit():
         with trio.move_on_after(3):
             async with session.waiting():
                 await trio.sleep(1)
+            raise AssertionError("the cancellation was swallowed")
         return now(), session.capacity.statistics().in_use, session.parent.children[0].state
 
     async with open_session(capacity=Capacity(total=1)) as root:
@@ -367,7 +369,7 @@ async def test_cancelling_waiters_takes_one_models_or_all_and_leaves_holders():
     capacity = Capacity(providers={"p": 1})
 
     async def borrow():
-        with pytest.raises(WaiterCancelledError):
+        with pytest.raises(WaiterCancelledError, match=r"^The wait for a permit was cancelled\.$"):
             async with capacity.permit("p/b"):
                 pass
 
@@ -381,6 +383,7 @@ async def test_cancelling_waiters_takes_one_models_or_all_and_leaves_holders():
         assert isinstance(caught.value, SubagentCancelledError)
         assert (a.state, b.state) == ("cancelled", "queued")
         capacity.cancel_waiters()
+        assert capacity.statistics().queued == 0
     assert (holder.state, b.state, root.statistics().started) == ("completed", "cancelled", 1)
     assert_no_leaks(root)
 
@@ -442,3 +445,173 @@ async def test_a_permit_that_could_wait_for_itself_is_refused():
         await spawn_subagent(root, while_waiting)
         assert outcomes["got"] == 1
     assert_no_leaks(root)
+
+
+async def test_misuse_names_the_argument():
+    capacity = Capacity()
+    for name, call in [
+        ("model", lambda: capacity.limit_for(1)),
+        ("model", lambda: capacity.permit(1)),
+        ("model", lambda: capacity.cancel_waiters(1)),
+        ("provider", lambda: capacity.pause(1, 1)),
+        ("seconds", lambda: capacity.pause("p", "1")),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            call()
+    with pytest.raises(TypeError, match=r"^model must be"):
+        await capacity.unpaused(None)
+    assert capacity.statistics().paused == set()
+
+
+def test_a_later_change_to_the_callers_mapping_changes_no_limit():
+    models = {"p/a": 1}
+    capacity = Capacity(models=models)
+    models["p/a"] = 9
+    assert capacity.limit_for("p/a") == 1
+
+
+@scheduled(count=1)
+async def test_a_permit_and_the_wait_for_a_pause_are_checkpoints_even_with_nothing_to_wait_for():
+    capacity = Capacity()
+    with assert_checkpoints():
+        await capacity.unpaused("p/a")
+    for _ in range(2):
+        with assert_checkpoints():
+            async with capacity.permit("p/a"):
+                pass
+
+
+@scheduled(count=1)
+async def test_a_permit_is_held_in_the_name_of_the_session_or_else_of_the_task():
+    capacity = Capacity()
+
+    async def holders():
+        async with capacity.permit(None):
+            return capacity.statistics().pools[None].holders
+
+    assert await holders() == (trio.lowlevel.current_task().name,)
+    async with open_session(id="r"):
+        assert await holders() == ("r",)
+
+
+@scheduled
+async def test_a_session_keeps_its_own_permit_while_it_holds_one_of_another_capacity():
+    async def child(session):
+        async with Capacity().permit(None):
+            return session.capacity.statistics().in_use
+
+    async with open_session(capacity=Capacity()) as root:
+        assert await spawn_subagent(root, child) == 1
+
+
+async def wait_a_while(session, seconds, after=0):
+    await trio.sleep(after)
+    async with session.waiting():
+        await trio.sleep(seconds)
+    session.heartbeat(now())
+
+
+@scheduled
+async def test_a_session_counts_as_waiting_for_as_long_as_it_borrows_from_its_own_capacity():
+    async def borrower(session):
+        session.start_soon(wait_a_while, session, 2)
+        await trio.sleep(1)
+        async with session.capacity.permit(None):
+            await trio.sleep(5)
+
+    async with open_session(capacity=Capacity(total=2)) as root:
+        child = start_subagent(root, borrower)
+        await trio.sleep(3)
+        assert (child.state, root.capacity.statistics().in_use) == ("waiting", 1)
+
+
+@scheduled
+async def test_a_cancelled_waiter_leaves_the_queue_at_once_and_takes_no_permit():
+    async with open_session(capacity=Capacity(total=1)) as root:
+        _, waiter = [start_subagent(root, sleep) for _ in range(2)]
+        waiter.cancel()
+        stats = root.capacity.statistics()
+        assert (stats.in_use, stats.queued) == (1, 0)
+
+
+@scheduled
+async def test_a_shielded_session_that_is_queueing_after_a_wait_gets_its_permit_when_cancelled():
+    async def shielded(session):
+        with trio.CancelScope(shield=True):
+            await wait_a_while(session, 1)
+
+    async with open_session(capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, shielded)
+        start_subagent(root, sleep, 1000)
+        await trio.sleep(2)
+        child.cancel()
+    assert child.partial == 2
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@scheduled
+async def test_an_interrupt_that_ends_a_wait_does_not_queue_for_the_permit(nested):
+    async def interrupted(session):
+        with contextlib.suppress(SystemExit):
+            if nested:
+                async with open_session() as inner:
+                    start_subagent(inner, fail, SystemExit(), 1)
+            else:
+                async with session.waiting():
+                    await fail(session, SystemExit(), 1)
+        return now()
+
+    async with open_session(capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, interrupted)
+        start_subagent(root, sleep, 1000)
+        assert await child.result() == 1
+
+
+@scheduled
+async def test_a_nested_root_with_nothing_to_wait_for_leaves_the_permit_alone():
+    async def host(session):
+        async with open_session():
+            pass
+        return now()
+
+    async with open_session(capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, host)
+        start_subagent(root, sleep, 10)
+        assert await child.result() == 0
+
+
+@pytest.mark.parametrize(("wait", "goes_on"), [(1, 5), (7, 7)])
+@scheduled
+async def test_once_the_function_has_ended_its_helpers_queue_for_no_permit(wait, goes_on):
+    async with open_session(capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, sleep, 5)
+        child.session.start_soon(wait_a_while, child.session, wait)
+        start_subagent(root, sleep, 100)
+    assert child.partial == goes_on
+
+
+@scheduled
+async def test_a_queued_run_stays_queued_through_a_helpers_wait_and_both_go_on_together():
+    async def helper(session):
+        await trio.sleep(1)
+        async with session.waiting():
+            pass
+        session.heartbeat(now())
+
+    async with open_session(capacity=Capacity(total=1)) as root:
+        start_subagent(root, sleep, 10)
+        child = start_subagent(root, sleep, 5)
+        child.session.start_soon(helper, child.session)
+        await trio.sleep(2)
+        assert child.state == "queued"
+    assert (child.partial, now()) == (10, 15)
+
+
+@scheduled
+async def test_a_resumed_run_needs_a_permit_like_any_other():
+    gauge = Gauge()
+    async with open_session(capacity=Capacity(total=1)) as root:
+        first = start_subagent(root, gauge.work, name="first")
+        resume_subagent(root, first, gauge.work, name="again")
+        start_subagent(root, gauge.work, name="other")
+    assert (gauge.peak, now()) == (1, 3)

@@ -85,6 +85,8 @@ async def test_a_timeout_includes_waits_and_takes_the_subtree(start):
         ({"stale_after": 60, "first_heartbeat": 100}, {"stale_after": None}, 0, None),
         ({"stale_after": 60}, {"timeout": 70}, 2, 70),
         ({}, {"timeout": 0}, 0, 0),
+        ({}, {"timeout": 5, "stale_after": 5}, 0, 5),
+        ({}, {"timeout": 5, "stale_after": 5, "first_heartbeat": 5}, 0, 5),
     ],
 )
 @scheduled(count=1)
@@ -151,9 +153,68 @@ async def test_a_linked_childs_timeout_fails_its_parent():
 )
 async def test_bad_seconds_are_refused_by_name(name, value, error):
     async with open_session() as root:
-        with pytest.raises(error, match=name):
+        with pytest.raises(error, match=f"^{name} must be"):
             start_subagent(root, forever, **{name: value})
     assert root.statistics().started == 0
     if name != "timeout":
-        with pytest.raises(error, match=name):
+        with pytest.raises(error, match=f"^{name} must be"):
             open_session(**{name: value})
+
+
+@scheduled
+async def test_a_heartbeat_in_the_queue_starts_no_clock():
+    async with open_session(capacity=Capacity(total=1)) as root:
+        start_subagent(root, sleep, 50)
+        child = start_subagent(root, forever, timeout=10)
+        child.session.heartbeat()
+    assert (child.state, now()) == ("timed_out", 60)
+
+
+@scheduled(count=20)
+async def test_a_heartbeat_at_the_very_deadline_goes_either_way_but_stops_no_clock():
+    async with open_session(stale_after=30) as root:
+        child = start_subagent(root, beat, 1, math.inf)
+    assert child.state == "timed_out"
+    assert now() in (30, 60)
+
+
+@scheduled
+async def test_a_run_that_has_ended_leaves_no_timer_behind():
+    async with open_session(stop_grace=100) as root:
+        await spawn_subagent(root, sleep, timeout=100)
+        with trio.move_on_after(1):
+            await spawn_subagent(root, forever)
+        assert trio.lowlevel.current_statistics().seconds_to_next_deadline > 100
+
+
+@scheduled(count=1)
+async def test_heartbeats_do_not_pile_up_behind_an_earlier_deadline():
+    async with open_session() as root:
+        early = start_subagent(root, forever, timeout=5)
+        child = start_subagent(root, forever, stale_after=60)
+        await trio.sleep(1)
+        for _ in range(100):
+            child.session.heartbeat()
+        assert len(root._run.tree.alarms._heap) <= 4
+        await early.wait()
+        assert now() == 5
+    assert now() == 61
+
+
+@scheduled
+async def test_a_timeout_that_nobody_asks_about_is_not_logged(log):
+    async with open_session() as root:
+        start_subagent(root, forever, timeout=1)
+    assert log.messages == []
+
+
+@scheduled
+async def test_a_timeout_keeps_the_childs_partial_work_on_its_way_through_the_parent():
+    async def parent(session):
+        session.heartbeat("the parent's")
+        await spawn_subagent(session, beat, 1, math.inf, timeout=40)
+
+    async with open_session() as root:
+        with pytest.raises(SubagentTimeoutError) as caught:
+            await spawn_subagent(root, parent)
+    assert caught.value.partial == "step 1"

@@ -1,3 +1,5 @@
+import contextlib
+
 import attrs
 import pytest
 import trio
@@ -34,7 +36,9 @@ async def test_the_story_of_one_tree():
         await trio.sleep(5)
         with pytest.raises(KeyError):
             await child.result()
+        root.reset_started()
     root.set_limits(Limits())
+    root.reset_started()
 
     def story(kind, id, time, **fields):
         return kind(session_id=id, time=time, **fields)
@@ -61,6 +65,7 @@ async def test_the_story_of_one_tree():
             started=1,
             monitors=0,
         ),
+        story(events.StartedReset, "r", 5),
         story(events.Closed, "r", 5, state="completed", error=None),
     ]
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
@@ -71,6 +76,7 @@ async def test_the_story_of_one_tree():
 async def test_events_tell_the_runs_of_one_id_apart():
     async def second(session):
         session.heartbeat()
+        session.charge(1)
         start_monitor(session, forever)
         with pytest.raises(SpawnRefusedError):
             start_subagent(session, sleep)
@@ -122,7 +128,7 @@ async def test_an_observer_that_raises_is_logged_and_dropped(kind, log):
         with root.observe(broken), root.observe(seen.append):
             assert await spawn_subagent(root, sleep, 1, "ok") == "ok"
     assert list(map(type, log.errors())) == [kind]
-    assert "broken" in log.messages[0]
+    assert log.messages == [f"observer {broken!r} raised an exception, and is dropped"]
     assert len(of_kind(seen, events.Ended)) == 1
 
 
@@ -136,7 +142,9 @@ async def test_a_service_can_emit_its_own_events():
     async with open_session() as root:
         event = Mine(session_id=root.id, note="hello")
         with root.observe(seen.append), root.observe(seen.append):
+            assert root.observed
             root.emit(event)
+        assert not root.observed
         root.emit(event)
     assert seen == [event, event]
 
@@ -148,7 +156,9 @@ async def test_with_no_observer_no_event_is_built(monkeypatch):
         monkeypatch.setattr(getattr(events, name), "__init__", lambda *a, **k: built.append(a))
     async with open_session(Limits(breadth=1), stop_grace=0) as root:
         root.set_limits(root.limits)
+        root.reset_started()
         root.heartbeat()
+        root.charge(1)
         start_subagent(root, sleep)
         with pytest.raises(SpawnRefusedError):
             start_subagent(root, sleep)
@@ -156,3 +166,69 @@ async def test_with_no_observer_no_event_is_built(monkeypatch):
         with trio.CancelScope(shield=True):
             await trio.sleep(1)
     assert built == []
+
+
+@scheduled(count=1)
+async def test_an_observer_can_remove_itself_and_then_raise(log):
+    def last_words(event):
+        stack.close()
+        raise KeyError
+
+    async with open_session() as root:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(root.observe(last_words))
+            root.heartbeat()
+    assert list(map(type, log.errors())) == [KeyError]
+
+
+def states(seen, child):
+    return [e.state for e in seen if e.session_id == child.id and hasattr(e, "state")]
+
+
+@scheduled
+async def test_waits_that_overlap_are_one_change_of_state():
+    async def parent(session):
+        async with session.waiting(), session.waiting():
+            pass
+
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        child = start_subagent(root, parent)
+    assert states(seen, child) == ["running", "waiting", "running", "completed"]
+    assert [event.error for event in of_kind(seen, events.Ended)] == [None]
+
+
+@scheduled
+async def test_a_run_that_is_cancelled_in_the_queue_is_never_running():
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        child = start_subagent(root, sleep)
+        child.cancel()
+    assert states(seen, child) == ["stopping", "cancelled"]
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "text"),
+    [(KeyError("k"), "failed", "KeyError: 'k'"), (SystemExit(3), "cancelled", "SystemExit: 3")],
+)
+@scheduled(count=1)
+async def test_the_last_event_says_what_ended_the_tree(error, state, text):
+    seen = []
+    with pytest.raises(type(error)):
+        async with open_session(observers=[seen.append]):
+            raise error
+    assert (seen[-2].previous, seen[-2].state) == ("running", "stopping")
+    assert (type(seen[-1]), seen[-1].state, seen[-1].error) == (events.Closed, state, text)
+
+
+@scheduled(count=1)
+async def test_a_refusal_says_how_full_its_gate_was():
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        child, *_ = [start_subagent(root, sleep) for _ in range(3)]
+        for limits in (Limits(depth=1), Limits(tree=1)):
+            root.set_limits(limits)
+            with pytest.raises(SpawnRefusedError):
+                start_subagent(child.session, sleep)
+    counts = [(e.gate, e.count, e.limit) for e in of_kind(seen, events.Refused)]
+    assert counts == [("depth", 2, 1), ("tree", 3, 1)]

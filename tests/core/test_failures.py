@@ -1,8 +1,5 @@
 """Where exceptions go."""
 
-import signal
-import subprocess
-import sys
 import traceback
 
 import pytest
@@ -11,6 +8,8 @@ import trio
 from nursery_guard import open_session, spawn_subagent, start_subagent
 from nursery_guard.testing import assert_no_leaks
 from tests.helpers import fail, forever, scheduled, sleep, slow_cleanup
+
+LOST_BY_THE_ROOT = "'root' (r) raised an exception while it was already stopping"
 
 
 async def raise_in_cleanup(session, error):
@@ -84,7 +83,7 @@ async def test_the_bodys_exception_leaves_even_if_it_was_not_first(first, log):
 
     async def main():
         with trio.CancelScope() as outer:
-            async with open_session() as root:
+            async with open_session(id="r") as root:
                 if first == "linked":
                     start_subagent(root, fail, linked, linked=True)
                 else:
@@ -94,6 +93,7 @@ async def test_the_bodys_exception_leaves_even_if_it_was_not_first(first, log):
     with pytest.raises(KeyError):
         await main()
     assert log.errors() == ([linked] if first == "linked" else [])
+    assert log.messages == [LOST_BY_THE_ROOT] * len(log.errors())
 
 
 @scheduled
@@ -106,7 +106,7 @@ async def test_an_uncollected_failure_is_logged_when_its_handle_is_dropped(log):
         del child
         assert log.errors() == [error]
     assert log.errors() == [error]
-    assert "'fail'" in log.text
+    assert log.messages == [f"'fail' ({root.id}.1) failed, and nobody asked for its result"]
     assert "Traceback" in log.text
 
 
@@ -146,7 +146,7 @@ async def test_an_interrupt_cancels_the_tree_and_leaves_unwrapped(kind, grouped,
     roots = []
 
     async def main():
-        async with open_session() as root:
+        async with open_session(id="r") as root:
             roots.append(root)
             start_subagent(root, raise_in_cleanup, kind())
             start_subagent(root, spawn_subagent, fail, raised, 1)
@@ -155,6 +155,7 @@ async def test_an_interrupt_cancels_the_tree_and_leaves_unwrapped(kind, grouped,
         await main()
     assert caught.value is interrupt
     assert [group.exceptions for group in log.errors()] == ([(other,)] if grouped else [])
+    assert log.messages == [LOST_BY_THE_ROOT] * grouped
     assert_no_leaks(roots[0])
 
 
@@ -163,64 +164,54 @@ async def test_an_interrupt_outranks_the_roots_failure(log):
     error = KeyError()
 
     async def main():
-        async with open_session() as root:
+        async with open_session(id="r") as root:
             start_subagent(root, raise_in_cleanup, SystemExit())
             await fail(root, error, 1)
 
     with pytest.raises(SystemExit):
         await main()
-    assert log.errors() == [error]
+    assert (log.errors(), log.messages) == ([error], [LOST_BY_THE_ROOT])
+
+
+@scheduled
+async def test_a_group_with_nothing_but_interrupts_leaves_as_its_first(log):
+    group = BaseExceptionGroup("", [SystemExit(), KeyboardInterrupt()])
+    with pytest.raises(SystemExit):
+        async with open_session() as root:
+            start_subagent(root, fail, group)
+    assert log.messages == []
+
+
+@scheduled
+async def test_the_body_can_raise_the_failure_of_its_linked_child_and_nothing_is_lost(log):
+    async def main():
+        async with open_session() as root:
+            child = start_subagent(root, fail, KeyError(), linked=True)
+            with trio.CancelScope(shield=True):
+                await child.result()
+
+    with pytest.raises(KeyError):
+        await main()
+    assert log.messages == []
 
 
 @scheduled(count=1)
-async def test_users_code_is_open_to_ctrl_c():
-    async def protected(session):
-        return trio.lowlevel.currently_ki_protected()
+async def test_an_exception_keeps_its_context_on_the_way_out_of_the_root():
+    error = KeyError()
+    error.__context__ = context = OSError()
+    with pytest.raises(KeyError):
+        async with open_session():
+            raise error
+    assert error.__context__ is context
+
+
+@scheduled
+async def test_a_cancellation_that_escapes_its_own_scope_ends_the_run_as_cancelled():
+    async def leak(session):
+        with trio.move_on_after(0), pytest.raises(trio.Cancelled) as caught:
+            await trio.sleep_forever()
+        raise caught.value
 
     async with open_session() as root:
-        assert not await spawn_subagent(root, protected)
-        assert not await protected(root)
-
-
-CHURN = """
-import contextlib, sys, trio
-from nursery_guard import *
-from nursery_guard.testing import assert_no_leaks
-
-async def churn(session):
-    while session.depth < 3:
-        await spawn_subagent(session, churn)
-
-async def spin(session):
-    while True:
-        pass
-
-async def main(mode):
-    try:
-        async with open_session(Limits(tree=None)) as root:
-            for _ in range(4):
-                start_subagent(root, churn)
-            await trio.sleep(0.01)
-            print("ready", flush=True)
-            if mode == "spinning":
-                start_subagent(root, spin)
-            if mode == "body":
-                await trio.sleep_forever()
-    except KeyboardInterrupt:
-        assert_no_leaks(root)
-        print("clean")
-
-trio.run(main, sys.argv[1])
-"""
-
-
-@pytest.mark.parametrize("mode", ["body", "leaving", "spinning"])
-def test_a_real_ctrl_c_leaks_nothing(mode):
-    command = [sys.executable, "-c", CHURN, mode]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "ready\n"
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(0.05)
-        process.send_signal(signal.SIGINT)
-        assert process.communicate(timeout=60)[0] == "clean\n"
-    assert process.returncode == 0
+        child = start_subagent(root, leak)
+    assert child.state == "cancelled"

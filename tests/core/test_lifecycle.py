@@ -15,7 +15,6 @@ from nursery_guard import (
     SessionClosedError,
     SubagentCancelledError,
     current_session,
-    events,
     open_session,
     resume_subagent,
     spawn_subagent,
@@ -24,7 +23,7 @@ from nursery_guard import (
     wait_any,
 )
 from nursery_guard.testing import assert_no_leaks
-from tests.helpers import fail, forever, of_kind, scheduled, sleep, slow_cleanup
+from tests.helpers import fail, forever, scheduled, sleep, slow_cleanup
 
 
 @scheduled
@@ -42,9 +41,11 @@ async def test_a_session_knows_its_place():
 
     main = trio.lowlevel.current_task()
     async with open_session(id="r") as root:
+        assert repr(root) == "<RootSession 'root' (r) running>"
         assert (root.name, root.depth, root.parent, current_session()) == ("root", 1, None, root)
         child = start_subagent(root, spawn_subagent, inner, name="outer", model="a/b")
         assert repr(child) == "<Subagent 'outer' (r.1) queued>"
+        assert (root.model, child.partial, weakref.ref(child)()) == (None, None, child)
         assert (root.children, child.name, child.session.model) == ((child,), "outer", "a/b")
         stats = await child.result()
         assert (stats.running, stats.live, stats.started, stats.monitors) == (0, 2, 2, 0)
@@ -157,7 +158,11 @@ async def test_under_a_cancelled_session_a_start_gives_a_cancelled_handle(outsid
             late = start_subagent(root, fail, AssertionError())
             assert start_monitor(root, forever).session.is_monitor
             assert late.state == "cancelled"
-            with trio.CancelScope(shield=True), pytest.raises(SubagentCancelledError):
+            with (
+                trio.CancelScope(shield=True),
+                trio.testing.assert_checkpoints(),
+                pytest.raises(SubagentCancelledError),
+            ):
                 await spawn_subagent(root, fail, AssertionError())
             with pytest.raises(SessionClosedError):
                 start_subagent(late.session, sleep)
@@ -184,12 +189,12 @@ async def test_a_helper_belongs_to_its_session_and_is_not_counted():
     seen = []
 
     async def helper():
-        seen.append(current_session())
+        seen.append((current_session(), trio.lowlevel.current_task().name))
 
     async with open_session(Limits(tree=1)) as root:
         child = start_subagent(root, sleep)
         child.session.start_soon(helper)
-    assert seen == [child.session]
+    assert seen == [(child.session, f"helper of 'sleep' ({child.id})")]
 
 
 @scheduled
@@ -287,46 +292,6 @@ async def test_an_abort_takes_no_time_of_its_own(log):
 
 
 @scheduled
-async def test_code_that_holds_up_an_abort_is_named_once_with_its_stack(log):
-    async def parent(session):
-        try:
-            await spawn_subagent(session, slow_cleanup, 20, name="stubborn")
-        finally:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(20)
-
-    seen = []
-    async with open_session(observers=[seen.append], stop_grace=3) as root:
-        child = start_subagent(root, parent)
-        await trio.sleep(1)
-        child.cancel()
-        await trio.sleep(1)
-        root.cancel()
-    first, second = of_kind(seen, events.SlowToStop)
-    assert (first.name, first.time, second.name, second.time) == ("stubborn", 4, "parent", 24)
-    assert (first.session_id, first.run) == (child.id + ".1", 1)
-    assert "in slow_cleanup" in first.stack
-    assert "in slow_cleanup" not in second.stack
-    assert [record.levelname for record in log.records] == ["WARNING"] * 2
-    assert "'stubborn'" in log.messages[0]
-    assert first.stack in log.messages[0]
-
-
-@scheduled
-async def test_a_stubborn_helper_is_named_after_its_function_raised(log):
-    async def parent(session):
-        session.start_soon(slow_cleanup, session, 9)
-        start_subagent(session, slow_cleanup, 2)
-        await fail(session, KeyError(), 1)
-
-    async with open_session() as root:
-        with pytest.raises(KeyError):
-            await spawn_subagent(root, parent)
-    (message,) = log.messages
-    assert "Task helper of 'parent'" in message
-
-
-@scheduled
 async def test_a_monitor_counts_against_monitors_alone_and_cannot_spawn():
     async def watch(session):
         for start in (start_subagent, start_monitor):
@@ -414,3 +379,48 @@ async def test_a_call_from_another_thread_is_an_error_and_changes_nothing():
             with pytest.raises(RuntimeError, match="own trio thread"):
                 await trio.to_thread.run_sync(call)
         assert root.statistics() == before
+    await trio.to_thread.run_sync(root.cancel)  # it has ended, so there is nothing to change
+
+
+@scheduled
+async def test_the_first_cause_stands_when_an_ancestor_is_cancelled_later():
+    async with open_session() as root:
+        child = start_subagent(root, slow_cleanup, 5, timeout=1)
+        await trio.sleep(2)
+        root.cancel()
+    assert child.state == "timed_out"
+
+
+@scheduled
+async def test_a_root_that_opens_in_a_cancelled_scope_runs_its_body_and_starts_nothing():
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        async with open_session() as root:
+            child = start_subagent(root, fail, AssertionError())
+    assert (scope.cancelled_caught, child.state) == (True, "cancelled")
+
+
+@scheduled(count=1)
+async def test_after_a_nested_root_the_current_session_is_the_one_around_it_again():
+    async with open_session() as outer:
+        async with open_session() as inner:
+            assert current_session() is inner
+        assert current_session() is outer
+
+
+@scheduled(count=1)
+async def test_the_handle_of_an_ended_run_keeps_neither_its_context_nor_its_helpers_arguments():
+    class Large:
+        pass
+
+    var = contextvars.ContextVar("var")
+    async with open_session() as root:
+        token = var.set(Large())
+        ref = weakref.ref(var.get())
+        child = start_subagent(root, sleep)
+        child.session.start_soon(sleep, var.get())
+        var.reset(token)
+        await child.wait()
+        await trio.sleep(1)
+        gc.collect(1)
+        assert (ref(), child.state) == (None, "completed")

@@ -28,7 +28,7 @@ async def test_only_a_direct_subagent_can_be_resumed():
         with pytest.raises(TypeError, match=r"^child must be a Subagent"):
             resume_subagent(root, child.id, sleep)
         with pytest.raises(TypeError, match=r"^parent must be a Session"):
-            resume_subagent(child, grandchild, sleep)
+            resume_subagent(None, grandchild, sleep)
 
 
 @scheduled
@@ -125,3 +125,33 @@ async def test_a_resumed_run_can_be_linked():
 
     with pytest.raises(KeyError):
         await main()
+
+
+@scheduled
+async def test_a_lower_depth_limit_does_not_stop_a_resume_of_one_that_has_run():
+    async with open_session() as root:
+        child = start_subagent(root, sleep)
+        await child.wait()
+        root.set_limits(Limits(depth=1))
+        assert await resume_subagent(root, child, sleep, 1, "again").result() == "again"
+
+
+@scheduled
+async def test_a_resume_under_a_cancelled_session_keeps_the_id_and_never_runs():
+    async with open_session() as root:
+        child = start_subagent(root, sleep)
+        root.cancel()
+        again = resume_subagent(root, child, fail, AssertionError())
+    assert (again.id, again.session.run, again.state) == (child.id, 2, "cancelled")
+
+
+@scheduled
+async def test_a_run_whose_helper_is_already_in_a_wait_starts_as_waiting():
+    async with open_session() as root:
+        other = start_subagent(root, sleep, 9)
+        second = resume_subagent(root, start_subagent(root, sleep, 2), sleep, 5)
+        second.session.start_soon(other.wait)
+        await trio.sleep(1)
+        assert second.state == "queued"
+        await trio.sleep(2)
+        assert second.state == "waiting"

@@ -4,6 +4,7 @@ import contextvars
 
 import pytest
 import trio
+import trio.testing
 
 from nursery_guard import (
     DeadlockError,
@@ -210,7 +211,7 @@ async def test_on_end_is_called_once_before_any_waiter_and_is_no_wait(log):
     calls = []
     async with open_session() as root:
         child = start_subagent(root, sleep, 1, "value")
-        child.on_end(lambda: 1 / 0)
+        child.on_end(broken := lambda: 1 / 0)
         child.on_end(lambda: calls.append((child.result_nowait(), root.statistics().live)))
         with pytest.raises(trio.WouldBlock):
             child.result_nowait()
@@ -219,3 +220,51 @@ async def test_on_end_is_called_once_before_any_waiter_and_is_no_wait(log):
         child.on_end(lambda: calls.append("late"))
     assert calls == [("value", 0), "late"]
     assert [type(error) for error in log.errors()] == [ZeroDivisionError]
+    assert log.messages == [f"callback {broken!r} raised an exception"]
+
+
+@scheduled
+async def test_a_refused_wait_is_still_a_checkpoint():
+    async def wait_for_itself(session):
+        with trio.testing.assert_checkpoints(), pytest.raises(DeadlockError):
+            await child.wait()
+
+    async with open_session() as root:
+        child = start_subagent(root, wait_for_itself)
+        await child.result()
+
+
+@scheduled
+async def test_a_monitor_of_a_nested_root_cannot_wait_for_the_session_around_it():
+    async def host(session):
+        async with open_session() as inner:
+            monitor = start_monitor(inner, wait_for, handles, "a", 0)
+            await trio.sleep(1)
+        return monitor.result_nowait()
+
+    async with open_session() as root:
+        handles = {"a": start_subagent(root, host)}
+        assert await handles["a"].result() == "deadlock"
+
+
+@scheduled
+async def test_a_waiter_that_belongs_to_no_session_is_part_of_no_cycle():
+    async with trio.open_nursery() as outside, open_session() as root:
+        handles = {"b": start_subagent(root, sleep, 2)}
+        child = start_subagent(root, wait_for, handles, "b", 1)
+        contextvars.Context().run(outside.start_soon, child.wait)
+        assert await child.result() == "ok"
+
+
+@scheduled
+async def test_a_task_that_outlives_a_nested_root_no_longer_waits_for_the_session_around_it():
+    async def host(session):
+        async with open_session() as inner:
+            outside.start_soon(wait_for, inner, handles, "b", 1)
+        await trio.sleep(5)
+
+    async with trio.open_nursery() as outside, open_session() as root:
+        handles = {"b": start_subagent(root, sleep, 3)}
+        child = start_subagent(root, host)
+        await trio.sleep(2)
+        assert child.state == "running"

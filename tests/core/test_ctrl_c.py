@@ -1,0 +1,140 @@
+"""Ctrl-C reaches the user's code, and never splits a change to the library's own state."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import trio
+
+from nursery_guard import (
+    Budget,
+    Capacity,
+    events,
+    open_session,
+    spawn_subagent,
+    start_subagent,
+)
+from nursery_guard.testing import assert_no_leaks
+from tests.helpers import forever, scheduled, sleep
+
+# These only read, check arguments, build something new, or pass the call on.
+SAFE_TO_INTERRUPT = {
+    *("open_session", "start_subagent", "calling_run", "_call", "_check_model", "Amount.of"),
+    *("Budget.__init__", "Capacity.__init__", "Sizes.__attrs_post_init__", "Wait.__init__"),
+    *("Session.id", "Session.limits", "Session.model", "Session.charge", "Session.emit"),
+    *("Session.reserve", "Session.waiting", "Subagent.cancel", "Subagent.wait"),
+    *("Capacity.permit", "Tree.check_thread"),
+}
+
+
+async def use_everything():
+    capacity = Capacity()
+    with trio.move_on_after(9):
+        async with open_session(capacity=capacity, budget=Budget(usd=1), observers=[id]) as root:
+            await spawn_subagent(root, sleep)
+            await start_subagent(root, forever, timeout=1).wait()
+            start_subagent(root, forever).cancel()
+            root.start_soon(trio.sleep, 1)
+            root.heartbeat()
+            root.emit(events.Event(session_id=root.id))
+            root.reset_started()
+            root.set_limits(root.limits)
+            with root.reserve(usd=1):
+                root.charge(usd=1)
+            async with root.waiting(), capacity.permit("p/a"):
+                capacity.resize(total=1)
+                capacity.pause("p", 1)
+                capacity.cancel_waiters()
+            await trio.sleep_forever()
+
+
+@scheduled(count=1)
+async def test_ctrl_c_is_held_off_wherever_state_changes():
+    exposed = set()
+
+    def note(frame, event, arg):
+        path = Path(frame.f_code.co_filename)
+        is_ours = path.parent.name in ("_accounting", "_core") and "trio" not in path.parts
+        if event == "call" and is_ours and not trio.lowlevel.currently_ki_protected():
+            exposed.add(frame.f_code.co_qualname)
+
+    sys.setprofile(note)
+    try:
+        await use_everything()
+    finally:
+        sys.setprofile(None)
+    assert {name for name in exposed if "<locals>" not in name} <= SAFE_TO_INTERRUPT
+    assert "_call" in exposed  # which runs the user's code
+
+
+@scheduled
+async def test_ctrl_c_while_the_root_waits_for_its_children_leaves_unwrapped():
+    async def press(session):
+        await trio.sleep(1)
+        session.heartbeat()
+        await trio.sleep_forever()
+
+    def on_progress(event):
+        if isinstance(event, events.Progress):
+            signal.raise_signal(signal.SIGINT)  # held off here, so trio hands it to the main task
+
+    with pytest.raises(KeyboardInterrupt):
+        async with open_session(observers=[on_progress]) as root:
+            start_subagent(root, press)
+    assert_no_leaks(root)
+
+
+@scheduled(count=1)
+async def test_users_code_is_open_to_ctrl_c():
+    async def protected(session):
+        return trio.lowlevel.currently_ki_protected()
+
+    async with open_session() as root:
+        assert not await spawn_subagent(root, protected)
+        assert not await protected(root)
+
+
+CHURN = """
+import contextlib, sys, trio
+from nursery_guard import *
+from nursery_guard.testing import assert_no_leaks
+
+async def churn(session):
+    while session.depth < 3:
+        await spawn_subagent(session, churn)
+
+async def spin(session):
+    while True:
+        pass
+
+async def main(mode):
+    try:
+        async with open_session(Limits(tree=None)) as root:
+            for _ in range(4):
+                start_subagent(root, churn)
+            await trio.sleep(0.01)
+            print("ready", flush=True)
+            if mode == "spinning":
+                start_subagent(root, spin)
+            if mode == "body":
+                await trio.sleep_forever()
+    except KeyboardInterrupt:
+        assert_no_leaks(root)
+        print("clean")
+
+trio.run(main, sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("mode", ["body", "leaving", "spinning"])
+def test_a_real_ctrl_c_leaks_nothing(mode):
+    command = [sys.executable, "-c", CHURN, mode]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0] == "clean\n"
+    assert process.returncode == 0

@@ -22,8 +22,8 @@ PUBLIC = {
     """,
     "nursery_guard.approval": """
         Answer Answered Approver Asked DeniedError LimitChange Request ask_to_monitor ask_to_spawn
-        ask_to_start apply_requested_limits register_monitor requested_limits reset set_approver status_line
-        end_reported_monitors terminal_approver
+        ask_to_start apply_requested_limits register_monitor requested_limits reset set_approver
+        status_line end_reported_monitors terminal_approver
     """,
     "nursery_guard.notices": "Inbox Notice NoticeError inbox_of parse_notices",
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",

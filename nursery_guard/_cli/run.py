@@ -42,7 +42,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _read_stdin() -> str:
     try:
-        return decode(sys.stdin.buffer.read())
+        return decode(sys.stdin.buffer.read()) if sys.stdin else ""
     except ValueError as error:
         raise UsageError(f"standard input: {error}") from None
 

@@ -123,6 +123,7 @@ class History:
                     self._row(event).refusals.append(event)
             case events.Opened():
                 self._set_limits(event.limits)
+                self.live = self.started = self.monitors = 0
                 self._reach("depth", 1)
                 self._add(event, "root", State.RUNNING, None)
             case events.LimitsChanged():
@@ -226,13 +227,14 @@ class History:
             del parent.alive[row]
         if not self.whole:
             del self._rows[row.id, row.run]
-            _forget(row)
+            if parent is None:
+                self.roots.remove(row)
+            else:
+                _forget(row, parent)
 
 
-def _forget(row: Row) -> None:
+def _forget(row: Row, parent: Row) -> None:
     """Fold the subtree that has just ended, and thin out its ended siblings now and then."""
-    if (parent := row.parent) is None:
-        return
     row.forgotten, row.children = row.forgotten + len(row.children), []
     if len(parent.children) > 2 * (len(parent.alive) + ENDED_KEPT):
         old = set([child for child in parent.children if child.end is not None][:-ENDED_KEPT])

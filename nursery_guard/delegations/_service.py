@@ -198,4 +198,6 @@ class Delegations:
     async def recap(self, session: Session) -> str:
         """A short text for after a compaction: what runs, what is unread, and the plan."""
         others = [child for child in session.children if child.id not in self._open]
-        return await recap(await self.list(), others, self.store)
+        listing = await self.list()
+        shown = [d for d in listing.delegations if self._agents.may_show(d.agent, session)]
+        return await recap(attrs.evolve(listing, delegations=tuple(shown)), others, self.store)

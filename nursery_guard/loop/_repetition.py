@@ -13,6 +13,7 @@ STOP_AT = 4
 
 _STARTERS = ("task", "delegate", "monitor")
 """Each result has a new id in it, which does not make the same job a new one."""
+_RESUMES = re.compile(r'"task_id"\s*:\s*"[^"]')
 _WAITS = ("task_wait", "delegation_read")
 _STILL_RUNNING = re.compile(r'<task id="[^"]*" state="running">')
 
@@ -35,7 +36,7 @@ class Repetition:
             if call.name in _WAITS and _STILL_RUNNING.match(result):
                 self._turns.clear()
                 return None
-            turn.add((call.name, _normal(call.arguments), "" if call.name in _STARTERS else result))
+            turn.add((call.name, _normal(call.arguments), "" if _starts_afresh(call) else result))
         self._turns = [*self._turns[1 - 2 * STOP_AT :], frozenset(turn)]
         if self._came_round(STOP_AT):
             names = sorted({name for turn in self._turns[-2:] for name, _, _ in turn})
@@ -50,6 +51,10 @@ class Repetition:
         return any(
             len(turns) >= n * times and turns[-n * times :] == turns[-n:] * times for n in (1, 2)
         )
+
+
+def _starts_afresh(call: ToolCall) -> bool:
+    return call.name in _STARTERS and not _RESUMES.search(call.arguments)
 
 
 def _normal(arguments: str) -> str:

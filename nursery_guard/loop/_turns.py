@@ -1,7 +1,5 @@
 """One run of the loop: from a prompt, turn by turn, to an answer."""
 
-import itertools
-
 import attrs
 import trio
 
@@ -17,6 +15,8 @@ from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import Toolset
 
 _WRAP_UP = "The budget is used up. Call no more tools, and give your answer now with what you have."
+_ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
+_LAST_RESULTS = 10
 _OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
 
 
@@ -28,42 +28,45 @@ class Turns:
     asker: Asker
     keys: Keys
     system_prompt: str
+    unread: list[str] = attrs.Factory(list)
+    """The ids in notices that no call has named since."""
 
     async def take(self) -> str:
         """Cancelling this cancels the request or the calls, and leaves background work running."""
         inbox, budget, repetition = inbox_of(self.session), self.session.budget, Repetition()
-        most, turn = self.toolset.config.max_turns, 1
-        notices: list[Notice] = []
-        for asked in itertools.count():
-            notices += inbox.drain()
-            if budget is not None and budget.used_up:
-                if budget.hard or not asked:
-                    raise LoopError(_OUT_OF_BUDGET)
-                return await self._wrap_up(notices)
-            self._deliver(notices)
+        most, turns, answer = self.toolset.config.max_turns, 0, ""
+        if budget is not None and budget.used_up:
+            raise LoopError(_OUT_OF_BUDGET)
+        while budget is None or not budget.used_up:
+            self._deliver(inbox.drain())
             text, calls = await self._ask()
             places = self.conversation.add_reply(text, calls)
-            # Waiting costs no turn. It is bounded all the same, by the work that turns started.
-            notices = [] if calls else await inbox.receive()
-            if not (calls or notices):
-                return text
             if calls:
-                if turn == most:  # nobody would read their results
-                    break
-                turn += 1
+                if (turns := turns + 1) == most:  # nobody would read their results
+                    raise TurnLimitError(
+                        f"The model was stopped unfinished after {most} of {most} turns."
+                    )
                 if warning := repetition.check(await self._run(calls, places)):
                     self.conversation.tell(warning)
-        raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+                continue
+            # Waiting costs no turn. It is bounded all the same, by the work that turns started.
+            answer = text if text.strip() else answer
+            if not (notices := await inbox.receive()):
+                return answer
+            self._deliver(notices)
+            self.conversation.tell(_ANSWER_AGAIN)
+        if budget.hard:
+            raise LoopError(_OUT_OF_BUDGET)
+        return await self._wrap_up()
 
-    async def _wrap_up(self, notices: list[Notice]) -> str:
+    async def _wrap_up(self) -> str:
         """One last turn, with the results that it can no longer ask for."""
-        while more := await inbox_of(self.session).receive():
-            notices += more
-        self._deliver(notices)
-        for id in dict.fromkeys(notice.task_id for notice in notices if notice.task_id):
+        while notices := await inbox_of(self.session).receive():
+            self._deliver(notices)
+        for id in self.unread[-_LAST_RESULTS:]:
             result = await self.toolset.call(self.session, "delegation_read", {"id": id})
-            if result.text.startswith("<task "):
-                self.conversation.tell(self.keys.hide(result.text))
+            if result.text.startswith("<task "):  # else this toolset lacks the tool
+                self.conversation.tell(result.text)
         self.conversation.tell(_WRAP_UP)
         text, calls = await self._ask(last=True)
         self.conversation.add_reply(text, calls)
@@ -90,6 +93,7 @@ class Turns:
             text = ("Error: " if result.is_error else "") + self.keys.hide(result.text)
             self.conversation.set_result(place, text)
             results.append((call, text))
+            self.unread[:] = [id for id in self.unread if id not in call.arguments]
             self.session.heartbeat()
 
         async with trio.open_nursery() as nursery:
@@ -99,5 +103,6 @@ class Turns:
         return results
 
     def _deliver(self, notices: list[Notice]) -> None:
+        self.unread.extend(notice.task_id for notice in notices if notice.task_id)
         if notices:
             self.conversation.tell(self.keys.hide("\n".join(map(str, notices))))

@@ -3,8 +3,9 @@
 from typing import Any
 
 import attrs
+import trio
 
-from nursery_guard import Subagent
+from nursery_guard import Session, State, Subagent
 from nursery_guard._ids import new_id
 from nursery_guard._text import describe
 from nursery_guard.tools import _answers
@@ -32,21 +33,44 @@ class Task:
     def ended(self) -> bool:
         return all(run.state.ended for run in self.runs)
 
+    def is_child_of(self, session: Session) -> bool:
+        """By id, since a resumed parent is a new `Session`."""
+        return self.latest.id.rpartition(".")[0] == session.id
+
+    async def wait(self) -> None:
+        """Until every run has ended. Cancelling this leaves them running."""
+        while not self.ended:
+            await next(run for run in self.runs if not run.state.ended).wait()
+
+    async def wait_or_withdraw(self, run: Subagent[Any]) -> None:
+        """Cancelling this cancels the run and sees it out. A resume that never began is dropped."""
+        try:
+            await run.wait()
+        finally:
+            if not run.state.ended:
+                if run.state is State.QUEUED and run is not self.runs[0]:
+                    self.runs.remove(run)
+                run.cancel()
+                with trio.CancelScope(shield=True):
+                    await run.wait()
+
     def resumed(self, run: Subagent[Any]) -> None:
         earlier = [each for each in self.runs if not (self.shown and each.state.ended)]
         self.runs, self.shown, self.overran = [*earlier, run], False, None
 
-    def answer(self, id: str, offset: int = 0) -> ToolResult:
-        if not self.latest.state.ended:
+    def answer(self, id: str, offset: int = 0, *, to_parent: bool = True) -> ToolResult:
+        if not self.ended:
             return _answers.running(id, STILL_RUNNING)
-        self.shown = True
-        *earlier, (why, text) = (self._outcome(run, id) for run in self.runs if run.state.ended)
+        *earlier, (why, text) = (self._outcome(run, id) for run in self.runs)
         if earlier:
             before = (f"An earlier run: {' '.join(filter(None, each))}" for each in earlier)
             text = "\n\n".join([*before, f"The last run: {text}"])
         if why is None:
-            return _answers.completed(id, text, offset)
-        return _answers.failed(id, why, text, offset)
+            answer = _answers.completed(id, text, offset)
+        else:
+            answer = _answers.failed(id, why, text, offset)
+        self.shown |= to_parent
+        return answer
 
     def _outcome(self, run: Subagent[Any], id: str) -> tuple[str | None, str]:
         """Why it did not complete, if it did not, and its result or partial work."""
@@ -54,12 +78,12 @@ class Task:
             value, why = run.result_nowait(), None
         except Exception as error:
             value = run.partial
-            if run.state == "failed":  # even a refusal here is the subagent's, not the caller's
+            if run.state is State.FAILED:  # even a refusal here is the subagent's, not the caller's
                 why = f"The subagent failed with {describe(error)}"
             elif run is self.latest and self.overran is not None:
                 why = (
                     f"It was stopped, because a foreground task may take {self.overran:g} seconds "
-                    "at most. Give it less to do, or run it with background=true."
+                    "at most, queueing included. Give it less to do, or use background=true."
                 )
             else:
                 why = str(error).replace(f"({run.id})", f"({id})")  # the id that the model knows
@@ -82,7 +106,8 @@ class Kept(dict[str, Task | LongResult]):
     def add(self, item: Task | LongResult) -> str:
         if len(self) >= MOST_KEPT:
             self.pop(next((id for id, old in self.items() if old.ended), ""), None)
-        while (id := new_id()) in self:
+        # A fourth word, so that none can be a delegation's id.
+        while (id := f"{'task' if isinstance(item, Task) else 'text'}-{new_id()}") in self:
             pass
         self[id] = item
         return id

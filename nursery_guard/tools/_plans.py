@@ -1,5 +1,7 @@
 """The tools for the plan. Their docstrings are what a model reads."""
 
+import re
+
 import attrs
 
 from nursery_guard import Session
@@ -38,4 +40,7 @@ class PlanTools:
     async def plan_read(self, session: Session) -> str:
         """Get the saved plan."""
         plan = await read_plan(self.store)
-        return "No plan has been saved." if plan is None else plan.text
+        if plan is None:
+            return "No plan has been saved."
+        # A subagent may have written it. Escaping more would spoil markers such as <- CURRENT.
+        return re.sub(r"<(?=/?task)", "&lt;", plan.text, flags=re.IGNORECASE)

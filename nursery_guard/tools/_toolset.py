@@ -9,6 +9,7 @@ import trio
 
 from nursery_guard import NurseryGuardError, RootSession, Session
 from nursery_guard._checks import check_callable, check_text, check_type
+from nursery_guard._keys import Keys
 from nursery_guard._text import describe, encodable, one_line
 from nursery_guard.agents import Agent, Agents, Run, access_of
 from nursery_guard.config import Config
@@ -51,6 +52,9 @@ class Toolset:
             check_text("each name in watchers", name)
             check_callable("each of watchers", watcher)
         self.config = config
+        self._keys = Keys(
+            each.api_key_env for each in config.providers.values() if each.api_key_env
+        )
         self.agents = agents if isinstance(agents, Agents) else Agents(agents)
         self.delegations = Delegations(
             root, self.agents, store, timeout=config.delegation_timeout, summariser=summariser
@@ -119,7 +123,7 @@ class Toolset:
         except Exception as error:
             logger.exception("the tool %s failed", name)
             result = ToolResult(f"{name} failed: {one_line(describe(error), 1000)}", is_error=True)
-        text = result.text
+        text = self._keys.hide(result.text)  # before a page can cut one in two
         if len(text) > _answers.PAGE and name not in _PAGED:
             text = "".join(_answers.page(self._kept.add(LongResult(session.id, text)), text, 0))
         return ToolResult(encodable(text), result.is_error)

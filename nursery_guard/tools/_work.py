@@ -1,6 +1,5 @@
 """The tools that start, await and stop work. A model reads their docstrings and annotations."""
 
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated
 
@@ -62,22 +61,21 @@ class WorkTools:
             _watch(session, task.latest, id, description)
             return _answers.running(id, _STARTED)
 
-        timeout, child = self.config.task_timeout, None
+        seconds, started = self.config.task_timeout, None
         async with session.waiting():
-            try:
-                with trio.move_on_after(math.inf if timeout is None else timeout):
-                    id, task = await self._start(session, subagent_type, prompt, task_id)
-                    child = task.latest
-                    await child.wait()
-            finally:
-                if stopped := child is not None and not child.state.ended:
-                    await _see_out(child)
-        if child is None:
-            raise ToolError(f"The task could not start within {timeout:g} seconds. Do it yourself.")
-        if task.latest is not child:  # a parallel call has resumed it again
-            task = Task([child])
-        if stopped:
-            task.overran = timeout
+            with _deadline(seconds) as deadline:
+                id, task = started = await self._start(session, subagent_type, prompt, task_id)
+                run = task.latest
+                await task.wait_or_withdraw(run)
+        if started is None or (deadline.cancelled_caught and run not in task.runs):
+            raise ToolError(
+                f"It could not begin within {seconds:g} seconds, so this prompt was dropped. "
+                "Wait for your other work to end, or do this yourself."
+            )
+        if task.latest is not run:  # a parallel call has resumed it again
+            task = Task([run])
+        if deadline.cancelled_caught:
+            task.overran = seconds
         return task.answer(id)
 
     async def _start(self, session: Session, agent: str, prompt: str, id: str) -> tuple[str, Task]:
@@ -89,7 +87,7 @@ class WorkTools:
                 f"There is no task {quoted(id)} to continue. Leave task_id out to start a new one."
             )
         before = earlier.latest
-        if before.session.is_monitor or before.id.rpartition(".")[0] != session.id:
+        if before.session.is_monitor or not earlier.is_child_of(session):
             raise ToolError(f"{id} is not a subagent of your own. Leave task_id out to start one.")
         if before.name != agent:  # or what it has seen would pass to an agent with other access
             raise ToolError(f"To continue {id}, give its own subagent_type, {before.name!r}.")
@@ -150,14 +148,12 @@ class WorkTools:
                 task.latest.session.is_monitor or self.agents.may_show(task.latest.name, session)
             ):
                 raise ToolError(f"Task {id} may quote files, and you lack read access.")
-            deadline = trio.move_on_after(math.inf if most is None else most)
-            if not task.latest.state.ended:
+            if not task.ended:
                 async with session.waiting():  # outside the deadline, to queue for the permit again
-                    with deadline:
-                        while not task.latest.state.ended:
-                            await task.latest.wait()
-            answer = task.answer(id, offset)
-            if task.latest.state.ended:
+                    with _deadline(most):
+                        await task.wait()
+            answer = task.answer(id, offset, to_parent=task.is_child_of(session))
+            if task.ended:
                 inbox_of(session).dismiss(id)
             return answer
         try:
@@ -175,6 +171,7 @@ class WorkTools:
         if record.status is Status.COMPLETE:
             return _answers.completed(id, text, offset, note=record.error)
         why = f"It ended with the status {record.status}. {record.error or ''}"
+        why = why.replace(f"({record.session})", f"({id})")  # the id that the model knows
         return _answers.failed(id, why, text, offset)
 
     async def task_stop(self, session: Session, task_id: TaskId) -> str:
@@ -192,7 +189,7 @@ class WorkTools:
                 await self.delegations.stop(session, id)
             except _UNKNOWN:
                 raise _unknown(id) from None
-        return (await self._wait(session, id, 0, None)).text
+        return (await self._wait(session, id, 0, 0)).text  # a parallel call may have resumed it
 
     async def delegation_list(self, session: Session) -> str:
         """List the delegations, those from before a restart too, and which are unread."""
@@ -212,10 +209,8 @@ def _watch(session: Session, child: Subagent[str], id: str, description: str) ->
     inbox_of(session).watch(child, id, description=one_line(description, 150), retrieval=retrieval)
 
 
-async def _see_out(child: Subagent[str]) -> None:
-    child.cancel()
-    with trio.CancelScope(shield=True):
-        await child.wait()
+def _deadline(seconds: float | None) -> trio.CancelScope:
+    return trio.CancelScope() if seconds is None else trio.move_on_after(seconds)
 
 
 def _seconds(given: float | None, default: float | None) -> float | None:

@@ -38,6 +38,36 @@ async def test_waiting_for_notices_costs_no_turns():
     assert await answer(ScriptedModel({"Lead": lead, **jobs}), config=Config(max_turns=2)) == "ok"
 
 
+@scheduled(count=1)
+async def test_a_blank_reply_to_a_late_notice_does_not_replace_the_answer():
+    model = ScriptedModel(
+        {"Lead": [task("Job", background=True), "Mine.", ""], "Job": [Reply("x", delay=1)]}
+    )
+    assert await answer(model) == "Mine."
+    assert "give the whole answer" in model.requests[-1].last
+
+
+@scheduled(count=1)
+async def test_a_last_turn_has_the_results_of_earlier_notices_too():
+    lead = [[task(job, background=True) for job in "AB"], "Waiting.", "Waiting.", "Summed up."]
+    jobs = {"A": [Reply("a" * 200, delay=1)], "B": [Reply("b" * 200, delay=9, usage=(900, 99))]}
+    model = ScriptedModel({"Lead": lead, **jobs})
+    assert await answer(model, budget=Budget(tokens=1000)) == "Summed up."
+    assert all(letter * 200 in model.requests[-1].last for letter in "ab")
+
+
+@scheduled(count=1)
+async def test_resuming_a_task_that_makes_progress_is_no_repetition():
+    def script(request):
+        if request.prompt != "Lead":
+            return f"Step {len(request.messages)}"
+        if len(request.messages) > 14:
+            return "ok"
+        return task("On", task_id=task_id(request.last)) if "<task" in request.last else task("On")
+
+    assert await answer(ScriptedModel(script)) == "ok"
+
+
 @scheduled(count=20)
 async def test_parallel_calls_are_admitted_in_the_models_order():
     calls = [task("First"), task("Second", background=True), task("Third")]

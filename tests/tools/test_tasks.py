@@ -237,14 +237,38 @@ async def test_work_that_may_quote_files_needs_read_access_and_a_peek_leaves_it_
         if prompt != "peek":
             return "the secret"
         calls = [("delegation_list", {}), *(("delegation_read", {"id": id}) for id in ids)]
-        return " ".join([(await toolset.call(session, *call)).text for call in calls])
+        texts = [(await toolset.call(session, *call)).text for call in calls]
+        return " ".join([*texts, await toolset.delegations.recap(session)])
 
     async with tree(run) as (root, toolset):
         ids = [
             id_in(await toolset.call(root, "task", task("x"))),
             id_in(await toolset.call(root, "delegate", {"prompt": "x", "agent": "explore"})),
         ]
+        await inbox_of(root).receive()
         outsider = await toolset.call(root, "task", task("peek", "researcher"))
         assert ("secret" in outsider.text, outsider.text.count("lack read access")) == (False, 2)
         assert "lack read" not in (await toolset.call(root, "task", task("peek", "coder"))).text
         assert "unread" in (await toolset.call(root, "delegation_list")).text
+
+
+@scheduled
+async def test_a_resume_that_never_begins_leaves_the_running_task_as_it_was(tree):
+    async with tree(config=Config(task_timeout=10)) as (root, toolset):
+        id = id_in(await toolset.call(root, "task", task("50", background=True)))
+        assert (
+            "prompt was dropped" in (await toolset.call(root, "task", task("x", task_id=id))).text
+        )
+        result = await toolset.call(root, "task_wait", {"task_id": id, "timeout": 100})
+        assert (id[:5], result.is_error, ">50<" in result.text) == ("task-", False, True)
+
+
+@scheduled(count=20)
+async def test_a_stop_does_not_wait_for_a_parallel_resume(tree):
+    async with tree() as (root, toolset):
+        id = id_in(await toolset.call(root, "task", task("hang", background=True)))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(toolset.call, root, "task_stop", {"task_id": id})
+            await trio.lowlevel.checkpoint()
+            nursery.start_soon(toolset.call, root, "task", task("99", task_id=id, background=True))
+        assert trio.current_time() == 0

@@ -118,6 +118,7 @@ async def test_a_big_tree_folds_around_what_is_alive_and_a_live_history_stays_sm
         assert "forever running" in lines[1]
         assert len(list(small.rows())) < 210
         root.cancel()
+    assert small.roots == []
 
 
 def admitted(id, parent):

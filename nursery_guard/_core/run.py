@@ -196,9 +196,9 @@ class Run:
             )
 
     def refresh(self) -> None:
-        """Move between `running` and `waiting`, to match the facts."""
+        """Move between `running` and `waiting`. After a wait, get the permit back first."""
         if self.cause is None and self.state is not QUEUED:
-            state = WAITING if self.waits or self.returned or self.lacks_permit() else RUNNING
+            state = WAITING if self.waits or self.returned else RUNNING
             if state is not self.state:
                 self.set_state(state)
 

@@ -57,3 +57,11 @@ def test_waiters_that_give_up_leave_nothing_behind():
         queue.request(ticket := queue.issue(None, "id", None))
         queue.drop(ticket)
     assert len(queue.pools[None].line._heap) <= 2
+
+
+def test_a_holder_that_asks_again_still_holds_one_permit():
+    queue = PermitQueue(Sizes(2, None, {}, {}))
+    ticket = queue.issue(None, "id", Mock())
+    for _ in range(2):
+        queue.request(ticket)
+    assert (queue.in_use, queue.waiters()) == (1, [])

@@ -122,7 +122,7 @@ async def idle_time(scenario):
         nursery.start_soon(load.watch)
         await scenario(load)
         nursery.cancel_scope.cancel()
-    return load.idle, int(trio.current_time())
+    return load.idle
 
 
 def report(heading, cases, rounds):
@@ -144,7 +144,7 @@ def main():
     }
     report("Call", beats, 9)
     rows = [
-        [name, *trio.run(idle_time, scenario, clock=trio.testing.MockClock(autojump_threshold=0))]
+        [name, trio.run(idle_time, scenario, clock=trio.testing.MockClock(autojump_threshold=0))]
         for name, scenario in {"Capacity": supervised, "nested semaphores": semaphores}.items()
     ]
-    table(["340 subagents, 3 models", "seconds idle", "seconds in all"], rows)
+    table(["340 subagents, 3 models", "seconds idle"], rows)

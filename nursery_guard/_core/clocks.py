@@ -55,14 +55,14 @@ class Clocks:
         """Take a change of state or a heartbeat. Only a running session can be silent."""
         now, running = trio.current_time(), run.state is State.RUNNING
         if self.alarm is not None:
-            run.tree.alarms.dismiss(self.alarm)
             self.allowance = self.stale_after
         elif running:
             self.ends = now + self.timeout
         else:
             return
         deadline = min(self.ends, now + self.allowance) if running else self.ends
-        self.alarm = run.tree.alarm(deadline, lambda: self._ring(run))
+        before, self.alarm = self.alarm, run.tree.alarm(deadline, lambda: self._ring(run))
+        run.tree.alarms.dismiss(before)  # second, so that the sleeping task is aimed only once
 
     def _ring(self, run: Run) -> None:
         if trio.current_time() >= self.ends:

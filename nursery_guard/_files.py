@@ -4,10 +4,15 @@ import codecs
 import os
 
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-BYTE_ORDER_MARKS = {
+_MARKS = {
     "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """UTF-16 or UTF-32, if these first bytes of a file are its byte order mark."""
+    return next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
 
 
 def decode(data: bytes) -> str:
@@ -15,9 +20,7 @@ def decode(data: bytes) -> str:
 
     Raises ValueError for anything else.
     """
-    encoding = next(
-        (name for name, marks in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "UTF-8"
-    )
+    encoding = marked_encoding(data) or "UTF-8"
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

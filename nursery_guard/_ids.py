@@ -1,4 +1,4 @@
-"""Ids that a person or a model can say and remember."""
+"""Making ids that a person or a model can remember, and reading a session's."""
 
 import secrets
 
@@ -32,6 +32,15 @@ _ANIMALS = """
     turtle walrus whale wolf wombat wren zebra
 """
 WORDS = [text.split() for text in (_MOODS, _COLOURS, _ANIMALS)]
+
+
+def parent_id(session_id: str) -> str:
+    """Ids stand for sessions here, since a resumed one is a new `Session` with its old id."""
+    return session_id.rpartition(".")[0]
+
+
+def is_below(session_id: str, ancestor_id: str) -> bool:
+    return session_id.startswith(f"{ancestor_id}.")
 
 
 def new_root_id() -> str:

@@ -5,7 +5,6 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from nursery_guard import NurseryGuardError
 from nursery_guard._cli import check, delegations, demo, mcp, plan, run, view
@@ -24,11 +23,21 @@ _COMMANDS = {
 }
 
 
+class _Version(argparse.Action):
+    """Unlike argparse's own, it searches the installed packages only when asked."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(version("nursery-guard"))
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="nursery-guard", description="Supervise trees of subagents."
     )
-    parser.add_argument("--version", action="version", version=version("nursery-guard"))
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))

@@ -15,6 +15,7 @@ from rich.text import Text
 from nursery_guard._text import printable
 from nursery_guard.config import Config, load_config
 from nursery_guard.config._nesting import within_depth_left
+from nursery_guard.store import Store, find_stores
 
 _GATES = ("breadth", "tree", "depth")
 
@@ -45,6 +46,13 @@ def refuse_to_overwrite(option: str, output: str | None, source: str | None) -> 
     with contextlib.suppress(OSError):  # then one of them does not exist
         if output and source and os.path.samefile(output, source):
             raise UsageError(f"{option} would overwrite {source}, which this command reads")
+
+
+def stores_in(folder: str | None) -> list[Store]:
+    """Those that `--store` names, at any level."""
+    if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
+        raise UsageError(f"--store: {printable(folder)} is not a folder")
+    return find_stores(folder)
 
 
 def add_config_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:

@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import os
 import sys
 
 import attrs
 
-from nursery_guard._cli.common import UsageError, print_result, warn
+from nursery_guard._cli.common import UsageError, print_result, stores_in, warn
 from nursery_guard._text import one_line, printable
-from nursery_guard.store import Delegation, Store, UnknownDelegationError, find_stores
+from nursery_guard.store import Delegation, Store, UnknownDelegationError
 from nursery_guard.store._format import timestamp
 from nursery_guard.store._names import cited_id
 
@@ -32,14 +31,8 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _stores(folder: str | None) -> list[Store]:
-    if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
-        raise UsageError(f"--store: {folder} is not a folder")
-    return find_stores(folder)
-
-
 def _list(folder: str | None, as_json: bool) -> None:
-    listings = {store: store.list() for store in _stores(folder)}
+    listings = {store: store.list() for store in stores_in(folder)}
     found = {store: each.delegations for store, each in listings.items() if each.delegations}
     damaged = [message for listing in listings.values() for message in listing.damaged]
     if as_json:
@@ -74,7 +67,7 @@ def _table(store: Store, delegations: tuple[Delegation, ...]) -> str:
 
 
 def _read(id: str, folder: str | None, as_json: bool) -> None:
-    stores = [store for store in _stores(folder) if id in store]
+    stores = [store for store in stores_in(folder) if id in store]
     if not stores:
         raise UnknownDelegationError(id)
     if len(stores) > 1:

@@ -14,6 +14,7 @@ from nursery_guard._checks import url_fault
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
 from nursery_guard._cli.watching import add_trace_options, open_observers
 from nursery_guard._ids import new_root_id
+from nursery_guard._keys import key_variables
 from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_command
 from nursery_guard.config import AgentConfig, Config
@@ -21,6 +22,9 @@ from nursery_guard.loop import ModelLoop
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Toolset
 from nursery_guard.workspace import workspace_tools
+
+GetLoop = Callable[[], ModelLoop]
+"""The tree's one loop is made on first use, since command agents do without its extra."""
 
 
 def add_hosting_options(
@@ -52,7 +56,7 @@ def add_hosting_options(
 @asynccontextmanager
 async def open_host(
     args: argparse.Namespace, shown_on: TextIO | None = None
-) -> AsyncIterator[tuple[RootSession, Toolset]]:
+) -> AsyncIterator[tuple[RootSession, Toolset, GetLoop]]:
     """SIGTERM and SIGHUP cancel the root, which ends the block quietly."""
     config, tools = config_from(args), workspace_tools(args.workspace)
     for option in ("model", "session"):
@@ -73,8 +77,9 @@ async def open_host(
         ):
             until_ended.enter_context(_on_termination(root.cancel))
             toolset = Toolset(root, config=config, store=store, tools=tools)
-            toolset.agents.add(*_agents(toolset, args))
-            yield root, toolset
+            loop = cache(lambda: ModelLoop(toolset, model=args.model, base_url=args.base_url))
+            toolset.agents.add(*_agents(toolset, loop, args))
+            yield root, toolset, loop
 
 
 def _check_agents(config: Config, model: str | None) -> None:
@@ -87,11 +92,7 @@ def _check_agents(config: Config, model: str | None) -> None:
             raise UsageError(f"agent {name!r} has no command or model: add one, or give --model")
 
 
-def _agents(toolset: Toolset, args: argparse.Namespace) -> Iterator[Agent]:
-    @cache
-    def loop() -> ModelLoop:  # which needs an extra that command agents do without
-        return ModelLoop(toolset, model=args.model, base_url=args.base_url)
-
+def _agents(toolset: Toolset, loop: GetLoop, args: argparse.Namespace) -> Iterator[Agent]:
     if not toolset.config.agents:  # the other presets need tools that the workspace does not have
         yield from (
             role for role in presets(loop().run, model=args.model) if role.access == {"read"}
@@ -110,7 +111,7 @@ async def _run_command(
 ) -> str:
     assert agent.command is not None
     text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt
-    keys = [each.api_key_env for each in config.providers.values() if each.api_key_env]
+    keys = key_variables(config)
     return await run_command(session, text, agent.command, cwd=folder, api_key_envs=keys)
 
 

@@ -1,18 +1,17 @@
 """Check a plan, and list every fault with its line."""
 
 import argparse
-import os
 from collections.abc import Sequence
 
 import attrs
 
-from nursery_guard._cli.common import UsageError, warn
+from nursery_guard._cli.common import UsageError, stores_in, warn
 from nursery_guard._files import read_text
 from nursery_guard._text import one_line, printable
 from nursery_guard.plan import Plan, PlanError, parse_plan
 from nursery_guard.plan._findings import capped
 from nursery_guard.plan._parse import MAX_LENGTH
-from nursery_guard.store import Store, find_stores
+from nursery_guard.store import Store
 
 _MAX_BYTES = 4 * (MAX_LENGTH + 1)  # the longest plan in the widest encoding, with its mark
 
@@ -32,9 +31,7 @@ def main(args: argparse.Namespace) -> int:
         text = read_text(args.file, _MAX_BYTES)
     except ValueError as error:
         raise UsageError(f"{name}: {error}") from None
-    if args.store is not None and not os.path.isdir(args.store):
-        raise UsageError(f"--store: {printable(args.store)} is not a folder")
-    store = None if args.store is None else _AnyOf(find_stores(args.store))
+    store = None if args.store is None else _AnyOf(stores_in(args.store))
     try:
         plan = parse_plan(text, store)
     except PlanError as error:

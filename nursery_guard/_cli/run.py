@@ -51,8 +51,8 @@ async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     """The model's answer, or None if a signal ended the tree first."""
     root = answer = None
     try:
-        async with open_host(args, sys.stderr) as (root, toolset):
-            answer = await _converse(root, toolset, args, prompt)
+        async with open_host(args, sys.stderr) as (root, toolset, loop):
+            answer = await _converse(root, toolset, loop(), args, prompt)
     finally:
         if root is not None:
             print(f"Session: {root.id}", file=sys.stderr)
@@ -60,15 +60,13 @@ async def _run(args: argparse.Namespace, prompt: str) -> str | None:
 
 
 async def _converse(
-    root: RootSession, toolset: Toolset, args: argparse.Namespace, prompt: str
+    root: RootSession, toolset: Toolset, loop: ModelLoop, args: argparse.Namespace, prompt: str
 ) -> str:
     set_approver(root, terminal_approver, timeout=toolset.config.approval_timeout)
-    for change in apply_requested_limits(
-        root, args.prompt
-    ):  # what was typed, so never what stdin gave
+    # Only what was typed, so never what stdin gave.
+    for change in apply_requested_limits(root, args.prompt):
         print(f"nursery-guard: {change}", file=sys.stderr)
     earlier = ""
     if args.session is not None:
         earlier = f"From earlier in this session:\n{await toolset.delegations.recap(root)}"
-    loop = ModelLoop(toolset, model=args.model, base_url=args.base_url)
     return await loop.run(root, prompt, instructions=earlier)

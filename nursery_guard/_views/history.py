@@ -53,6 +53,11 @@ class Row:
     def state(self) -> State:
         return self.changes[-1][1]
 
+    @property
+    def admitted(self) -> bool:
+        """False for a root, and for a row whose start is missing. Needs a whole history."""
+        return self.changes[0][1] is State.QUEUED
+
     def until(self, now: float) -> float:
         return now if self.end is None else self.end
 

@@ -31,7 +31,7 @@ def seconds_in(row: Row, state: State, now: float) -> float:
 def by_model(history: History) -> dict[str | None, ModelTotals]:
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
     for row in history.rows():
-        if row.changes[0][1] is State.QUEUED and not row.is_monitor:
+        if row.admitted and not row.is_monitor:
             totals[row.model].runs += 1
             totals[row.model].queued += seconds_in(row, State.QUEUED, history.now)
     for model, usage in history.usage.items():

@@ -92,7 +92,7 @@ def footer(history: History) -> Text:
 
 
 def summary_lines(history: History) -> Iterator[Text]:
-    ends = Counter(row.state for row in history.rows() if row.changes[0][1] is State.QUEUED)
+    ends = Counter(row.state for row in history.rows() if row.admitted)
     yield Text.assemble(("Subagents: ", "bold"), _counts(ends))
     yield Text("Peaks against the limits", "bold")
     for gate, (peak, limit) in peaks(history).items():

@@ -17,6 +17,7 @@ from nursery_guard._checks import check_type
 from nursery_guard._ids import new_id
 from nursery_guard._text import describe, one_line
 from nursery_guard.notices import Notice
+from nursery_guard.notices._inbox import STATUSES
 from nursery_guard.store import Delegation, Status, Store
 
 Summariser = Callable[[str], Awaitable[tuple[str, str]]]
@@ -28,10 +29,10 @@ SUMMARISE_WITHIN = 30
 logger = logging.getLogger("nursery_guard")
 
 _ENDS = {
-    State.COMPLETED: (Status.COMPLETE, "completed"),
-    State.FAILED: (Status.ERROR, "failed"),
-    State.CANCELLED: (Status.CANCELLED, "stopped"),
-    State.TIMED_OUT: (Status.TIMEOUT, "timeout"),
+    State.COMPLETED: Status.COMPLETE,
+    State.FAILED: Status.ERROR,
+    State.CANCELLED: Status.CANCELLED,
+    State.TIMED_OUT: Status.TIMEOUT,
 }
 
 
@@ -84,7 +85,7 @@ class Keeper:
             with trio.move_on_after(SAVE_EVERY if self.body else 0):
                 await self.ended.wait()
 
-        status, _ = _ENDS[self.child.state]
+        status = _ENDS[self.child.state]
         try:
             self.body = self.child.result_nowait()
             self.change(status=status, partial=False, **headings(self.body))
@@ -137,7 +138,7 @@ class Keeper:
         record = self.shown()
         return Notice(
             task_id=record.id,
-            status=_ENDS[self.child.state][1],
+            status=STATUSES[self.child.state],
             title=record.title,
             summary=record.description,
             error=record.error,

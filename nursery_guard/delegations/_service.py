@@ -11,6 +11,7 @@ import trio
 
 from nursery_guard import RootSession, Session, events
 from nursery_guard._checks import check_callable, check_seconds, check_type
+from nursery_guard._ids import is_below, parent_id
 from nursery_guard.agents import AccessError, Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._keeper import Keeper, Summariser, headings
@@ -32,7 +33,7 @@ async def _waiting_until(session: Session, deadline: float) -> AsyncIterator[Non
 
 
 def _is_for(reader: Session, record: Delegation) -> bool:
-    return reader.parent is None or record.session.rpartition(".")[0] == reader.id
+    return reader.parent is None or parent_id(record.session) == reader.id
 
 
 class Delegations:
@@ -187,7 +188,7 @@ class Delegations:
                 raise AccessError(f"Delegation {record.id} runs in another process. Stop it there.")
             return record
         if not keeper.announced.is_set():
-            if not keeper.child.id.startswith(f"{caller.id}."):
+            if not is_below(keeper.child.id, caller.id):
                 raise AccessError(f"Delegation {keeper.record.id} is not yours to stop.")
             keeper.child.cancel()
             async with caller.waiting():

@@ -7,7 +7,7 @@ import trio
 from nursery_guard import Session
 from nursery_guard._checks import check_callable, check_text, check_type, url_fault
 from nursery_guard._extras import require
-from nursery_guard._keys import Keys
+from nursery_guard._keys import Keys, key_variables
 from nursery_guard.loop._asking import Asker, Transport
 from nursery_guard.loop._conversation import Conversations
 from nursery_guard.loop._endpoints import Endpoint, Endpoints
@@ -68,9 +68,7 @@ class ModelLoop:
         await trio.lowlevel.checkpoint()
         toolset, config = self._toolset, self._toolset.config
         self._warn_if_unpriced(session, model)
-        # Every provider's, since a tool can show one provider's key to another's model.
-        keys = Keys(each.api_key_env for each in config.providers.values() if each.api_key_env)
-        work = Work(session, keys)
+        work = Work(session, Keys(key_variables(config)))
         with self._conversations.continued(session.id) as conversation:
             forgotten = _FORGOTTEN if session.run > 1 and not conversation.messages else ""
             # Made once for the run, because any change to it voids the server's prompt cache.

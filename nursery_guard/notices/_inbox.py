@@ -10,7 +10,7 @@ from nursery_guard import Session, State, Subagent
 from nursery_guard._text import describe, one_line
 from nursery_guard.notices._format import Notice
 
-_STATUSES = {
+STATUSES = {
     State.COMPLETED: "completed",
     State.FAILED: "failed",
     State.CANCELLED: "stopped",
@@ -44,7 +44,7 @@ class Inbox:
                 outcome = {"summary": one_line(str(child.result_nowait() or ""), 150)}
             except Exception as error:
                 outcome = {"error": one_line(describe(error), 300)}
-            self._post(attrs.evolve(notice, status=_STATUSES[child.state], **outcome), counted)  # type: ignore[arg-type]
+            self._post(attrs.evolve(notice, status=STATUSES[child.state], **outcome), counted)  # type: ignore[arg-type]
 
         child.on_end(announce)
 

@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, State, Subagent
-from nursery_guard._ids import new_id
+from nursery_guard._ids import new_id, parent_id
 from nursery_guard._text import describe
 from nursery_guard.tools import _answers
 from nursery_guard.tools._tool import ToolResult
@@ -34,8 +34,7 @@ class Task:
         return all(run.state.ended for run in self.runs)
 
     def is_child_of(self, session: Session) -> bool:
-        """By id, since a resumed parent is a new `Session`."""
-        return self.latest.id.rpartition(".")[0] == session.id
+        return parent_id(self.latest.id) == session.id
 
     async def wait(self) -> None:
         """Until every run has ended. Cancelling this leaves them running."""

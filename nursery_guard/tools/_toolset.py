@@ -9,7 +9,7 @@ import trio
 
 from nursery_guard import NurseryGuardError, RootSession, Session
 from nursery_guard._checks import check_callable, check_text, check_type
-from nursery_guard._keys import Keys
+from nursery_guard._keys import Keys, key_variables
 from nursery_guard._text import describe, encodable, one_line
 from nursery_guard.agents import Agent, Agents, Run, access_of
 from nursery_guard.config import Config
@@ -52,9 +52,7 @@ class Toolset:
             check_text("each name in watchers", name)
             check_callable("each of watchers", watcher)
         self.config = config
-        self._keys = Keys(
-            each.api_key_env for each in config.providers.values() if each.api_key_env
-        )
+        self._keys = Keys(key_variables(config))
         self.agents = agents if isinstance(agents, Agents) else Agents(agents)
         self.delegations = Delegations(
             root, self.agents, store, timeout=config.delegation_timeout, summariser=summariser

@@ -7,6 +7,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, Subagent
+from nursery_guard._ids import is_below
 from nursery_guard._text import escape, one_line
 from nursery_guard.agents import Agents, Run
 from nursery_guard.approval import ask_to_monitor
@@ -39,9 +40,12 @@ class WorkTools:
             self.task,
             self.task_wait,
             self.task_stop,
+            self.delegate,
+            self.delegation_read,
+            self.delegation_list,
         ]
-        fns += [self.delegate, self.delegation_read, self.delegation_list]
-        fns += [self.monitor] if self.watchers else []
+        if self.watchers:
+            fns.append(self.monitor)
         return [Tool(fn, access=()) for fn in fns]
 
     # Starting
@@ -178,7 +182,7 @@ class WorkTools:
         """Stop background work that you or your subagents started, and all that it started."""
         id = task_id.removeprefix("ref:")
         if isinstance(task := self.kept.get(id), Task):
-            if not task.latest.id.startswith(f"{session.id}."):
+            if not is_below(task.latest.id, session.id):
                 raise ToolError(f"{id} is not yours to stop: you can stop only your descendants.")
             for run in tuple(task.runs):
                 run.cancel()

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._files import BYTE_ORDER_MARKS
+from nursery_guard._files import marked_encoding
 from nursery_guard._text import printable
 from nursery_guard.events import Event
 from nursery_guard.trace._decoding import decode
@@ -82,11 +82,9 @@ class Parser:
             if len(data) < 4:
                 return b""
             self._head = None
-            for encoding, marks in BYTE_ORDER_MARKS.items():
-                if data.startswith(marks):
-                    # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
-                    self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
-                    break
+            if encoding := marked_encoding(data):
+                # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
+                self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
         return data if self._decoder is None else self._decoder.decode(data).encode()
 
     def _event(self, line: bytes) -> Event | None:

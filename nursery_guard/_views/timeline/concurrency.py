@@ -45,7 +45,7 @@ def charts(history: History) -> list[Chart]:
         peak = max(_peak(counts), history.peaks.get(gate, (0,))[0])
         return Chart(label, counts, peak, gate, limits)
 
-    runs = [row for row in history.rows() if row.changes[0][1] is State.QUEUED]
+    runs = [row for row in history.rows() if row.admitted]
     subagents = [row for row in runs if not row.is_monitor]
     slots = _slots(subagents)
     working = _total(_working(subagents))

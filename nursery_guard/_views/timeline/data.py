@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nursery_guard import State, Usage
+from nursery_guard import Usage
 from nursery_guard._text import one_line
 from nursery_guard._views.history import History, Row
 from nursery_guard._views.summary import critical_chain
@@ -72,7 +72,7 @@ def page_data(history: History, notes: Sequence[str]) -> dict[str, Any]:
 def _kind(row: Row) -> str:
     if row.is_monitor:
         return "monitor"
-    return "subagent" if row.changes[0][1] is State.QUEUED else "root"
+    return "subagent" if row.admitted else "root"
 
 
 def _usage(usage: Usage) -> str:

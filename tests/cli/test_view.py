@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import select
@@ -102,3 +103,26 @@ def test_following_shows_a_growing_trace_and_the_run_that_replaces_it(trace, tmp
             os.close(ours)
             os.close(theirs)
     assert (process.returncode, "tree     3 of 200" in out) == (0, True)
+
+
+def test_the_demo_draws_its_tree_live_on_a_terminal(tmp_path):
+    ours, theirs = pytest.importorskip("pty").openpty()
+    command = [sys.executable, "-m", "nursery_guard", "demo", tmp_path]
+    screen = b""
+    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+        try:
+            while b"Total: " not in screen:
+                assert select.select([ours], [], [], 60)[0], screen
+                screen += os.read(ours, 4096)
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert screen.index(b"200 of 200 starts left") < screen.index(b"Peaks against")
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{importlib.metadata.version('nursery-guard')}\n"

@@ -17,6 +17,7 @@ from mcp.client.stdio import stdio_client
 from nursery_guard._cli import main
 from nursery_guard.events import Ended
 from nursery_guard.store import Store, project_name
+from nursery_guard.testing import ScriptedModel
 from nursery_guard.trace import read_trace
 from tests.helpers import PROJECT, of_kind
 from tests.mcp_server.harness import MODES, NEW, OLD, URGENT, Person, id_in, job, text
@@ -167,3 +168,13 @@ def test_a_missing_extra_gives_the_install_command(documented, capsys, monkeypat
     monkeypatch.setitem(sys.modules, "mcp", None)
     assert main(documented.args) == 1
     assert 'pip install ".[mcp]"' in capsys.readouterr().err
+
+
+async def test_a_model_agent_serves_a_client(documented, tmp_path):
+    (tmp_path / "nursery-guard.toml").write_text("[agents.thinker]\nmodel = 'm'\n")
+    with ScriptedModel(["It is the moon."]).serve() as url:
+        documented.args += ["--base-url", url]
+        with (tmp_path / "stderr").open("w") as errors:
+            async with Client(stdio_client(documented, errlog=errors), mode=MODES[NEW]) as client:
+                result = await client.call_tool("task", job("Why tides?", "thinker"))
+    assert "<task_result>It is the moon.<" in text(result)

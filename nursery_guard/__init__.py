@@ -18,9 +18,11 @@ from nursery_guard._accounting.errors import (
 from nursery_guard._accounting.ledger import Grant
 from nursery_guard._accounting.limits import Limits
 from nursery_guard._core.capacity import Capacity, CapacityStatistics, PoolStatistics
+from nursery_guard._core.locals import SessionLocal
 from nursery_guard._core.root import RootSession, open_session
 from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
 from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
+from nursery_guard._util.exports import publish
 from nursery_guard.events import State
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "RootSession",
     "Session",
     "SessionClosedError",
+    "SessionLocal",
     "SpawnRefusedError",
     "State",
     "Statistics",
@@ -56,3 +59,5 @@ __all__ = [
     "start_subagent",
     "wait_any",
 ]
+
+publish(__name__)

@@ -7,13 +7,13 @@ from typing import Any
 import attrs
 
 from nursery_guard import NurseryGuardError, Session, Subagent
-from nursery_guard._checks import ACCESS, check_access, check_callable, check_text, check_type
-from nursery_guard._text import one_line
+from nursery_guard._util.checks import ACCESS, check_access, check_callable, check_text, check_type
+from nursery_guard._util.text import one_line
 from nursery_guard.approval import ask_to_start
 
 __all__ = ["AccessError", "Agent", "Agents", "UnknownAgentError", "access_of", "presets"]
 
-Run = Callable[[Session, str], Awaitable[str]]
+AgentFn = Callable[[Session, str], Awaitable[str]]
 
 
 class UnknownAgentError(NurseryGuardError):
@@ -30,7 +30,7 @@ class Agent:
 
     name: str
     description: str
-    run: Run
+    run: AgentFn
     access: frozenset[str] = attrs.field(default=frozenset(), converter=check_access, kw_only=True)
     model: str | None = attrs.field(default=None, kw_only=True)
 
@@ -47,7 +47,7 @@ class Agent:
         return self.access.isdisjoint({"write", "shell"})
 
 
-def presets(run: Run, *, model: str | None = None) -> list[Agent]:
+def presets(run: AgentFn, *, model: str | None = None) -> list[Agent]:
     """The usual four roles, all with the same way to run."""
     roles = [
         ("researcher", "Looks things up outside the project, and cites its sources.", {"network"}),

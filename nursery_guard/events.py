@@ -1,6 +1,7 @@
 """What observers are told. Every event is frozen and flat, and none refers to a session."""
 
 import enum
+from typing import Literal
 
 import attrs
 import trio
@@ -12,16 +13,23 @@ __all__ = [
     "Admitted",
     "Charged",
     "Closed",
+    "Compacted",
     "Ended",
     "Event",
+    "FellBack",
+    "LeaseChanged",
     "LimitsChanged",
+    "Named",
     "Opened",
+    "PermitChanged",
     "Progress",
     "Refused",
+    "Requested",
     "SlowToStop",
     "StartedReset",
     "State",
     "StateChanged",
+    "Throttled",
 ]
 
 
@@ -61,6 +69,10 @@ class Opened(Event):
     """The root session has opened."""
 
     limits: Limits
+    budget_usd: float | None = None
+    """The tree's budget in dollars, if it has one."""
+    budget_tokens: int | None = None
+    """The tree's budget in tokens, if it has one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -90,6 +102,10 @@ class Admitted(Event):
     live: int
     started: int
     monitors: int
+    budget_usd: float | None = None
+    """The dollars of the budget that was given for this subtree, if one was."""
+    budget_tokens: int | None = None
+    """The tokens of that budget."""
 
 
 @attrs.frozen(kw_only=True)
@@ -110,6 +126,113 @@ class StateChanged(Event):
 
     previous: State
     state: State
+    woken_by: str | None = None
+    """On leaving `waiting`: the id of the last subagent whose end it waited for and saw.
+
+    This is None after a wait that the library cannot see into, or one that was given up.
+    """
+    woken_by_run: int | None = None
+    """Which run of that id."""
+
+
+@attrs.frozen(kw_only=True)
+class PermitChanged(Event):
+    """A run is now `queued` for its `Capacity` permit, has it `held`, or has let it go `free`."""
+
+    permit: Literal["queued", "held", "free"]
+    pool: str | None
+    """The pool's name, as in `CapacityStatistics.pools`."""
+    limit: int | None
+    """The pool's limit."""
+    total: int | None
+    """The capacity's limit on all its pools together."""
+    taken_from: str | None = None
+    """If it had to queue: the id of the session whose permit it got, which may be in another tree.
+
+    This is None if it was served because a pause ended or a limit was raised.
+    """
+
+
+@attrs.frozen(kw_only=True)
+class Throttled(Event):
+    """A task of this run has entered a `Session.throttled` block, or has left it."""
+
+    reason: str
+    active: bool
+    """True on entering, and False on leaving."""
+
+
+@attrs.frozen(kw_only=True)
+class LeaseChanged(Event):
+    """A request is now `queued` at the gate, has its lease `held`, or has let it go `free`."""
+
+    lease: Literal["queued", "held", "free"]
+    number: int
+    """The same in each event of one request, and unique within its session."""
+    model: str
+    rate: str | None
+    """The name of the rate or pool that applies, if any does. The three limits are its own."""
+    concurrent: int | None = None
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+    tokens: int = 0
+    """The estimate, and once it is `free`, what it counts against the rate in the end."""
+    taken_from: str | None = None
+    """If it had to queue: the id of the session whose request made room for it, if one did."""
+
+
+@attrs.frozen(kw_only=True)
+class Requested(Event):
+    """One attempt at a model request has ended, however it ended."""
+
+    model: str
+    """The model that was really called."""
+    attempt: int
+    """Counted from 1 for each reply that is asked of each model."""
+    status: int | None
+    """The HTTP status, or None if there was no response."""
+    waited: float
+    """Seconds at the request gate, before it was sent."""
+    latency: float
+    """Seconds from sending it until now."""
+    input_tokens: int
+    """All of the input, the cached part included."""
+    cached_tokens: int
+    output_tokens: int
+    """All of the output, thinking included."""
+    usd: float
+    provider: str | None = None
+    """Who served it, if that is known. A model's name alone does not say."""
+    error: str | None = None
+    """Why it gave no usable reply, if it did not."""
+
+
+@attrs.frozen(kw_only=True)
+class FellBack(Event):
+    """A conversation goes on with `model`, because `previous` failed for good."""
+
+    previous: str
+    model: str
+    error: str
+
+
+@attrs.frozen(kw_only=True)
+class Compacted(Event):
+    """A conversation was made shorter, to fit its model's context window."""
+
+    model: str
+    method: Literal["shortened", "summarised"]
+    """Whether tool results were cut, or old turns were replaced by a summary."""
+    tokens_before: int
+    """An estimate, as is `tokens_after`."""
+    tokens_after: int
+
+
+@attrs.frozen(kw_only=True)
+class Named(Event):
+    """A model knows this session as `task_id`."""
+
+    task_id: str
 
 
 @attrs.frozen(kw_only=True)

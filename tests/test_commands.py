@@ -26,9 +26,9 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._cli import main
-from nursery_guard._keys import Keys
+from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
-from nursery_guard.commands import CommandError, _pipes, _run, run_command
+from nursery_guard.commands import CommandError, _command, _pipes, run_command
 from nursery_guard.config import Config, ConfigError
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
@@ -36,7 +36,7 @@ from tests.helpers import of_kind
 VARIABLE = "NURSERY_GUARD_DEPTH_LEFT"
 STUBBORN = "(trap '' TERM; exec sh -c 'echo $$; exec sleep 300') &"
 """Starts a grandchild that ignores TERM, and then prints its pid."""
-GRACES = _run.GRACE, _run.GRACE_PER_LEVEL
+GRACES = _command.GRACE, _command.GRACE_PER_LEVEL
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's process controls")
 
 
@@ -44,7 +44,7 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's proces
 def _impatient(monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
     for name, seconds in {"LINGER": 0.02, "GRACE": 0.05, "GRACE_PER_LEVEL": 0}.items():
-        monkeypatch.setattr(_run, name, seconds)
+        monkeypatch.setattr(_command, name, seconds)
 
 
 def sh(script):
@@ -233,7 +233,7 @@ async def test_a_grandchild_that_ignores_term_is_gone_before_the_end_shows(paren
 
 
 async def test_term_comes_first_and_last_words_of_any_length_are_kept(monkeypatch):
-    monkeypatch.setattr(_run, "GRACE", 60)
+    monkeypatch.setattr(_command, "GRACE", 60)
     script = "trap 'seq 50000; exit' TERM; echo ready; while :; do sleep 0.01; done"
     async with open_session() as root:
         child = await speaking(root, sh(script))
@@ -254,7 +254,7 @@ async def test_what_a_program_leaves_behind_is_ended(status, pipes):
 
 
 async def test_a_child_may_finish_writing_just_after_the_program_exits(monkeypatch):
-    monkeypatch.setattr(_run, "LINGER", 60)
+    monkeypatch.setattr(_command, "LINGER", 60)
     assert await run(sh("(sleep 0.05; echo late) &")) == "late\n"
 
 
@@ -432,10 +432,12 @@ async def test_a_program_that_runs_itself_stops_at_the_outermost_depth_limit():
 async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
     monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(_run, "GRACE_PER_LEVEL", 60)  # ours has a level left, and its own has none
+    monkeypatch.setattr(
+        _command, "GRACE_PER_LEVEL", 60
+    )  # ours has a level left, and its own has none
     pid = tmp_path / "pid"
     stubborn = sh(f"exec >{shlex.quote(str(pid))}; {STUBBORN} wait")
-    quick = "from nursery_guard.commands import _run; _run.GRACE = 0.2"
+    quick = "from nursery_guard.commands import _command; _command.GRACE = 0.2"
     async with open_session(Limits(depth=3)) as root:
         child = start_subagent(root, run_command, "", [*python(quick + NESTED), *stubborn])
         await until(lambda: pid.exists() and pid.read_text())

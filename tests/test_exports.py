@@ -18,7 +18,7 @@ PUBLIC = {
         SubagentCancelledError SubagentConcurrencyError TreeLimitError current_session
         open_session resume_subagent spawn_subagent start_monitor start_subagent wait_any
         Budget BudgetExhaustedError Capacity CapacityStatistics PoolStatistics
-        SubagentTimeoutError Usage WaiterCancelledError
+        SessionLocal SubagentTimeoutError Usage WaiterCancelledError
     """,
     "nursery_guard.approval": """
         Answer Answered Approver Asked DeniedError LimitChange Request ask_to_monitor ask_to_spawn
@@ -46,7 +46,8 @@ PUBLIC = {
     "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
-        StartedReset StateChanged
+        StartedReset StateChanged PermitChanged Throttled LeaseChanged Requested FellBack Compacted
+        Named
     """,
     "nursery_guard.testing": """
         DeadlockDetected Fault InjectedError Node assert_no_leaks detect_deadlock faults play

@@ -9,7 +9,7 @@ from decimal import Decimal
 import attrs
 
 from nursery_guard._accounting.errors import BudgetExhaustedError
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 
 _PER_USD = 10**18
 

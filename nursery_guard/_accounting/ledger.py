@@ -39,6 +39,7 @@ class Account:
     runs: int = 0
     own: Amount = NOTHING
     subtree: Amount = NOTHING
+    slots: dict[object, object] = attrs.Factory(dict)
 
     def open_child(self, is_monitor: bool) -> Account:
         self.spawned += 1

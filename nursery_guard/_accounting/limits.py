@@ -2,9 +2,7 @@
 
 import attrs
 
-from nursery_guard._checks import check_int, check_limit
-
-MAX_DEPTH = 10
+from nursery_guard._util.checks import MAX_DEPTH, check_int, check_limit
 
 
 @attrs.frozen(kw_only=True)

@@ -22,11 +22,8 @@ from typing import Protocol
 
 import attrs
 
-from nursery_guard._checks import check_limit, check_text, check_type
-
-
-def provider_of(model: str) -> str:
-    return model.partition("/")[0]
+from nursery_guard._util.checks import check_limit, check_text, check_type
+from nursery_guard._util.models import provider_of
 
 
 @attrs.frozen

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from nursery_guard import NurseryGuardError
 from nursery_guard._cli import check, delegations, demo, mcp, plan, run, view
 from nursery_guard._cli.common import UsageError
-from nursery_guard._extras import MissingExtraError
-from nursery_guard._text import printable
+from nursery_guard._util.extras import MissingExtraError
+from nursery_guard._util.text import printable
 
 _COMMANDS = {
     "demo": demo,

@@ -12,7 +12,7 @@ import attrs
 from rich.console import Console
 from rich.text import Text
 
-from nursery_guard._text import printable
+from nursery_guard._util.text import printable
 from nursery_guard.config import Config, load_config
 from nursery_guard.config._nesting import within_depth_left
 from nursery_guard.store import Store, find_stores

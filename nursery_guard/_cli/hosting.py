@@ -10,14 +10,14 @@ from typing import Literal, TextIO
 import trio
 
 from nursery_guard import RootSession, Session
-from nursery_guard._checks import url_fault
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
 from nursery_guard._cli.watching import add_trace_options, open_observers
-from nursery_guard._ids import new_root_id
-from nursery_guard._keys import key_variables
+from nursery_guard._util.checks import url_fault
+from nursery_guard._util.ids import new_root_id
 from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_command
 from nursery_guard.config import AgentConfig, Config
+from nursery_guard.config._config import key_variables
 from nursery_guard.loop import ModelLoop
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Toolset

@@ -8,7 +8,7 @@ import trio
 
 from nursery_guard._cli.common import UsageError
 from nursery_guard._cli.hosting import add_hosting_options, open_host
-from nursery_guard._extras import require
+from nursery_guard._util.extras import require
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

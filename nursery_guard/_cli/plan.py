@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import attrs
 
 from nursery_guard._cli.common import UsageError, stores_in, warn
-from nursery_guard._files import read_text
-from nursery_guard._text import one_line, printable
+from nursery_guard._util.files import read_text
+from nursery_guard._util.text import one_line, printable
 from nursery_guard.plan import Plan, PlanError, parse_plan
 from nursery_guard.plan._findings import capped
 from nursery_guard.plan._parse import MAX_LENGTH

@@ -8,8 +8,8 @@ import trio
 from nursery_guard import RootSession
 from nursery_guard._cli.common import UsageError, print_result
 from nursery_guard._cli.hosting import add_hosting_options, open_host
-from nursery_guard._extras import require
-from nursery_guard._files import decode
+from nursery_guard._util.extras import require
+from nursery_guard._util.files import decode
 from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
 from nursery_guard.loop import LoopError, ModelLoop
 from nursery_guard.tools import Toolset

@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show, warn
-from nursery_guard._text import printable
+from nursery_guard._util.text import printable
 from nursery_guard._views.history import History
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard._views.summary import as_data

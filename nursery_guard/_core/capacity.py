@@ -1,7 +1,7 @@
 """The public face of the permit queue, and the part of it that needs a clock."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from types import EllipsisType, MappingProxyType
 from typing import Any
 
@@ -10,10 +10,11 @@ import trio
 from trio.lowlevel import ParkingLot, Task, enable_ki_protection
 
 from nursery_guard._accounting.errors import DeadlockError, WaiterCancelledError
-from nursery_guard._accounting.permits import PermitQueue, Sizes, check_provider, provider_of
-from nursery_guard._checks import check_seconds, check_text
-from nursery_guard._core.uninterrupted import Uninterrupted
+from nursery_guard._accounting.permits import PermitQueue, Sizes, check_provider
 from nursery_guard._core.waits import Wait, calling_run
+from nursery_guard._util.checks import check_seconds, check_text
+from nursery_guard._util.interrupts import protected_asynccontextmanager
+from nursery_guard._util.models import provider_of
 
 _NONE: Mapping[str, int | None] = MappingProxyType({})
 
@@ -143,9 +144,9 @@ class Capacity:
     def permit(self, model: str | None) -> AbstractAsyncContextManager[None]:
         """Hold a permit for the block. If the wait for it is cancelled, nothing is held."""
         _check_model(model)
-        return Uninterrupted(self._permit(model))
+        return self._permit(model)
 
-    @asynccontextmanager
+    @protected_asynccontextmanager
     async def _permit(self, model: str | None) -> AsyncIterator[None]:
         await trio.lowlevel.checkpoint_if_cancelled()
         task, run, queue = trio.lowlevel.current_task(), calling_run(), self._queue

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from nursery_guard._accounting.errors import SubagentTimeoutError
-from nursery_guard._checks import check_seconds
+from nursery_guard._util.checks import check_seconds
 from nursery_guard.events import State
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """The root session: opening a tree, the host's controls, and the way out."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
 
 import attrs
 import trio
@@ -15,16 +15,16 @@ from nursery_guard._accounting.errors import (
 )
 from nursery_guard._accounting.ledger import Account, Grant, Ledger
 from nursery_guard._accounting.limits import Limits
-from nursery_guard._checks import check_callable, check_seconds, check_text, check_type
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import log_lost, without_cancelled
 from nursery_guard._core.run import CANCELLED, RUNNING, Run, current
 from nursery_guard._core.session import Session
 from nursery_guard._core.tree import Observer, Tree
-from nursery_guard._core.uninterrupted import Uninterrupted
 from nursery_guard._core.waits import Wait, calling_run
-from nursery_guard._ids import new_root_id
-from nursery_guard._text import describe
+from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
+from nursery_guard._util.ids import new_root_id
+from nursery_guard._util.interrupts import protected_asynccontextmanager
+from nursery_guard._util.text import describe
 from nursery_guard.events import Closed, LimitsChanged, Opened, StartedReset
 
 
@@ -171,10 +171,10 @@ def open_session(
         check_callable("each of observers", observer)
         tree.observers[object()] = observer
     tree.root = RootRun(tree, None, Account(id, 1, None, False), [], "root", state=RUNNING)
-    return Uninterrupted(_supervise(tree.root))
+    return _supervise(tree.root)
 
 
-@asynccontextmanager
+@protected_asynccontextmanager
 async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     tree, root, outer = run.tree, RootSession(run, None), current.get()
     run.host = calling_run()

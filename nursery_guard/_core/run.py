@@ -42,7 +42,7 @@ from nursery_guard._core.clocks import Clocks
 from nursery_guard._core.failures import Uncollected, call_safely, log_lost, without_cancelled
 from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
-from nursery_guard._text import describe
+from nursery_guard._util.text import describe
 from nursery_guard.events import Ended, Refused, State, StateChanged
 
 if TYPE_CHECKING:

@@ -14,12 +14,12 @@ from trio.lowlevel import enable_ki_protection
 from nursery_guard._accounting.budget import Amount, Budget, Usage
 from nursery_guard._accounting.errors import SubagentCancelledError
 from nursery_guard._accounting.limits import Limits
-from nursery_guard._checks import check_callable, check_text, check_type
 from nursery_guard._core import spending
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected, call_safely
 from nursery_guard._core.run import COMPLETED, Run, current
 from nursery_guard._core.waits import UserWait, calling_run, wait_for_any
+from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard.events import Event, Progress, State
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from trio.lowlevel import enable_ki_protection
 
 from nursery_guard._accounting.errors import ResumeError, SpawnRefusedError
 from nursery_guard._accounting.ledger import Account, Grant
-from nursery_guard._checks import check_callable, check_text, check_type
 from nursery_guard._core.clocks import Inheritable, choose_clocks
 from nursery_guard._core.run import CANCELLED, AsyncFn, Run
 from nursery_guard._core.session import Session, Subagent
 from nursery_guard._core.waits import wait_in_foreground
+from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard.events import Admitted
 
 T = TypeVar("T")

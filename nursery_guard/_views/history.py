@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import attrs
 
 from nursery_guard import Limits, State, Usage, events
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 from nursery_guard.approval import Answered
 
 Key = tuple[str, int]

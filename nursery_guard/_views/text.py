@@ -8,8 +8,8 @@ from itertools import islice
 from rich.text import Text
 
 from nursery_guard import State, Usage
-from nursery_guard._status import shown_limit, status_words
-from nursery_guard._text import one_line
+from nursery_guard._util.status import shown_limit, status_words
+from nursery_guard._util.text import one_line
 from nursery_guard._views.history import NOTHING, History, Row
 from nursery_guard._views.summary import by_model, critical_chain, peaks, seconds_in
 

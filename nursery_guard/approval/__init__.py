@@ -1,6 +1,7 @@
 """Letting a person lift a limit: when a model asks, or in their own words."""
 
-from nursery_guard.approval._asking import (
+from nursery_guard._util.exports import publish
+from nursery_guard.approval._appeals import (
     Answered,
     Asked,
     DeniedError,
@@ -35,3 +36,5 @@ __all__ = [
     "status_line",
     "terminal_approver",
 ]
+
+publish(__name__)

@@ -3,10 +3,10 @@
 import attrs
 
 from nursery_guard import RootSession, Session
-from nursery_guard._checks import check_type
-from nursery_guard._status import shown_limit, status_words
-from nursery_guard.approval._desk import desk_of
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.status import shown_limit, status_words
 from nursery_guard.approval._monitors import monitors_under
+from nursery_guard.approval._tree_state import desk_of
 from nursery_guard.approval._words import requested_limits
 
 _GATES = {"subagents": ("breadth", "live"), "monitors": ("monitors",)}

@@ -6,8 +6,8 @@ from typing import Any
 import trio
 
 from nursery_guard import Session, Subagent
-from nursery_guard._checks import check_text
-from nursery_guard.approval._asking import ask_to_monitor
+from nursery_guard._util.checks import check_text
+from nursery_guard.approval._appeals import ask_to_monitor
 from nursery_guard.notices import Notice, parse_notices
 
 _outside: weakref.WeakKeyDictionary[Subagent[Any], trio.MemorySendChannel[Notice]]

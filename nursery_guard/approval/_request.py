@@ -6,7 +6,7 @@ from typing import Literal
 
 import attrs
 
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 
 # Look-alikes for what would open a tag, a link, a code span or a quotation.
 _INERT = str.maketrans({"<": "‹", ">": "›", "[": "⟦", "]": "⟧", "`": "'", '"': "'"})  # noqa: RUF001

@@ -2,7 +2,7 @@
 
 import re
 
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 
 MARKER = "Over-limit reason:"
 _MARKED = re.compile(rf"[\s\ufeff]*+{MARKER}")

@@ -3,7 +3,10 @@
 It runs in another thread, where a `Session` is not safe to use: go through `to_trio`.
 """
 
+from nursery_guard._util.exports import publish
 from nursery_guard.bridge._crossings import to_asyncio, to_trio
 from nursery_guard.bridge._loop import open_bridge
 
 __all__ = ["open_bridge", "to_asyncio", "to_trio"]
+
+publish(__name__)

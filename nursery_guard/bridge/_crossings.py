@@ -7,9 +7,9 @@ from typing import Any, ParamSpec, TypeVar, overload
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from nursery_guard._checks import check_callable
+from nursery_guard._util.checks import check_callable
+from nursery_guard.bridge._calls import Call, Errand, current_visit
 from nursery_guard.bridge._loop import current_bridge
-from nursery_guard.bridge._visit import Call, Errand, current_visit
 
 P = ParamSpec("P")
 T = TypeVar("T")

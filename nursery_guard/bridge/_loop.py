@@ -12,8 +12,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from nursery_guard import current_session
-from nursery_guard.bridge._family import create_task
-from nursery_guard.bridge._visit import Call, Visit, see_out
+from nursery_guard.bridge._asyncio_tasks import create_task
+from nursery_guard.bridge._calls import Call, Visit, see_out
 
 current_bridge: ContextVar["Bridge"] = ContextVar("bridge")
 

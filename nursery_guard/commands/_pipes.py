@@ -9,7 +9,7 @@ from collections.abc import Callable
 import trio
 
 from nursery_guard import Session
-from nursery_guard._keys import Keys
+from nursery_guard._util.keys import Keys
 
 MAX_OUTPUT = 10_000_000
 """Bytes of standard output."""

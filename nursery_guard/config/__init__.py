@@ -1,8 +1,11 @@
 """Settings from a file: our own TOML, or another agent tool's JSON."""
 
+from nursery_guard._util.exports import publish
 from nursery_guard.config._config import Config
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._load import load_config
 from nursery_guard.config._tables import AgentConfig, Price, Provider
 
 __all__ = ["AgentConfig", "Config", "ConfigError", "Price", "Provider", "load_config"]
+
+publish(__name__)

@@ -70,3 +70,8 @@ class Config:
             first_heartbeat=self.first_heartbeat,
             stop_grace=self.stop_grace,
         )
+
+
+def key_variables(config: Config) -> list[str]:
+    """Every provider's, since a tool can show one provider's key to another's model."""
+    return [each.api_key_env for each in config.providers.values() if each.api_key_env]

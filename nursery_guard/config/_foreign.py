@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any
 
+from nursery_guard._util.checks import MAX_DEPTH
 from nursery_guard.config import _values as v
 from nursery_guard.config._structure import Findings, Key, dotted, suggestion
 from nursery_guard.config._syntax import parse_json, repeated_keys
@@ -87,6 +88,6 @@ def _check_section(section: object, found: Findings) -> None:
 
 def _depth(key: Key, value: float, found: Findings) -> int:
     levels = value + 1 if key[-1] == "maxDepth" else value  # maxDepth counts the root as 0
-    if levels >= v.MAX_DEPTH + 1:
-        found.warnings.append(f"{dotted(key)}: cut to {v.MAX_DEPTH} levels, counting the root")
-    return int(max(1, min(levels, v.MAX_DEPTH)))
+    if levels >= MAX_DEPTH + 1:
+        found.warnings.append(f"{dotted(key)}: cut to {MAX_DEPTH} levels, counting the root")
+    return int(max(1, min(levels, MAX_DEPTH)))

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 
 from nursery_guard import Limits
-from nursery_guard._files import read_text
-from nursery_guard._text import printable
+from nursery_guard._util.files import read_text
+from nursery_guard._util.text import printable
 from nursery_guard.config._config import Config
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._foreign import translate

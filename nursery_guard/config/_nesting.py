@@ -9,7 +9,7 @@ import re
 import attrs
 
 from nursery_guard import Limits, Session
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 from nursery_guard.config._error import ConfigError
 
 DEPTH_LEFT = "NURSERY_GUARD_DEPTH_LEFT"

@@ -10,7 +10,7 @@ import cattrs
 from cattrs.cols import mapping_structure_factory
 from cattrs.gen import make_dict_structure_fn
 
-from nursery_guard._text import printable
+from nursery_guard._util.text import printable
 from nursery_guard.config._tables import Tables
 from nursery_guard.config._values import kind_of
 

@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from nursery_guard._checks import ACCESS, url_fault
-from nursery_guard._text import one_line
+from nursery_guard._util.checks import ACCESS, MAX_DEPTH, url_fault
+from nursery_guard._util.text import one_line
 
-MAX_DEPTH = 10
 _LARGEST = 10**18
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
 

@@ -13,9 +13,9 @@ import attrs
 import trio
 
 from nursery_guard import State, Subagent
-from nursery_guard._checks import check_type
-from nursery_guard._ids import new_id
-from nursery_guard._text import describe, one_line
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.ids import new_id
+from nursery_guard._util.text import describe, one_line
 from nursery_guard.notices import Notice
 from nursery_guard.notices._inbox import STATUSES
 from nursery_guard.store import Delegation, Status, Store

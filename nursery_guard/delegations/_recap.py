@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nursery_guard import NurseryGuardError, Subagent
-from nursery_guard._text import escape, one_line
+from nursery_guard._util.text import escape, one_line
 from nursery_guard.plan import read_plan
 from nursery_guard.store import Listing, Store
 

@@ -10,8 +10,8 @@ import attrs
 import trio
 
 from nursery_guard import RootSession, Session, events
-from nursery_guard._checks import check_callable, check_seconds, check_type
-from nursery_guard._ids import is_below, parent_id
+from nursery_guard._util.checks import check_callable, check_seconds, check_type
+from nursery_guard._util.ids import is_below, parent_id
 from nursery_guard.agents import AccessError, Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._keeper import Keeper, Summariser, headings

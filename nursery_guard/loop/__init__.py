@@ -1,5 +1,6 @@
 """A model loop for any server that speaks OpenAI's chat completions."""
 
+from nursery_guard._util.exports import publish
 from nursery_guard.loop._errors import (
     LoopError,
     ProviderError,
@@ -15,3 +16,5 @@ __all__ = [
     "RepetitionError",
     "TurnLimitError",
 ]
+
+publish(__name__)

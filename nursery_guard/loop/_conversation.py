@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard._text import encodable
+from nursery_guard._util.text import encodable
 from nursery_guard.loop._stream import ToolCall
 
 MOST_KEPT = 500

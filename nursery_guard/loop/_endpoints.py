@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from nursery_guard._checks import url_fault
-from nursery_guard._keys import OPENAI_KEY
+from nursery_guard._util.checks import url_fault
+from nursery_guard._util.keys import OPENAI_KEY
+from nursery_guard._util.models import provider_of
 from nursery_guard.config import Provider
 from nursery_guard.loop._errors import ProviderError
 
@@ -29,10 +30,6 @@ def read_key(variable: str) -> str | None:
             "such as a line break."
         )
     return key or None
-
-
-def provider_of(model: str) -> str:
-    return model.partition("/")[0]
 
 
 @attrs.frozen

@@ -10,7 +10,7 @@ import httpx2
 import openai
 import trio
 
-from nursery_guard._text import describe
+from nursery_guard._util.text import describe
 from nursery_guard.loop._endpoints import Endpoint
 
 _ssl_context = functools.cache(httpx2.create_ssl_context)

@@ -5,15 +5,16 @@ import logging
 import trio
 
 from nursery_guard import Session
-from nursery_guard._checks import check_callable, check_text, check_type, url_fault
-from nursery_guard._extras import require
-from nursery_guard._keys import Keys, key_variables
-from nursery_guard.loop._asking import Asker, Transport
+from nursery_guard._util.checks import check_callable, check_text, check_type, url_fault
+from nursery_guard._util.extras import require
+from nursery_guard._util.keys import Keys
+from nursery_guard.config._config import key_variables
 from nursery_guard.loop._conversation import Conversations
 from nursery_guard.loop._endpoints import Endpoint, Endpoints
 from nursery_guard.loop._errors import LoopError
+from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._requests import Asker, Transport
 from nursery_guard.loop._turns import Turns
-from nursery_guard.loop._work import Work
 from nursery_guard.tools import Toolset
 
 logger = logging.getLogger("nursery_guard")

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 from nursery_guard.loop._errors import RepetitionError
 from nursery_guard.loop._stream import ToolCall
 

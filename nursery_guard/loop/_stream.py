@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard._text import encodable
+from nursery_guard._util.text import encodable
 from nursery_guard.loop._failures import Failure
 
 LONGEST = 2_000_000

@@ -4,12 +4,12 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._keys import Keys
-from nursery_guard._text import encodable
-from nursery_guard.loop._asking import Asker
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._errors import LoopError, TurnLimitError
 from nursery_guard.loop._repetition import Repetition
+from nursery_guard.loop._requests import Asker
 from nursery_guard.loop._stream import ToolCall
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import Toolset

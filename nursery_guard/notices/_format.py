@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 
 MAX_CHARACTERS = 20_000_000
 _OPEN, _CLOSE = "<task-notification>", "</task-notification>"

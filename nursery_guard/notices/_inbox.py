@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, State, Subagent
-from nursery_guard._text import describe, one_line
+from nursery_guard._util.text import describe, one_line
 from nursery_guard.notices._format import Notice
 
 STATUSES = {

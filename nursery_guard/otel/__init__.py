@@ -1,6 +1,7 @@
 """OpenTelemetry spans: one for each root, and one for each run of a subagent or a monitor."""
 
-from nursery_guard._extras import require
+from nursery_guard._util.exports import publish
+from nursery_guard._util.extras import require
 
 try:
     from nursery_guard.otel._observer import SpanObserver
@@ -10,3 +11,5 @@ except ImportError:
     raise
 
 __all__ = ["SpanObserver"]
+
+publish(__name__)

@@ -7,7 +7,7 @@ part of the API.
 import re
 
 from nursery_guard import Session, State, Usage
-from nursery_guard._text import encodable
+from nursery_guard._util.text import encodable
 from nursery_guard.events import Refused
 
 Attributes = dict[str, str | bool | float]

@@ -14,9 +14,9 @@ from opentelemetry import context, trace
 from trio.lowlevel import Task, current_task
 
 from nursery_guard import Session, State, current_session, events
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 from nursery_guard.otel import _attributes
-from nursery_guard.otel._run import Run
+from nursery_guard.otel._run_span import RunSpan
 
 logger = logging.getLogger("nursery_guard")
 
@@ -33,7 +33,7 @@ class SpanObserver:
         self._tracer = trace.get_tracer("nursery_guard", tracer_provider=tracer_provider)
         self._inside = context.create_key("nursery_guard.run")
         """Under this key the context has the run that the current span is, or is nested in."""
-        self._runs: dict[tuple[str, int], list[Run]] = {}
+        self._runs: dict[tuple[str, int], list[RunSpan]] = {}
         self._lock = threading.RLock()  # its trees may be in different threads
 
     def __call__(self, event: events.Event) -> None:
@@ -47,13 +47,13 @@ class SpanObserver:
         key = event.session_id, event.run
         match event:
             case events.Opened():
-                root = Run(event, rooted=True, nursery=current_task().child_nurseries[-1])
+                root = RunSpan(event, rooted=True, nursery=current_task().child_nurseries[-1])
                 self._runs.setdefault(key, []).append(root)
                 name, attributes = _attributes.of_root(event.session_id)
                 root.span = self._tracer.start_span(name, attributes=attributes)
                 root.token = self._enter(root)
             case events.Admitted():
-                self._runs.setdefault(key, []).append(Run(event, _calling_tree()))
+                self._runs.setdefault(key, []).append(RunSpan(event, _calling_tree()))
             case events.StateChanged(previous=State.QUEUED, state=State.RUNNING):
                 if run := self._claim(current_session(), current_task()):
                     run.leave_queue(event.time, began=True)
@@ -72,16 +72,16 @@ class SpanObserver:
                 if run := next(filter(_has_just_closed, self._runs.get(key, ())), None):
                     self._end(run, event.state, event.error)
 
-    def _enter(self, run: Run) -> Token[context.Context]:
+    def _enter(self, run: RunSpan) -> Token[context.Context]:
         marked = context.set_value(self._inside, run)
         return context.attach(trace.set_span_in_context(run.span, marked))
 
-    def _likeliest(self, key: tuple[str, int]) -> Run | None:
+    def _likeliest(self, key: tuple[str, int]) -> RunSpan | None:
         """Of the runs with one id: the calling task's own, else that of its tree, else any."""
         runs, own, tree = self._runs.get(key, ()), context.get_value(self._inside), _calling_tree()
         return max(runs, key=lambda run: (run is own, run.tree is tree), default=None)
 
-    def _claim(self, session: Session, task: Task) -> Run | None:
+    def _claim(self, session: Session, task: Task) -> RunSpan | None:
         """The run of the subagent in `task`, with its span started, if we saw it admitted."""
         runs = self._runs.get((session.id, session.run), ())
         if run := next((run for run in runs if run.session is session), None):
@@ -96,7 +96,7 @@ class SpanObserver:
         self._start_span(run, session, task)
         return run
 
-    def _start_span(self, run: Run, session: Session, task: Task) -> None:
+    def _start_span(self, run: RunSpan, session: Session, task: Task) -> None:
         assert session.parent is not None
         parent = self._find_parent(session.parent, task)
         run.rooted = parent is not None and parent.rooted
@@ -113,7 +113,7 @@ class SpanObserver:
             name, under, attributes=attributes, links=links, start_time=run.since
         )
 
-    def _find_parent(self, parent: Session, task: Task) -> Run | None:
+    def _find_parent(self, parent: Session, task: Task) -> RunSpan | None:
         """`task` runs in its parent's nursery, which tells roots of one id apart."""
         nursery = task.parent_nursery
         assert nursery is not None
@@ -125,7 +125,7 @@ class SpanObserver:
                 return root
         return None
 
-    def _end_even_if_removed(self, run: Run, parent: Session) -> None:
+    def _end_even_if_removed(self, run: RunSpan, parent: Session) -> None:
         handle = next((child for child in parent.children if child.session is run.session), None)
         if handle is None:  # it is ending now
             return
@@ -137,7 +137,7 @@ class SpanObserver:
 
         handle.on_end(end)
 
-    def _end(self, run: Run, state: State, error: str | None) -> None:
+    def _end(self, run: RunSpan, state: State, error: str | None) -> None:
         key = run.first.session_id, run.first.run
         self._runs[key].remove(run)
         if not self._runs[key]:
@@ -152,7 +152,7 @@ def _calling_tree() -> Session | None:
         return None
 
 
-def _has_just_closed(root: Run) -> bool:
+def _has_just_closed(root: RunSpan) -> bool:
     task, nursery = current_task(), root.nursery
     return (
         nursery is not None and nursery.parent_task is task and nursery not in task.child_nurseries

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 
 _SHOWN = 50
 

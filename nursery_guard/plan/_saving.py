@@ -2,7 +2,7 @@
 
 import trio
 
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 from nursery_guard.plan._model import Plan
 from nursery_guard.plan._parse import parse_plan
 from nursery_guard.store import Store

@@ -1,5 +1,6 @@
 """Delegations on disk. Every call blocks, and is safe from several threads and processes."""
 
+from nursery_guard._util.exports import publish
 from nursery_guard.store._delegation import Delegation, Listing, Status
 from nursery_guard.store._errors import (
     DamagedFileError,
@@ -20,3 +21,5 @@ __all__ = [
     "find_stores",
     "project_name",
 ]
+
+publish(__name__)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import attrs
 
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 
 
 class Status(enum.StrEnum):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._text import printable
+from nursery_guard._util.text import printable
 
 
 class InvalidNameError(NurseryGuardError, ValueError):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
-from nursery_guard import _files
-from nursery_guard._text import one_line
+from nursery_guard._util import files
+from nursery_guard._util.text import one_line
 from nursery_guard.store._delegation import Delegation, Status
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def decode(data: bytes) -> str:
     try:
         return data.decode("utf-8-sig", "surrogatepass")
     except UnicodeDecodeError:
-        return _files.decode(data)
+        return files.decode(data)
 
 
 def render(delegation: Delegation, body: str) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from nursery_guard._checks import check_type
+from nursery_guard._util.checks import check_type
 from nursery_guard.store._errors import InvalidNameError
 
 DELEGATIONS = "delegations"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import attrs
 
-from nursery_guard._checks import check_type
-from nursery_guard._text import one_line
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.text import one_line
 from nursery_guard.store import _disk, _format, _names
 from nursery_guard.store._delegation import Delegation, Listing, Status
 from nursery_guard.store._errors import DamagedFileError, UnknownDelegationError

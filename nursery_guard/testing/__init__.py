@@ -1,5 +1,6 @@
 """The tools with which the library tests itself, for testing your own trees."""
 
+from nursery_guard._util.exports import publish
 from nursery_guard.testing._checks import DeadlockDetected, assert_no_leaks, detect_deadlock
 from nursery_guard.testing._schedules import run_seeded, run_seeds
 from nursery_guard.testing._scripted import ModelRequest, ScriptedModel
@@ -26,3 +27,5 @@ __all__ = [
     "run_seeds",
     "trees",
 ]
+
+publish(__name__)

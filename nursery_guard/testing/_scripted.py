@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import trio
 
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 from nursery_guard.testing._serving import serving
 from nursery_guard.testing._steps import Hang, HttpError, Reply, Step, chunks, in_full
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard._checks import check_int, check_seconds, check_text, check_type
+from nursery_guard._util.checks import check_int, check_seconds, check_text, check_type
 
 
 @attrs.frozen

@@ -20,7 +20,7 @@ from nursery_guard import (
     start_subagent,
     wait_any,
 )
-from nursery_guard._extras import require
+from nursery_guard._util.extras import require
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy

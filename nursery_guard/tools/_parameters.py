@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import attrs
 import cattrs
 
-from nursery_guard._text import encodable, escape, one_line
+from nursery_guard._util.text import encodable, escape, one_line
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 

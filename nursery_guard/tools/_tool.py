@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 import attrs
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._checks import check_access, check_callable, check_text
+from nursery_guard._util.checks import check_access, check_callable, check_text
 from nursery_guard.tools._parameters import parameters_of
 
 

@@ -8,19 +8,20 @@ from typing import Any, Literal
 import trio
 
 from nursery_guard import NurseryGuardError, RootSession, Session
-from nursery_guard._checks import check_callable, check_text, check_type
-from nursery_guard._keys import Keys, key_variables
-from nursery_guard._text import describe, encodable, one_line
-from nursery_guard.agents import Agent, Agents, Run, access_of
+from nursery_guard._util.checks import check_callable, check_text, check_type
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import describe, encodable, one_line
+from nursery_guard.agents import Agent, AgentFn, Agents, access_of
 from nursery_guard.config import Config
+from nursery_guard.config._config import key_variables
 from nursery_guard.delegations import Delegations, Summariser
 from nursery_guard.store import Store
-from nursery_guard.tools import _answers
-from nursery_guard.tools._kept import LongResult
+from nursery_guard.tools import _rendering
 from nursery_guard.tools._parameters import arguments_for, quoted, schema_of
 from nursery_guard.tools._plans import PlanTools
+from nursery_guard.tools._registry import LongResult
+from nursery_guard.tools._task_tools import WorkTools
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
-from nursery_guard.tools._work import WorkTools
 
 logger = logging.getLogger("nursery_guard")
 
@@ -43,7 +44,7 @@ class Toolset:
         store: Store | None = None,
         summariser: Summariser | None = None,
         tools: Iterable[Tool] = (),
-        watchers: Mapping[str, Run] | None = None,
+        watchers: Mapping[str, AgentFn] | None = None,
         only: Iterable[str] | None = None,
     ) -> None:
         check_type("config", config, Config)
@@ -122,8 +123,8 @@ class Toolset:
             logger.exception("the tool %s failed", name)
             result = ToolResult(f"{name} failed: {one_line(describe(error), 1000)}", is_error=True)
         text = self._keys.hide(result.text)  # before a page can cut one in two
-        if len(text) > _answers.PAGE and name not in _PAGED:
-            text = "".join(_answers.page(self._kept.add(LongResult(session.id, text)), text, 0))
+        if len(text) > _rendering.PAGE and name not in _PAGED:
+            text = "".join(_rendering.page(self._kept.add(LongResult(session.id, text)), text, 0))
         return ToolResult(encodable(text), result.is_error)
 
     async def _run(self, session: Session, name: str, given: object) -> ToolResult:
@@ -166,7 +167,7 @@ class Toolset:
         return {agent.name: agent.description for agent in agents}
 
 
-def _about(watcher: Run) -> str:
+def _about(watcher: AgentFn) -> str:
     """Any other callable's docstring is its class's."""
     return one_line(watcher.__doc__ or "", 300) if inspect.isroutine(watcher) else ""
 

@@ -79,7 +79,11 @@ def _partial(row: Row) -> object:
 
 def _structurer(kind: type, column: Callable[[str], str] = str) -> Any:
     # A default would make up a time or a limit for a row that has none.
-    fields = [field.evolve(default=attrs.NOTHING) for field in attrs.fields(kind)]
+    later = {"budget_usd", "budget_tokens", "woken_by", "woken_by_run"}
+    fields = [
+        field if field.name in later else field.evolve(default=attrs.NOTHING)
+        for field in attrs.fields(kind)
+    ]
     overrides: dict[str, Any] = {}
     for field in fields:
         name = column(field.name)

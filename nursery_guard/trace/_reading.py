@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._files import marked_encoding
-from nursery_guard._text import printable
+from nursery_guard._util.files import marked_encoding
+from nursery_guard._util.text import printable
 from nursery_guard.events import Event
 from nursery_guard.trace._decoding import decode
 from nursery_guard.trace._format import MAX_LINE, load

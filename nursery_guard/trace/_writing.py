@@ -13,8 +13,8 @@ import time
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from nursery_guard._checks import check_type
-from nursery_guard._text import describe, printable
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.text import describe, printable
 from nursery_guard.events import Event
 from nursery_guard.trace._encoding import encode
 from nursery_guard.trace._file import File

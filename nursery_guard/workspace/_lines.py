@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from trio.from_thread import check_cancelled
 
-from nursery_guard._files import marked_encoding
+from nursery_guard._util.files import marked_encoding
 from nursery_guard.workspace._folder import Unreadable
 
 PIECE = 4000

@@ -2,7 +2,7 @@
 
 import re
 
-from nursery_guard._text import printable
+from nursery_guard._util.text import printable
 
 Parts = tuple[str, ...]
 """The names on the way down from the workspace's folder, which is itself the empty tuple."""

@@ -8,9 +8,9 @@ import trio
 
 from nursery_guard import Session
 from nursery_guard.tools import Tool, ToolError
-from nursery_guard.workspace._answers import Search, listing, reading
 from nursery_guard.workspace._folder import Folder, Unreadable
 from nursery_guard.workspace._paths import Parts, spell
+from nursery_guard.workspace._queries import Search, listing, reading
 
 MAX_PATTERN = 500
 

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from nursery_guard import Limits, State, SubagentTimeoutError, spawn_subagent, start_subagent
-from nursery_guard.bridge import _family, to_asyncio, to_trio
+from nursery_guard.bridge import _asyncio_tasks, to_asyncio, to_trio
 from tests.bridge.helpers import LONG, Flag, Hang, bridged, cancel_at, throw
 from tests.helpers import sleep
 
@@ -235,7 +235,7 @@ async def test_one_calls_end_leaves_anothers_tasks_alone():
 
 
 async def test_a_swallowed_cancel_comes_again_with_a_warning(monkeypatch, log):
-    monkeypatch.setattr(_family, "PATIENCE", 0.01)
+    monkeypatch.setattr(_asyncio_tasks, "PATIENCE", 0.01)
     started = Flag()
 
     async def stubborn():

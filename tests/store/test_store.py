@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from nursery_guard._ids import WORDS, new_id
+from nursery_guard._util.ids import WORDS, new_id
 from nursery_guard.store import (
     DamagedFileError,
     InvalidNameError,

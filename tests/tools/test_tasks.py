@@ -10,7 +10,7 @@ from nursery_guard import Capacity, Limits, start_subagent
 from nursery_guard.approval import Answer, set_approver
 from nursery_guard.config import Config
 from nursery_guard.notices import inbox_of
-from nursery_guard.tools import ToolResult, _kept
+from nursery_guard.tools import ToolResult, _registry
 from tests.helpers import scheduled, sleep, slow_cleanup
 from tests.tools.conftest import id_in, obey, task
 
@@ -206,7 +206,7 @@ async def test_delegations_are_listed_waited_for_and_stopped(tree):
 
 
 async def test_old_tasks_are_forgotten_but_never_a_running_one(tree, monkeypatch):
-    monkeypatch.setattr(_kept, "MOST_KEPT", 3)
+    monkeypatch.setattr(_registry, "MOST_KEPT", 3)
     sessions = weakref.WeakSet()
 
     async def run(session, prompt):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from nursery_guard._text import escape, one_line
+from nursery_guard._util.text import escape, one_line
 from nursery_guard._views.history import History
 from nursery_guard._views.timeline.data import page_data
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nursery_guard import Usage
-from nursery_guard._text import one_line
+from nursery_guard._util.text import one_line
 from nursery_guard._views.history import History, Row
 from nursery_guard._views.summary import critical_chain
 from nursery_guard._views.timeline.concurrency import Chart, charts

@@ -22,8 +22,8 @@ import attrs
 import trio
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
 
+from nursery_guard.bridge._asyncio_tasks import Family
 from nursery_guard.bridge._failures import graver, is_asyncio_cancel, log_lost
-from nursery_guard.bridge._family import Family
 
 current_visit: contextvars.ContextVar["Visit | None"] = contextvars.ContextVar(
     "visit", default=None

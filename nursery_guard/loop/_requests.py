@@ -12,13 +12,13 @@ import attrs
 import trio
 
 from nursery_guard import Capacity, Session
-from nursery_guard._text import one_line
+from nursery_guard._util.models import provider_of
+from nursery_guard._util.text import one_line
 from nursery_guard.config import Config
-from nursery_guard.loop._endpoints import provider_of
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._failures import Failure
+from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._stream import Stream
-from nursery_guard.loop._work import Work
 
 Transport = Callable[[dict[str, Any], Callable[[dict[str, Any]], None]], Awaitable[None]]
 

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+MAX_DEPTH = 10
+"""The most levels that a tree may be given."""
+
 
 def check_int(name: str, value: object, low: int = 1, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, int):

@@ -8,9 +8,9 @@ from subprocess import PIPE
 import trio
 
 from nursery_guard import NurseryGuardError, Session
-from nursery_guard._checks import check_text, check_type
-from nursery_guard._keys import Keys
-from nursery_guard._text import encodable, one_line, printable
+from nursery_guard._util.checks import check_text, check_type
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable, one_line, printable
 from nursery_guard.commands._group import end_group
 from nursery_guard.commands._pipes import MAX_OUTPUT, Output, Reader, feed
 from nursery_guard.config._nesting import DEPTH_LEFT, depth_left

@@ -16,7 +16,7 @@ _NOTHING = Usage()
 
 
 @attrs.define(eq=False)
-class Run:
+class RunSpan:
     first: Event
     """Its `Opened` or `Admitted`."""
     tree: Session | None = None

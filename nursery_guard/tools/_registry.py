@@ -6,9 +6,9 @@ import attrs
 import trio
 
 from nursery_guard import Session, State, Subagent
-from nursery_guard._ids import new_id, parent_id
-from nursery_guard._text import describe
-from nursery_guard.tools import _answers
+from nursery_guard._util.ids import new_id, parent_id
+from nursery_guard._util.text import describe
+from nursery_guard.tools import _rendering
 from nursery_guard.tools._tool import ToolResult
 
 MOST_KEPT = 500
@@ -59,15 +59,15 @@ class Task:
 
     def answer(self, id: str, offset: int = 0, *, to_parent: bool = True) -> ToolResult:
         if not self.ended:
-            return _answers.running(id, STILL_RUNNING)
+            return _rendering.running(id, STILL_RUNNING)
         *earlier, (why, text) = (self._outcome(run, id) for run in self.runs)
         if earlier:
             before = (f"An earlier run: {' '.join(filter(None, each))}" for each in earlier)
             text = "\n\n".join([*before, f"The last run: {text}"])
         if why is None:
-            answer = _answers.completed(id, text, offset)
+            answer = _rendering.completed(id, text, offset)
         else:
-            answer = _answers.failed(id, why, text, offset)
+            answer = _rendering.failed(id, why, text, offset)
         self.shown |= to_parent
         return answer
 

@@ -3,21 +3,12 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from nursery_guard.config import Config
 
 OPENAI_KEY = "OPENAI_API_KEY"
 
 _HIDDEN = "[API key]"
 _SHORTEST = 12
 """A shorter key is a placeholder such as "anything", and hiding it would spoil an answer."""
-
-
-def key_variables(config: "Config") -> list[str]:
-    """Every provider's, since a tool can show one provider's key to another's model."""
-    return [each.api_key_env for each in config.providers.values() if each.api_key_env]
 
 
 class Keys:

@@ -7,17 +7,17 @@ import attrs
 import trio
 
 from nursery_guard import Session, Subagent
-from nursery_guard._ids import is_below
-from nursery_guard._text import escape, one_line
-from nursery_guard.agents import Agents, Run
+from nursery_guard._util.ids import is_below
+from nursery_guard._util.text import escape, one_line
+from nursery_guard.agents import AgentFn, Agents
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
 from nursery_guard.notices import inbox_of
 from nursery_guard.store import InvalidNameError, Status, UnknownDelegationError
-from nursery_guard.tools import _answers
-from nursery_guard.tools._kept import STILL_RUNNING, Kept, LongResult, Task
+from nursery_guard.tools import _rendering
 from nursery_guard.tools._parameters import quoted
+from nursery_guard.tools._registry import STILL_RUNNING, Kept, LongResult, Task
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
 
 TaskId = Annotated[str, "The id of a task, a delegation or a monitor."]
@@ -31,7 +31,7 @@ _UNKNOWN = (InvalidNameError, UnknownDelegationError)
 class WorkTools:
     agents: Agents
     delegations: Delegations
-    watchers: Mapping[str, Run]
+    watchers: Mapping[str, AgentFn]
     config: Config
     kept: Kept = attrs.Factory(Kept)
 
@@ -63,7 +63,7 @@ class WorkTools:
         if background:
             id, task = await self._start(session, subagent_type, prompt, task_id)
             _watch(session, task.latest, id, description)
-            return _answers.running(id, _STARTED)
+            return _rendering.running(id, _STARTED)
 
         seconds, started = self.config.task_timeout, None
         async with session.waiting():
@@ -102,7 +102,7 @@ class WorkTools:
 
     async def delegate(self, session: Session, prompt: Prompt, agent: str) -> ToolResult:
         """Start a read-only agent in the background. Its result is saved, for delegation_read."""
-        return _answers.running(await self.delegations.delegate(session, agent, prompt), _STARTED)
+        return _rendering.running(await self.delegations.delegate(session, agent, prompt), _STARTED)
 
     async def monitor(
         self,
@@ -121,7 +121,7 @@ class WorkTools:
         )
         id = self.kept.add(Task([child]))
         _watch(session, child, id, description)
-        return _answers.running(id, _STARTED)
+        return _rendering.running(id, _STARTED)
 
     # Waiting, reading and stopping
 
@@ -142,7 +142,7 @@ class WorkTools:
     ) -> ToolResult:
         """Get a delegation's result, a page at a time. Waits if it is still running."""
         if isinstance(long := self.kept.get(id), LongResult) and long.owner_id == session.id:
-            return ToolResult("".join(_answers.page(id, long.text, offset)))
+            return ToolResult("".join(_rendering.page(id, long.text, offset)))
         return await self._wait(session, id, offset, self.config.task_timeout)
 
     async def _wait(self, session: Session, id: str, offset: int, most: float | None) -> ToolResult:
@@ -171,12 +171,12 @@ class WorkTools:
         try:
             record, text = await self.delegations.read(session, id, timeout=most)
         except TimeoutError:
-            return _answers.running(id, STILL_RUNNING)
+            return _rendering.running(id, STILL_RUNNING)
         if record.status is Status.COMPLETE:
-            return _answers.completed(id, text, offset, note=record.error)
+            return _rendering.completed(id, text, offset, note=record.error)
         why = f"It ended with the status {record.status}. {record.error or ''}"
         why = why.replace(f"({record.session})", f"({id})")  # the id that the model knows
-        return _answers.failed(id, why, text, offset)
+        return _rendering.failed(id, why, text, offset)
 
     async def task_stop(self, session: Session, task_id: TaskId) -> str:
         """Stop background work that you or your subagents started, and all that it started."""

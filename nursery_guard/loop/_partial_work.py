@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._keys import Keys
+from nursery_guard._util.keys import Keys
 from nursery_guard.loop._stream import Stream
 
 REPORT_EVERY = 1

@@ -20,10 +20,10 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._checks import check_callable, check_seconds, check_type
-from nursery_guard._text import one_line
-from nursery_guard.approval._desk import Desk, desk_of
+from nursery_guard._util.checks import check_callable, check_seconds, check_type
+from nursery_guard._util.text import one_line
 from nursery_guard.approval._request import Answer, Approver, Request
+from nursery_guard.approval._tree_state import Desk, desk_of
 from nursery_guard.approval._words import MARKER, split_description, split_prompt
 from nursery_guard.events import Event
 

@@ -1,6 +1,6 @@
 """How work is shown to a model: inside our tags, as text, and a page at a time."""
 
-from nursery_guard._text import escape, one_line
+from nursery_guard._util.text import escape, one_line
 from nursery_guard.tools._tool import ToolError, ToolResult
 
 PAGE = 20_000

@@ -1,0 +1,47 @@
+"""The library's own blocking work, and the check that keeps other threads away from its state."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+from trio.lowlevel import RunVar, enable_ki_protection
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+_limiter: RunVar[trio.CapacityLimiter] = RunVar("nursery_guard's threads")
+
+
+def own_limiter() -> trio.CapacityLimiter:
+    """It limits nothing, and counts the threads that the library is waiting for."""
+    try:
+        return _limiter.get()
+    except LookupError:
+        _limiter.set(trio.CapacityLimiter(math.inf))
+        return _limiter.get()
+
+
+@enable_ki_protection
+async def run_blocking(fn: Callable[[*Args], T], *args: *Args, abandon: bool = False) -> T:
+    """Run `fn(*args)` in a thread, without queueing behind the user's threads in trio's pool.
+
+    A cancel waits for `fn` to return, unless it may `abandon` the thread.
+    """
+    return await trio.to_thread.run_sync(
+        functools.partial(fn, *args), abandon_on_cancel=abandon, limiter=own_limiter()
+    )
+
+
+def check_thread(owner: int, what: str) -> None:
+    """Raise unless the caller is in the thread `owner`, as `threading.get_ident` names it.
+
+    From another thread a change would fail half way, and leave the counts wrong.
+    """
+    if threading.get_ident() != owner:
+        raise RuntimeError(
+            f"{what} can be used only in its own trio thread: go through "
+            "trio.from_thread.run_sync, or use a portal from nursery_guard.portals"
+        )

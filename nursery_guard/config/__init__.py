@@ -2,10 +2,18 @@
 
 from nursery_guard._util.exports import publish
 from nursery_guard.config._config import Config
+from nursery_guard.config._entries import AgentConfig, ModelConfig, Price, Provider
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._load import load_config
-from nursery_guard.config._tables import AgentConfig, Price, Provider
 
-__all__ = ["AgentConfig", "Config", "ConfigError", "Price", "Provider", "load_config"]
+__all__ = [
+    "AgentConfig",
+    "Config",
+    "ConfigError",
+    "ModelConfig",
+    "Price",
+    "Provider",
+    "load_config",
+]
 
 publish(__name__)

@@ -7,15 +7,9 @@ from types import MappingProxyType
 import attrs
 
 from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
+from nursery_guard.config._entries import AgentConfig, BudgetTable, ModelConfig, Price, Provider
 from nursery_guard.config._nesting import within_depth_left
-from nursery_guard.config._tables import (
-    AgentConfig,
-    BudgetTable,
-    CapacityTable,
-    Price,
-    Provider,
-    Tables,
-)
+from nursery_guard.config._tables import CapacityTable, Tables
 from nursery_guard.events import Event
 
 _DEFAULT = Tables()
@@ -35,6 +29,8 @@ class Config:
     delegation_timeout: float | None = _DEFAULT.clocks.delegation_timeout
     approval_timeout: float | None = _DEFAULT.clocks.approval_timeout
     max_turns: int = _DEFAULT.loop.max_turns
+    max_resumes: int | None = _DEFAULT.loop.max_resumes
+    models: Mapping[str, ModelConfig] = MappingProxyType({})
     agents: Mapping[str, AgentConfig] = MappingProxyType({})
     prices: Mapping[str, Price] = MappingProxyType({})
     providers: Mapping[str, Provider] = MappingProxyType({})
@@ -49,9 +45,7 @@ class Config:
 
     def budget(self) -> Budget | None:
         """A new `Budget` with nothing spent, or None if neither dollars nor tokens are limited."""
-        if self._budget.usd is None and self._budget.tokens is None:
-            return None
-        return Budget(**attrs.asdict(self._budget))
+        return self._budget.new_budget()
 
     def open_session(
         self, *, id: str | None = None, observers: Iterable[Callable[[Event], object]] = ()

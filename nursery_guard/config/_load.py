@@ -27,7 +27,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     return Config(
         limits=Limits(**attrs.asdict(tables.limits)),
         **attrs.asdict(tables.clocks),
-        max_turns=tables.loop.max_turns,
+        **attrs.asdict(tables.loop),
+        models=MappingProxyType(tables.models),
         agents=MappingProxyType(tables.agents),
         prices=MappingProxyType(tables.prices),
         providers=MappingProxyType(tables.providers),

@@ -76,7 +76,9 @@ def _value_hook(kind: Any) -> Callable[[Any, Any], Any]:
 def _table_hook(kind: Any) -> Callable[[Any, Any], Any]:
     hook: Callable[[Any, Any], Any]
     if attrs.has(kind):
-        hook = make_dict_structure_fn(kind, _converter, _cattrs_forbid_extra_keys=True)
+        hook = make_dict_structure_fn(
+            kind, _converter, _cattrs_forbid_extra_keys=True, _cattrs_use_alias=True
+        )
     else:
         hook = mapping_structure_factory(kind, _converter)
 
@@ -93,8 +95,9 @@ def _faults(error: BaseException, at: Key) -> Iterator[str]:
         for each in error.exceptions:
             yield from _faults(each, (*at, *_place(each)))
     elif isinstance(error, cattrs.ForbiddenExtraKeysError):
+        known = [field.alias for field in attrs.fields(error.cl)]
         for name in sorted(error.extra_fields):
-            yield f"{dotted((*at, name))}: {_unknown(name, list(attrs.fields_dict(error.cl)))}"
+            yield f"{dotted((*at, name))}: {_unknown(name, known)}"
     else:
         yield f"{dotted(at)}: {'is missing' if isinstance(error, KeyError) else error}"
 
@@ -102,7 +105,7 @@ def _faults(error: BaseException, at: Key) -> Iterator[str]:
 def _place(error: BaseException) -> Iterator[str]:
     for note in getattr(error, "__notes__", ()):
         if isinstance(note, cattrs.AttributeValidationNote):
-            yield note.name
+            yield note.name.removeprefix("_")
         elif isinstance(note, cattrs.IterableValidationNote):
             yield str(note.index)
 

@@ -4,35 +4,9 @@ import attrs
 
 from nursery_guard import Limits
 from nursery_guard.config import _values as v
+from nursery_guard.config._entries import AgentConfig, BudgetTable, ModelConfig, Price, Provider
 
 _LIMITS = Limits()
-
-
-@attrs.frozen
-class AgentConfig:
-    """One `[agents.NAME]` table. Beside a `command`, `model` only picks the capacity pool."""
-
-    description: v.Text = ""
-    access: v.Access = frozenset()
-    model: v.Model = None
-    command: v.Command = None
-    instructions: v.Text = ""
-
-
-@attrs.frozen
-class Price:
-    """What a model costs, in dollars per million tokens."""
-
-    input: v.Dollars
-    output: v.Dollars
-
-
-@attrs.frozen
-class Provider:
-    """Where a provider's API is, and which environment variable holds its key."""
-
-    base_url: v.Url = None
-    api_key_env: v.Variable = None
 
 
 @attrs.frozen
@@ -63,15 +37,9 @@ class ClocksTable:
 
 
 @attrs.frozen
-class BudgetTable:
-    usd: v.DollarLimit = None
-    tokens: v.TokenLimit = None
-    hard: v.Flag = False
-
-
-@attrs.frozen
 class LoopTable:
     max_turns: v.Count = 50
+    max_resumes: v.LimitFromZero = 200
 
 
 @attrs.frozen
@@ -79,8 +47,9 @@ class Tables:
     limits: LimitsTable = LimitsTable()
     capacity: CapacityTable = CapacityTable()
     clocks: ClocksTable = ClocksTable()
-    budget: BudgetTable = BudgetTable()
+    budget: BudgetTable = attrs.Factory(BudgetTable)
     loop: LoopTable = LoopTable()
     agents: dict[v.Name, AgentConfig] = attrs.Factory(dict)
+    models: dict[v.Name, ModelConfig] = attrs.Factory(dict)
     prices: dict[v.Name, Price] = attrs.Factory(dict)
     providers: dict[v.ProviderName, Provider] = attrs.Factory(dict)

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
 
 from nursery_guard._util.checks import ACCESS, MAX_DEPTH, url_fault
 from nursery_guard._util.text import one_line
@@ -84,13 +84,38 @@ def _access(value: object) -> frozenset[str]:
     return words
 
 
-def _command(value: object) -> tuple[str, ...]:
-    words = _words(value, '["some-agent", "-p"]')
-    if not words or not words[0]:
-        raise ValueError("must begin with the program to run")
+def _arguments(value: object, example: str = '["--model", "small"]') -> tuple[str, ...]:
+    words = _words(value, example)
     if any("\0" in word for word in words):
         raise ValueError("must not hold a NUL character")
     return tuple(words)
+
+
+def _command(value: object) -> tuple[str, ...]:
+    words = _arguments(value, '["some-agent", "-p"]')
+    if not words or not words[0]:
+        raise ValueError("must begin with the program to run")
+    return words
+
+
+def _cli(value: object) -> object:
+    if value not in ("claude", "codex", "opencode"):
+        raise ValueError('must be "claude", "codex" or "opencode"; any other program is a command')
+    return value
+
+
+def _models(value: object) -> tuple[str, ...]:
+    return tuple(map(_name, _words(value, '["acme/small"]')))
+
+
+def _params(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"must be a table of keys and values, not {kind_of(value)}")
+    try:
+        json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise ValueError("may hold only what JSON can: no date, time, inf or nan") from None
+    return value
 
 
 def _url(value: object) -> str:
@@ -111,6 +136,10 @@ _ABOVE_ZERO = math.ulp(0)
 
 Count = Annotated[int, number(_COUNT, 1, whole=True)]
 Limit = Annotated[int | None, number(_COUNT, 1, whole=True, unlimited=None)]
+OptionalCount = Annotated[int | None, number(_COUNT, 1, whole=True)]
+LimitFromZero = Annotated[
+    int | None, number("an integer of at least 0", whole=True, unlimited=None)
+]
 Depth = Annotated[int, number(f"an integer from 1 to {MAX_DEPTH}", 1, MAX_DEPTH, whole=True)]
 Timeout = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=None)]
 # For these two the core does not take None to mean "for ever".
@@ -118,7 +147,7 @@ Allowance = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=math
 Grace = Annotated[float, number("0 or more seconds", unlimited=math.inf)]
 Dollars = Annotated[float, number("0 or more dollars")]
 DollarLimit = Annotated[float | None, number("0 or more dollars", unlimited=None)]
-TokenLimit = Annotated[int | None, number("an integer of at least 0", whole=True, unlimited=None)]
+OptionalDollars = Annotated[float | None, number("0 or more dollars")]
 Flag = Annotated[bool, _flag]
 Text = Annotated[str, _text]
 Name = Annotated[str, _name]
@@ -126,5 +155,9 @@ ProviderName = Annotated[str, _provider_name]
 Model = Annotated[str | None, _name]
 Access = Annotated[frozenset[str], _access]
 Command = Annotated[tuple[str, ...] | None, _command]
+Arguments = Annotated[tuple[str, ...], _arguments]
+Cli = Annotated[Literal["claude", "codex", "opencode"] | None, _cli]
+Models = Annotated[tuple[str, ...], _models]
+Params = Annotated[Mapping[str, Any], _params]
 Url = Annotated[str | None, _url]
 Variable = Annotated[str | None, _variable]

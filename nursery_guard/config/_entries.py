@@ -1,0 +1,107 @@
+"""The tables that a file may hold many of, each under a name: agents, models, prices, providers."""
+
+import attrs
+
+from nursery_guard import Budget
+from nursery_guard.config import _values as v
+
+
+@attrs.frozen
+class BudgetTable:
+    usd: v.DollarLimit = None
+    tokens: v.LimitFromZero = None
+    hard: v.Flag = False
+
+    def new_budget(self) -> Budget | None:
+        if self.usd is None and self.tokens is None:
+            return None
+        return Budget(self.usd, self.tokens, self.hard)
+
+
+def _budget_table(budget: Budget | BudgetTable | None) -> BudgetTable:
+    """A `Budget` counts what is spent, so only its limits belong in a frozen setting."""
+    if budget is None:
+        return BudgetTable()
+    return BudgetTable(budget.usd, budget.tokens, budget.hard)
+
+
+@attrs.frozen
+class AgentConfig:
+    """One agent: an `[agents.NAME]` table, or a Markdown file.
+
+    An agent with a `command` or a `cli` is another program. Any other agent is a model loop.
+    In Python, give `budget=Budget(usd=1)` to set the limits that `budget()` copies.
+
+    Raises:
+        ValueError: It has both `command` and `cli`, or `args` without `cli`.
+    """
+
+    description: v.Text = ""
+    """What the agent is for. A model reads this to choose between agents."""
+    access: v.Access = frozenset()
+    """What it may touch, of `read`, `write`, `shell` and `network`."""
+    model: v.Model = None
+    """Its model, as `provider/name`. For a program, it picks the capacity pool."""
+    command: v.Command = None
+    """A program and its arguments. It reads the prompt, and prints the answer."""
+    instructions: v.Text = ""
+    """Its standing instructions."""
+    cli: v.Cli = attrs.field(default=None, kw_only=True)
+    """The coding agent to start: `claude`, `codex` or `opencode`."""
+    args: v.Arguments = attrs.field(default=(), kw_only=True)
+    """Further arguments for the `cli`."""
+    params: v.Params = attrs.field(factory=dict, kw_only=True, hash=False)
+    """Fields for each of its requests, such as `temperature`. They override the model's."""
+    fallback_models: v.Models = attrs.field(default=(), kw_only=True)
+    """The models to go on with, in order, when its own fails for good."""
+    max_turns: v.OptionalCount = attrs.field(default=None, kw_only=True)
+    """The most turns of one run. None is `Config.max_turns`."""
+    timeout: v.Timeout = attrs.field(default=None, kw_only=True)
+    """The most seconds of one run. None sets no limit of its own."""
+    _budget: BudgetTable = attrs.field(default=None, converter=_budget_table, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        if self.cli and self.command:
+            raise ValueError("give either cli or command; a cli's further arguments go in args")
+        if self.args and not self.cli:
+            raise ValueError("args are for a cli; a command's arguments go in its own list")
+
+    def budget(self) -> Budget | None:
+        """Make a budget for one subagent of this kind and all that it starts.
+
+        Returns:
+            A new `Budget` with nothing spent, or None if the agent has no limit of its own.
+        """
+        return self._budget.new_budget()
+
+
+@attrs.frozen(kw_only=True)
+class ModelConfig:
+    """One `[models.NAME]` table: what holds for a model, whichever agent uses it."""
+
+    params: v.Params = attrs.field(factory=dict, hash=False)
+    """Fields that go into each request as they are, such as `temperature`."""
+    context: v.OptionalCount = None
+    """Its context window in tokens, or None if that is not known."""
+
+
+@attrs.frozen
+class Price:
+    """What a model costs, in dollars per million tokens."""
+
+    input: v.Dollars
+    """The price of the prompt."""
+    output: v.Dollars
+    """The price of the reply, thinking included."""
+    cached_input: v.OptionalDollars = None
+    """The price of the part of a prompt that the provider had cached. None is `input`."""
+
+
+@attrs.frozen
+class Provider:
+    """Where a provider's API is, and which environment variable holds its key."""
+
+    base_url: v.Url = None
+    """The address of its OpenAI-compatible API."""
+    api_key_env: v.Variable = None
+    """The name of the variable. None sends no key."""

@@ -8,6 +8,7 @@ from typing import TextIO
 
 import trio
 
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._views.history import History
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard.approval import Answered, Asked
@@ -18,11 +19,23 @@ __all__ = ["open_live_view"]
 logger = logging.getLogger("nursery_guard")
 
 
-@contextlib.asynccontextmanager
+@protected_asynccontextmanager
 async def open_live_view(file: TextIO | None = None) -> AsyncIterator[Callable[[Event], None]]:
-    """Give an observer that draws its tree on `file`, or on standard error, if that is a terminal.
+    """Give an observer that draws its tree on a terminal, ten times a second.
 
-    However the block ends, the drawing is erased.
+    Give it to `open_session`, and to one tree at a time: it learns the limits from the first
+    event. A big tree is folded to the window, with what is alive shown first, and memory stays
+    flat. Prints and logs appear above the drawing, which makes way while an approver is asking.
+    It obeys `NO_COLOR`. However the block ends, the drawing is erased.
+
+    Args:
+        file: Where to draw. The default is standard error. Nothing is written to a pipe or a file.
+
+    Example:
+        ```python
+        async with open_live_view() as view, open_session(observers=[view]) as root:
+            await spawn_subagent(root, work)
+        ```
     """
     view = _View(Screen(file or sys.stderr))
     await trio.lowlevel.checkpoint()
@@ -38,6 +51,7 @@ async def open_live_view(file: TextIO | None = None) -> AsyncIterator[Callable[[
         view.clear()
 
 
+@protected
 class _View:
     def __init__(self, screen: Screen) -> None:
         self.screen, self.scope = screen, trio.CancelScope()

@@ -18,6 +18,9 @@ from nursery_guard.trace import open_trace
 def add_trace_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", metavar="FILE", help="write every event there, as JSON Lines")
     parser.add_argument(
+        "--trace-append", action="store_true", help="keep the runs that are already in that file"
+    )
+    parser.add_argument(
         "--trace-content", action="store_true", help="put partial work and prompts in it too"
     )
 
@@ -29,11 +32,13 @@ async def open_observers(
     """The observers for one tree. However it ends, its summary follows on `shown_on`."""
     if args.trace is None and args.trace_content:
         raise UsageError("--trace-content needs --trace")
+    if args.trace is None and args.trace_append:
+        raise UsageError("--trace-append needs --trace")
     refuse_to_overwrite("--trace", args.trace, args.config)
     async with AsyncExitStack() as stack:
         observers: list[Callable[[Event], object]] = []
         if args.trace is not None:
-            trace = open_trace(args.trace, content=args.trace_content)
+            trace = open_trace(args.trace, content=args.trace_content, append=args.trace_append)
             observers.append(await stack.enter_async_context(trace))
         if shown_on is not None:
             observers.append(history := History())

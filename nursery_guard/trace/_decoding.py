@@ -3,7 +3,8 @@
 import functools
 import reprlib
 from collections.abc import Callable, Iterable
-from typing import Any, get_args
+from types import NoneType
+from typing import Any, Literal, get_args, get_origin
 
 import attrs
 import cattrs
@@ -11,8 +12,9 @@ from cattrs.gen import make_dict_structure_fn_from_attrs, override
 
 from nursery_guard import Limits, State
 from nursery_guard.approval import Answer
-from nursery_guard.events import Event, Progress, Refused, StateChanged
+from nursery_guard.events import Event, Progress, StateChanged
 from nursery_guard.trace._format import (
+    ALWAYS_WRITTEN,
     KINDS,
     MAX_NUMBER,
     VERSION,
@@ -34,11 +36,20 @@ def decode(row: object) -> Event | None:
         version = row["version"]
         if version != VERSION or version is True:
             raise _wrong_version(version)
-        if type(kind := row["kind"]) is not str:
+        kind = row["kind"]
+        if type(kind) is not str:
             raise _wrong("kind", "text", kind)
         return _reader(kind)(row) if kind in KINDS else None
     except KeyError as error:
         raise ValueError(f"the row has no {error}") from None
+
+
+def root_id_in(row: Row) -> str | None:
+    """None for a row from before that column was added."""
+    root_id = row.get("root_id")
+    if root_id is not None and type(root_id) is not str:
+        raise _wrong("root_id", "text", root_id)
+    return root_id
 
 
 def _wrong(column: str, wanted: str, value: object) -> ValueError:
@@ -77,41 +88,68 @@ def _partial(row: Row) -> object:
         raise ValueError(f"partial_json is not valid: {error}") from None
 
 
-def _structurer(kind: type, column: Callable[[str], str] = str) -> Any:
-    # A default would make up a time or a limit for a row that has none.
-    later = {"budget_usd", "budget_tokens", "woken_by", "woken_by_run"}
-    fields = [
-        field if field.name in later else field.evolve(default=attrs.NOTHING)
-        for field in attrs.fields(kind)
-    ]
-    overrides: dict[str, Any] = {}
-    for field in fields:
-        name = column(field.name)
-        overrides[field.name] = override(rename=name, struct_hook=_hook(kind, field.type, name))
+def _structurer(kind: type, column_of: Callable[[str], str] = str) -> Any:
     converter = cattrs.Converter(detailed_validation=False)
+    fields = []
+    overrides: dict[str, Any] = {}
+    for field in attrs.fields(kind):
+        column = column_of(field.name)
+        hook = _hook(kind, field.type, column) or _by_cattrs(converter, column)
+        if column in ALWAYS_WRITTEN:
+            field = field.evolve(default=attrs.NOTHING)
+        elif field.default is not attrs.NOTHING and NoneType not in get_args(field.type):
+            hook = _null_as_default(field.default, hook)
+        fields.append(field)
+        overrides[field.name] = override(rename=column, struct_hook=hook)
     return make_dict_structure_fn_from_attrs(fields, kind, converter, **overrides)
 
 
-def _hook(kind: type, annotation: object, column: str) -> Hook:
+def _hook(kind: type, annotation: object, column: str) -> Hook | None:
     """cattrs' own hooks coerce: they would take "5" or True for 5, and None for "None"."""
+    if column in ("limits", "partial"):  # `_reader` has already made these
+        return lambda value, _: value
     if annotation is State:
         ended = kind is not StateChanged
         return _one_of([state for state in State if state.ended == ended], column)
-    if (kind, column) == (Refused, "gate"):
-        return _one_of([gate for part in get_args(annotation) for gate in get_args(part)], column)
+    choices = _literals(annotation)
+    if choices:
+        return _one_of(choices, column)
     hooks: dict[object, Hook] = {
         str: _exactly(str, "text", column),
         bool: _exactly(bool, "true or false", column),
         int: _whole(column),
         float: _number(column, -MAX_NUMBER if column == "time" else 0),
         Answer: _one_of(Answer, column),
-        Limits: lambda value, _: value,
-        object: lambda value, _: value,
     }
-    if annotation in hooks:
-        return hooks[annotation]
-    hook = hooks[get_args(annotation)[0]]  # the rest are `X | None`
-    return lambda value, _: None if value is None else hook(value, _)
+    match get_args(annotation):
+        case (inner, last) if last is NoneType and inner in hooks:
+            return lambda value, _: None if value is None else hooks[inner](value, _)
+    return hooks.get(annotation)
+
+
+def _literals(annotation: object) -> list[str]:
+    """The choices of a `Literal`, or of a union of them. Any other type has none."""
+    parts = [annotation] if get_origin(annotation) is Literal else get_args(annotation)
+    if all(get_origin(part) is Literal for part in parts):
+        return [choice for part in parts for choice in get_args(part)]
+    return []
+
+
+def _by_cattrs(converter: cattrs.Converter, column: str) -> Hook:
+    def hook(value: Any, annotation: Any) -> Any:
+        try:
+            return converter.structure(value, annotation)
+        except Exception:
+            raise _wrong(column, str(annotation), value) from None
+
+    return hook
+
+
+def _null_as_default(default: Any, hook: Hook) -> Hook:
+    """pandas fills in nulls when it saves older rows together with newer ones."""
+    if isinstance(default, attrs.Factory):  # type: ignore[arg-type]
+        default = default.factory()
+    return lambda value, annotation: default if value is None else hook(value, annotation)
 
 
 def _exactly(kind: type, wanted: str, column: str) -> Hook:

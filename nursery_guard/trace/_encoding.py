@@ -14,7 +14,7 @@ import cattrs
 from cattrs.gen import make_dict_unstructure_fn, override
 
 from nursery_guard.approval import Answer
-from nursery_guard.events import Closed, Ended, Event, LimitsChanged, Opened, Progress, State
+from nursery_guard.events import Event, LimitsChanged, Opened, Progress, State
 from nursery_guard.trace._format import (
     KINDS,
     MAX_LINE,
@@ -38,11 +38,12 @@ _repr.maxlist = _repr.maxtuple = _repr.maxdict = _repr.maxset = 20
 _repr.maxlevel = 3
 
 
-def encode(event: Event, content: bool) -> bytes:
+def encode(event: Event, root_id: str, content: bool) -> bytes:
     """One line. Raises if a field of one of our own kinds holds what its type rules out."""
     kind = type(event)
     name = _NAMES.get(kind) or f"custom.{kind.__module__}.{kind.__qualname__}"
-    row: Row = {"version": VERSION, "kind": name, "timestamp": time.time_ns() // 1000 / 1e6}
+    timestamp = time.time_ns() // 1000 / 1e6
+    row: Row = {"version": VERSION, "kind": name, "timestamp": timestamp, "root_id": _cut(root_id)}
     if kind in _NAMES:
         row |= _own_columns(event, content)
     else:
@@ -56,16 +57,16 @@ def encode(event: Event, content: bool) -> bytes:
 def _own_columns(event: Event, content: bool) -> Row:
     kind: type = type(event)
     row = _unstructurer(kind, content)(event)
-    if isinstance(event, Ended | Closed):
-        if event.error is not None and not content:
-            row["error"] = _headline(event.error)
-    elif isinstance(event, Progress):
-        if (partial := row.pop("partial", None)) is not None:
+    if row.get("error") and not content:
+        row["error"] = _headline(row["error"])
+    if isinstance(event, Progress):
+        partial = row.pop("partial", None)
+        if partial is not None:
             text, is_json = _as_text(partial)
             row["partial_json" if is_json else "partial"] = text
     elif isinstance(event, Opened | LimitsChanged):
         for name, limit in row.pop("limits").items():
-            row[limit_column(name)] = limit and _capped(limit)
+            row[limit_column(name)] = _capped(limit) if isinstance(limit, int | float) else limit
     return row
 
 
@@ -74,7 +75,7 @@ def _custom_columns(event: Event, content: bool) -> Row:
     hidden = set() if content else content_fields(type(event))
     base: type = Event
     return _unstructurer(base, content)(event) | {
-        f"custom_{field.name}": _scalar(getattr(event, field.name, None))
+        f"custom_{field.name}": _custom_value(event, field.name)
         for field in attrs.fields(type(event))
         if field.name not in attrs.fields_dict(Event) and field.name not in hidden
     }
@@ -86,7 +87,9 @@ def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
         str: _cut,
         str | None: lambda text: text and _cut(text),
         int: _capped,
+        int | None: lambda number: number and _capped(number),
         float: _capped,
+        float | None: lambda number: number and _capped(number),
         State: str,
         Answer | None: lambda answer: answer,
         object: lambda value: value,
@@ -119,11 +122,18 @@ def _headline(error: str) -> str:
     return line if len(line) <= MAX_HEADLINE else line[: MAX_HEADLINE - 1] + "…"
 
 
+def _custom_value(event: Event, name: str) -> object:
+    try:
+        return _scalar(getattr(event, name, None))
+    except BaseException:  # whatever a user's object raises, it must not cost the row
+        return "<unreadable>"
+
+
 def _scalar(value: object) -> object:
     if isinstance(value, int) and abs(value) <= MAX_NUMBER:
-        return value
+        return value if isinstance(value, bool) else int(value)
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return float(value) if math.isfinite(value) else None
     return None if value is None else _as_text(value)[0]
 
 
@@ -132,7 +142,8 @@ def _as_text(value: object) -> tuple[str, bool]:
     try:
         if isinstance(value, str):
             return _cut(value), False
-        if (text := _as_json(value)) is not None:
+        text = _as_json(value)
+        if text is not None:
             return text, True
         return _cut(_repr.repr(value)), False
     except BaseException:  # whatever a user's __repr__ raises, it must not cost the row

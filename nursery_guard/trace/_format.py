@@ -19,9 +19,10 @@ MAX_NUMBER = 2**63 - 1
 
 @attrs.frozen(kw_only=True)
 class EventsLost(Event):
-    """The writer had to drop `count` events before this point. Its `session_id` is empty."""
+    """The writer had to drop some events before this point. Its `session_id` is empty."""
 
     count: int
+    """How many were dropped."""
 
 
 # Spelt out, so that renaming a class cannot change the format.
@@ -32,6 +33,13 @@ KINDS: dict[str, type[Event]] = {
     "admitted": events.Admitted,
     "refused": events.Refused,
     "state_changed": events.StateChanged,
+    "permit_changed": events.PermitChanged,
+    "throttled": events.Throttled,
+    "lease_changed": events.LeaseChanged,
+    "requested": events.Requested,
+    "fell_back": events.FellBack,
+    "compacted": events.Compacted,
+    "named": events.Named,
     "progress": events.Progress,
     "charged": events.Charged,
     "slow_to_stop": events.SlowToStop,
@@ -41,6 +49,15 @@ KINDS: dict[str, type[Event]] = {
     "answered": Answered,
     "events_lost": EventsLost,
 }
+
+ALWAYS_WRITTEN = frozenset(
+    {"run", "time", "limit_depth", "limit_tree", "limit_breadth", "limit_live", "limit_monitors"}
+)
+"""The columns that every writer of version 1 has written, although their fields have defaults.
+
+A reader requires them, since a default would make up a time or a limit. Any other field with a
+default is younger than some traces, so its column may be missing. Never add to this set.
+"""
 
 _CONTENT = {events.Progress: {"partial"}, Asked: {"task", "reason"}, Answered: {"note"}}
 

@@ -5,12 +5,12 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._util.files import marked_encoding
 from nursery_guard._util.text import printable
 from nursery_guard.events import Event
-from nursery_guard.trace._decoding import decode
+from nursery_guard.trace._decoding import decode, root_id_in
 from nursery_guard.trace._format import MAX_LINE, load
 
 _CHUNK = 1 << 16
@@ -19,7 +19,12 @@ _SPACE = " \t\r\ufeff"
 
 
 class TraceError(NurseryGuardError):
-    """The trace at `path` cannot be read past `line`, which counts from 1."""
+    """A trace cannot be read past one of its lines. The message names the file, line and cause.
+
+    Attributes:
+        path: The file.
+        line: The number of the line, counted from 1.
+    """
 
     def __init__(self, path: str, line: int, cause: str) -> None:
         super().__init__(printable(f"{path}: line {line}: {cause}"))
@@ -27,11 +32,45 @@ class TraceError(NurseryGuardError):
         self.line = line
 
 
-def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
-    """Yield a trace's events, skipping unknown kinds and a last line that a crash cut off.
+class Entry(NamedTuple):
+    """One row of a trace."""
 
-    Any other fault raises TraceError, after the events before it. The file may raise OSError.
+    event: Event
+    root_id: str | None
+    """None in a row from the first release, which recorded no waits for permits either."""
+
+
+def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
+    """Yield a trace's events as they are read, in flat memory.
+
+    It skips blank lines, unknown kinds and columns, your own kinds of event, and a last line that
+    a crash cut off or padded with NULs. It takes UTF-8, UTF-16 and UTF-32, CRLF, and a missing
+    final newline. A line may have up to 16 MiB, nested up to 100 levels. Types are strict: `"5"`,
+    `true`, `NaN` and `-1` are not counts, though `5.0` is. A field that is younger than the trace
+    gets its default.
+
+    Args:
+        path: A file that `open_trace` wrote.
+
+    Yields:
+        The events of `nursery_guard.events`, `Asked`, `Answered` and `EventsLost`.
+
+    Raises:
+        TraceError: For any other fault, a newer version of the format included. The events before
+            the fault are yielded first.
+        OSError: If the file cannot be read.
+
+    Example:
+        ```python
+        spent = sum(each.usd for each in read_trace("run.jsonl") if isinstance(each, Charged))
+        ```
     """
+    for entry in read_entries(path):
+        yield entry.event
+
+
+def read_entries(path: str | os.PathLike[str]) -> Iterator[Entry]:
+    """Like `read_trace`, with the root's id beside each event."""
     parser = Parser(path)
     with open(path, "rb", buffering=0) as file:
         while data := file.read(_CHUNK):
@@ -52,53 +91,65 @@ class Parser:
 
     def feed(self, data: bytes) -> list[Event]:
         """The events of the lines that `data` completes."""
-        return list(self.parse(data))
+        return [entry.event for entry in self.parse(data)]
 
-    def parse(self, data: bytes) -> Iterator[Event]:
-        """Like `feed`, but the events before a bad line come out before its error."""
+    def parse(self, data: bytes) -> Iterator[Entry]:
+        """The rows that `data` completes. Those before a bad line come out before its error."""
         *lines, rest = self._as_utf8(data).split(b"\n")
         if lines:
             lines[0] = bytes(self._unfinished) + lines[0]
             self._unfinished.clear()
         self._unfinished += rest
         for line in lines:
-            if (event := self._event(line)) is not None:
-                yield event
+            entry = self._entry(line)
+            if entry is not None:
+                yield entry
             self._line += 1
         if len(self._unfinished) > MAX_LINE:
             raise self._too_long()
 
-    def finish(self) -> Iterator[Event]:
+    def finish(self) -> Iterator[Entry]:
         """Take what follows the last newline. A crash can leave NULs there, or half a row."""
-        if self._head:  # too short to have been looked at; NULs at the end do no harm
-            yield from self.parse(b"\0" * 4)
+        if self._head:  # too short to have been looked at
+            head = self._head
+            self._start_decoding(head)
+            yield from self.parse(head)
         line = bytes(self._unfinished).rstrip(b"\0")
-        if not _is_cut_off(line) and (event := self._event(line)) is not None:
-            yield event
+        entry = None if is_cut_off(line) else self._entry(line)
+        if entry is not None:
+            yield entry
 
     def _as_utf8(self, data: bytes) -> bytes:
         if self._head is not None:
             data = self._head = self._head + data
             if len(data) < 4:
                 return b""
-            self._head = None
-            if encoding := marked_encoding(data):
-                # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
-                self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
+            self._start_decoding(data)
         return data if self._decoder is None else self._decoder.decode(data).encode()
 
-    def _event(self, line: bytes) -> Event | None:
+    def _start_decoding(self, head: bytes) -> None:
+        self._head = None
+        encoding = json.detect_encoding(head)
+        if not encoding.startswith("utf-8"):
+            # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
+            self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
+
+    def _entry(self, line: bytes) -> Entry | None:
         if len(line) > MAX_LINE:
             raise self._too_long()
         try:
             text = line.decode().strip(_SPACE)
-            return decode(load(text)) if text else None
+            if not text:
+                return None
+            row = load(text)
+            event = decode(row)
+            return None if event is None else Entry(event, root_id_in(row))
         except UnicodeDecodeError:
             cause = "not UTF-8 text"
         except json.JSONDecodeError as error:
             cause = f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
             if b"\0" in line:
-                cause = "holds NUL bytes: the file is damaged, or UTF-16 with no byte order mark"
+                cause = "holds NUL bytes: the file is damaged"
         except ValueError as error:
             cause = str(error)
         raise TraceError(self._path, self._line, cause)
@@ -107,7 +158,7 @@ class Parser:
         return TraceError(self._path, self._line, f"longer than the limit of {MAX_LINE:,} bytes")
 
 
-def _is_cut_off(line: bytes) -> bool:
+def is_cut_off(line: bytes) -> bool:
     """Whether it is the start of a JSON object, with no fault before its last token."""
     try:
         text = codecs.getincrementaldecoder("utf-8")().decode(line).strip(_SPACE)

@@ -11,14 +11,15 @@ import threading
 import time
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
 from nursery_guard._util.checks import check_type
+from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe, printable
 from nursery_guard.events import Event
 from nursery_guard.trace._encoding import encode
 from nursery_guard.trace._file import File
 from nursery_guard.trace._format import EventsLost
+from nursery_guard.trace._roots import RootIds
 
 logger = logging.getLogger("nursery_guard")
 
@@ -29,6 +30,7 @@ _CHUNK = 1 << 20
 _UNREAD = (errno.ENXIO, errno.EPIPE)
 
 
+@protected
 class Trace:
     """An observer. `lost` counts the events that it has had to drop."""
 
@@ -37,8 +39,9 @@ class Trace:
         self._file = file
         self._content = content
         self._why = "they were not written fast enough"
-        self._time = 0.0
-        """Of the latest event, for a row that reports a loss."""
+        self._root_ids = RootIds()
+        self._latest = 0.0, ""
+        """The time and the root of the latest event, for a row that reports a loss."""
 
         self._lock = threading.RLock()  # never held while writing
         self._queue = bytearray()
@@ -54,14 +57,16 @@ class Trace:
 
     def __call__(self, event: Event) -> None:
         try:
-            line = encode(event, self._content)
-        except Exception as error:
+            root_id = self._root_ids.of(event)
+            line = encode(event, root_id, self._content)
+            latest = float(event.time), root_id
+        except BaseException as error:  # a user's event may raise anything
             with self._lock:
                 self.lost += 1
                 self._why = f"a {type(event).__name__} has no valid row ({describe(error)})"
             return
         with self._lock:
-            self._time = event.time
+            self._latest = latest
             if self._closed or len(self._queue) >= MAX_QUEUED:
                 self.lost += 1
             else:
@@ -94,15 +99,21 @@ class Trace:
             count, self._noted = self.lost - self._noted, self.lost
             self._batch_has_note = count > 0
             if count:  # a full queue takes nothing more, so the gap is at its end
-                self._batch += encode(
-                    EventsLost(session_id="", time=self._time, count=count), False
-                )
+                when, root_id = self._latest
+                gap = EventsLost(session_id="", time=when, count=count)
+                self._batch += encode(gap, root_id, content=False)
 
     def _write_batch(self) -> None:
-        while chunk := self._batch[:_CHUNK]:
+        while chunk := self._next_chunk():
             written = self._file.write(chunk)
             with self._lock:
                 del self._batch[:written]
+
+    def _next_chunk(self) -> bytearray:
+        """It ends with a row, so that another process that appends can only come between rows."""
+        with self._lock:
+            end = self._batch.find(b"\n", _CHUNK) + 1
+            return self._batch[: end or None]
 
     async def _close(self) -> None:
         """Cannot be cancelled. A thread that is stuck in a write ends when that returns."""
@@ -121,26 +132,56 @@ class Trace:
             self._queue, self._batch = bytearray(), bytearray()
 
 
+@protected
 class open_trace:
-    """Write events to a file: `async with open_trace(path) as trace` gives the observer.
+    """Write events to a JSON Lines file. Entering the block gives the observer.
 
-    Entering replaces the file, or raises OSError. Cancelled there, it opens nothing. Leaving waits
-    up to two seconds for the disk, even when cancelled, and logs a warning if events were lost.
-    With `content`, rows also hold partial results, the words of approvals, and errors in full.
+    Open it outside the session, so that it sees the tree's last event. One trace can serve any
+    number of trees. It works on a virtual clock too.
+
+    The observer never waits for the disk and never raises. It puts each row in a queue of 64 MiB,
+    which a thread writes out ten times a second. A write that fails goes on later from the same
+    byte. When the queue is full, new events are dropped and counted in the observer's `lost`, and
+    an `EventsLost` row marks the gap.
+
+    Cancelled on entry, it opens nothing. Leaving waits up to two seconds for the disk, even when
+    cancelled. What is still unwritten then counts as lost, and one warning on the `nursery_guard`
+    logger gives the number of lost events and the cause.
+
+    Args:
+        path: The file, which gets mode 0600. It may be a FIFO, whose reader may come later, or
+            `/dev/stderr`, which is always added to.
+        content: Also write partial results, the words of approvals, and errors in full. A partial
+            is recorded as it was at the heartbeat. Text and plain JSON data come back as
+            themselves. Anything else, and data of over 100,000 characters, is a shortened `repr`.
+        append: Keep what the file holds, instead of replacing it. Half a row that a crash left
+            at its end is removed. Several processes may add to one file on a local disk.
+
+    Raises:
+        OSError: On entry, if the file cannot be opened.
+        TraceError: On entry with `append`, if the file holds something other than a UTF-8 trace.
+
+    Example:
+        ```python
+        async with open_trace("run.jsonl") as trace, open_session(observers=[trace]) as root:
+            await spawn_subagent(root, work)
+        ```
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, content: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, content: bool = False, append: bool = False
+    ) -> None:
         check_type("content", content, bool)
+        check_type("append", append, bool)
         self._path = os.fsdecode(path)
         self._content = content
+        self._append = append
 
-    @enable_ki_protection
     async def __aenter__(self) -> Trace:
         await trio.lowlevel.checkpoint()
-        self._trace = Trace(File(self._path), self._content)
+        self._trace = Trace(File(self._path, self._append), self._content)
         return self._trace
 
-    @enable_ki_protection
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         trace = self._trace
         await trace._close()

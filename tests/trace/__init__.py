@@ -35,6 +35,29 @@ EVENTS = [
     events.Closed(**_ROOT, time=8, state=State.COMPLETED, error=None),
 ]
 
+_REQUEST = {"attempt": 1, "status": 429, "waited": 0.5, "latency": 2.0, "usd": 0.0}
+_TOKENS = {"input_tokens": 9, "cached_tokens": 4, "output_tokens": 0}
+LATER_EVENTS = [
+    events.Opened(**_ROOT, time=0, limits=Limits(), budget_usd=2.5, budget_tokens=900),
+    events.Named(**_CHILD, time=1, task_id="task-calm-teal-heron"),
+    events.PermitChanged(
+        **_CHILD, time=1, permit="held", pool="acme/*", limit=2, total=None, taken_from="r.2"
+    ),
+    events.Throttled(**_CHILD, time=2, reason="budget", active=True),
+    events.LeaseChanged(
+        **_CHILD, time=2, lease="queued", number=1, model="m", rate="m", tokens_per_minute=1e4
+    ),
+    events.Requested(**_CHILD, time=3, model="m", **_REQUEST, **_TOKENS, error="Slow down."),
+    events.FellBack(**_CHILD, time=3, previous="m", model="n", error="Slow down."),
+    events.Compacted(
+        **_CHILD, time=4, model="n", method="shortened", tokens_before=9, tokens_after=5
+    ),
+    events.StateChanged(
+        **_ROOT, time=5, previous=State.WAITING, state=State.RUNNING, woken_by="r.1", woken_by_run=1
+    ),
+]
+"""The kinds and columns that were added to version 1 after its sample was written."""
+
 
 def rows_of(path):
     """As strict JSON, in which NaN and Infinity are errors."""

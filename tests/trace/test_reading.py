@@ -3,14 +3,15 @@ import json
 import os
 import pickle
 
+import attrs
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nursery_guard import NurseryGuardError, State
+from nursery_guard import Limits, NurseryGuardError, State, events
 from nursery_guard.approval import Answer
-from nursery_guard.trace import TraceError, read_trace
-from nursery_guard.trace._format import MAX_LINE
+from nursery_guard.trace import TraceError, _decoding, read_trace
+from nursery_guard.trace._format import KINDS, MAX_LINE
 from nursery_guard.trace._reading import Parser
 from tests.trace import EVENTS, SAMPLE, rows_of
 
@@ -22,7 +23,8 @@ ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 def parse(*pieces):
     parser = Parser("t")
-    return [*(event for piece in pieces for event in parser.feed(piece)), *parser.finish()]
+    read = [event for piece in pieces for event in parser.feed(piece)]
+    return read + [entry.event for entry in parser.finish()]
 
 
 def line(of, **changes):
@@ -35,6 +37,30 @@ def test_a_version_1_file_still_opens():
     assert read == EVENTS
     assert read[3].state is State.RUNNING
     assert read[6].answer is Answer.DENY
+
+
+@attrs.frozen(kw_only=True)
+class LaterCharged(events.Charged):
+    currency: str = "usd"
+    tags: tuple[str, ...] = attrs.Factory(tuple)
+
+
+@attrs.frozen(kw_only=True)
+class LaterLimits(Limits):
+    resumes: int | None = 7
+
+
+def test_a_field_that_is_added_with_a_default_leaves_old_traces_readable(monkeypatch):
+    monkeypatch.setitem(KINDS, "charged", LaterCharged)
+    monkeypatch.setattr(_decoding, "Limits", LaterLimits)
+    monkeypatch.setattr(_decoding, "_reader", _decoding._reader.__wrapped__)
+    read = list(read_trace(SAMPLE))
+    assert (len(read), read[0].limits.resumes) == (len(EVENTS), 7)
+    assert (read[11].tokens, read[11].currency, read[11].tags) == (900, "usd", ())
+    [newer] = parse(line("charged", currency=None, tags=["a"]))
+    assert (newer.currency, newer.tags) == ("usd", ("a",))
+    with pytest.raises(TraceError, match="tags must be"):
+        parse(line("charged", tags=5))
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -96,6 +122,7 @@ FAULTS = {
     "version must be 1, not '1'": line("opened", version="1"),
     "kind must be text, not []": line("opened", kind=[]),
     "session_id must be text, not 1234": line("opened", session_id=1234),
+    "root_id must be text, not 7.1": line("opened", root_id=7.1),
     "name must be text, not None": line("admitted", name=None),
     "model must be text, not 5": line("admitted", model=5),
     "task must be text, not 0": line("asked", task=0),

@@ -1,5 +1,6 @@
 """What the writer makes of each event."""
 
+import itertools
 import math
 from collections import defaultdict
 
@@ -21,7 +22,7 @@ from nursery_guard import (
 from nursery_guard.trace import open_trace, read_trace
 from nursery_guard.trace._format import KINDS
 from tests.helpers import fail, of_kind, scheduled, sleep
-from tests.trace import EVENTS, SAMPLE, rows_of
+from tests.trace import EVENTS, LATER_EVENTS, SAMPLE, rows_of
 
 WHERE = {"session_id": "r", "time": 0}
 
@@ -117,19 +118,45 @@ def test_every_event_of_the_library_has_a_kind_and_is_in_the_sample():
     kinds = events.Event.__subclasses__()
     ours = {kind.__name__ for kind in kinds if kind.__module__.startswith("nursery_guard.")}
     assert ours == {kind.__name__ for kind in KINDS.values()}
-    assert set(KINDS) == {row["kind"] for row in rows_of(SAMPLE)}
+    assert set(KINDS.values()) == {type(event) for event in EVENTS + LATER_EVENTS}
+
+
+async def test_the_later_kinds_and_columns_are_read_back(path):
+    await write(path, *LATER_EVENTS)
+    assert list(read_trace(path)) == LATER_EVENTS
+
+
+async def test_without_content_a_requests_error_is_one_line_too(path):
+    failures = [event for event in LATER_EVENTS if hasattr(event, "error")]
+    rows = await write(path, *(attrs.evolve(each, error="E: 400\nsecret") for each in failures))
+    assert [row["error"] for row in rows] == ["E: 400", "E: 400"]
+
+
+@scheduled(count=1)
+async def test_every_row_names_its_root_whatever_the_ids_are(path):
+    async with open_trace(path) as trace:
+        for id in ("heat-0.7", "a.1", "a"):
+            async with open_session(id=id, observers=[trace]) as root:
+                await busy_tree(root)
+                root.emit(Opened(session_id=f"{id}.1"))
+        async with open_session(id="late.5") as root:
+            with root.observe(trace):
+                await busy_tree(root)
+    roots = [row["root_id"] for row in rows_of(path)]
+    assert [id for id, _ in itertools.groupby(roots)] == ["heat-0.7", "a.1", "a", "late.5"]
 
 
 async def test_the_rows_are_those_of_the_version_1_sample(path):
     rows = await write(path, *EVENTS, content=True)
     assert all(row["timestamp"] == pytest.approx(path.stat().st_mtime, abs=600) for row in rows)
-    undated = {"timestamp": None}
-    assert [row | undated for row in rows] == [row | undated for row in rows_of(SAMPLE)]
+    for row, stored in zip(rows, rows_of(SAMPLE), strict=True):
+        del stored["timestamp"]
+        assert row.items() >= stored.items()
 
 
 async def test_each_column_holds_one_type_of_scalar(path):
     types = defaultdict(set)
-    for row in await write(path, *EVENTS, Opened(**WHERE), content=True):
+    for row in await write(path, *EVENTS, *LATER_EVENTS, Opened(**WHERE), content=True):
         for column, value in row.items():
             if value is not None:
                 types[column].add(float if type(value) is int else type(value))
@@ -178,6 +205,30 @@ async def test_long_text_keeps_both_ends(path):
 class Broken:
     def __repr__(self):
         raise SystemExit
+
+
+class Hostile:
+    def __getattribute__(self, name):
+        raise SystemExit
+
+
+class HostileNumber(int):
+    def __abs__(self):
+        raise KeyboardInterrupt
+
+
+async def test_a_hostile_value_costs_only_its_own_column(path):
+    some = [Opened(**WHERE, count=Hostile()), Opened(**WHERE, count=HostileNumber())]
+    rows = await write(path, *some, events.Progress(**WHERE, partial=Hostile()), content=True)
+    assert [row["custom_count"] for row in rows[:2]] == ["<unreadable>"] * 2
+    assert rows[2]["partial"] == "<Hostile>"
+
+
+async def test_a_hostile_event_is_counted_as_lost_and_the_trace_goes_on(path):
+    async with open_trace(path) as trace, open_session(observers=[trace]) as root:
+        root.emit(Opened(session_id=Hostile()))
+        root.emit(Opened(session_id="r", time=Hostile()))
+    assert (trace.lost, len(of_kind(read_trace(path), events.Closed))) == (2, 1)
 
 
 def nested(levels):
@@ -229,7 +280,7 @@ async def test_a_users_event_collides_with_no_kind_or_column_and_is_skipped_on_r
     [row] = await write(path, Opened(**WHERE))
     del row["timestamp"]
     own = {"kind": f"custom.{__name__}.Opened", "custom_kind": "mine", "custom_count": "many"}
-    assert row == {"version": 1, "run": 1, **WHERE, **own}
+    assert row == {"version": 1, "root_id": "r", "run": 1, **WHERE, **own}
     assert list(read_trace(path)) == []
 
 

@@ -1,41 +1,47 @@
 """Text files, as people really save them."""
 
-import codecs
+import json
 import os
+from typing import BinaryIO
 
-# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+
+def encoding_of(head: bytes) -> str:
+    """The codec for a file that begins with these bytes: UTF-8, UTF-16 or UTF-32.
+
+    Four bytes are enough. The codec drops a byte order mark.
+    """
+    return json.detect_encoding(head)
 
 
 def marked_encoding(head: bytes) -> str | None:
     """UTF-16 or UTF-32, if these first bytes of a file are its byte order mark."""
-    return next((name for name, marks in _MARKS.items() if head.startswith(marks)), None)
+    encoding = encoding_of(head)
+    return encoding if encoding in ("utf-16", "utf-32") else None
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, or whatever a byte order mark says. The mark is dropped; line ends are kept.
-
-    Raises ValueError for anything else.
-    """
-    encoding = marked_encoding(data) or "UTF-8"
+def decode(data: bytes, errors: str = "strict") -> str:
+    """A file's text, with its line ends as they are. Raises ValueError, which names the line."""
+    encoding = encoding_of(data)
     try:
-        text = data.decode(encoding)
+        return data.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ValueError(f"line {line}: not {encoding} text; save the file as UTF-8") from None
-    return text.removeprefix("\ufeff")
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        name = encoding.upper().removesuffix("-SIG")
+        raise ValueError(f"line {line}: not {name} text; save the file as UTF-8") from None
 
 
-def read_text(path: str | os.PathLike[str], limit: int) -> str:
-    """Read and decode a file of at most `limit` bytes. Raises OSError or ValueError.
+def read_stream(stream: BinaryIO, limit: int, what: str) -> str:
+    """Read and decode at most `limit` bytes. Raises OSError or ValueError.
 
     A ValueError's text is the cause alone, for the caller to put the file's name before.
     """
-    with open(os.fspath(path), "rb") as file:
-        data = file.read(limit + 1)
+    data = stream.read(limit + 1)
     if len(data) > limit:
-        raise ValueError(f"the file is larger than the limit of {limit:,} bytes")
-    return decode(data)
+        raise ValueError(f"{what} is larger than the limit of {limit:,} bytes")
+    return decode(data).removeprefix("\ufeff")  # a converted file can have a second mark
+
+
+def read_text(path: str | os.PathLike[str], limit: int) -> str:
+    """Do as `read_stream` does, for the file at `path`."""
+    with open(os.fspath(path), "rb") as file:
+        return read_stream(file, limit, "the file")

@@ -33,7 +33,7 @@ class AgentConfig:
     In Python, give `budget=Budget(usd=1)` to set the limits that `budget()` copies.
 
     Raises:
-        ValueError: It has both `command` and `cli`, or `args` without `cli`.
+        ValueError: It has `args` without `cli`.
     """
 
     description: v.Text = ""
@@ -41,9 +41,12 @@ class AgentConfig:
     access: v.Access = frozenset()
     """What it may touch, of `read`, `write`, `shell` and `network`."""
     model: v.Model = None
-    """Its model, as `provider/name`. For a program, it picks the capacity pool."""
+    """Its model, as `provider/name`. For a program, it only picks the pool and the price."""
     command: v.Command = None
-    """A program and its arguments. It reads the prompt, and prints the answer."""
+    """A program and its arguments. It reads the prompt, and prints the answer.
+
+    Beside `cli`, it replaces that program's name, as with a whole path or a sandbox in front.
+    """
     instructions: v.Text = ""
     """Its standing instructions."""
     cli: v.Cli = attrs.field(default=None, kw_only=True)
@@ -61,8 +64,6 @@ class AgentConfig:
     _budget: BudgetTable = attrs.field(default=None, converter=_budget_table, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
-        if self.cli and self.command:
-            raise ValueError("give either cli or command; a cli's further arguments go in args")
         if self.args and not self.cli:
             raise ValueError("args are for a cli; a command's arguments go in its own list")
 

@@ -59,7 +59,7 @@ def _read(path: Path, found: Findings) -> tuple[Any, Key]:
     """The file's settings in our own form, and the key under which the file has them."""
     text = re.sub(r"\r\n?", "\n", read_text(path, MAX_BYTES))
     if "\0" in text:
-        raise ValueError("not UTF-8 text (it holds NUL bytes); save the file as UTF-8")
+        raise ValueError("not text (it holds NUL characters); save the file as UTF-8")
     suffix = path.suffix.lower()
     if suffix.startswith(".json") or (suffix != ".toml" and text.lstrip().startswith(("{", "/"))):
         return translate(text, found), ()

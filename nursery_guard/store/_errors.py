@@ -1,9 +1,17 @@
-"""What the store raises, apart from the OSError of a write that the disk refused."""
+"""What the store raises, apart from the OSError of a machine that failed."""
 
+import errno
 from pathlib import Path
 
 from nursery_guard import NurseryGuardError
 from nursery_guard._util.text import printable
+
+_OF_ONE_FILE = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.EINVAL, errno.EFBIG}
+
+
+def is_machine_failure(error: Exception) -> bool:
+    """Whether the error says nothing about the file, as when descriptors or memory run out."""
+    return isinstance(error, OSError) and error.errno not in _OF_ONE_FILE
 
 
 class InvalidNameError(NurseryGuardError, ValueError):
@@ -11,7 +19,11 @@ class InvalidNameError(NurseryGuardError, ValueError):
 
 
 class UnknownDelegationError(NurseryGuardError, LookupError):
-    """No delegation has this id."""
+    """No delegation has this id.
+
+    Attributes:
+        id: The id that was looked up.
+    """
 
     def __init__(self, id: str) -> None:
         super().__init__(f"there is no delegation with the id {id}")
@@ -19,7 +31,13 @@ class UnknownDelegationError(NurseryGuardError, LookupError):
 
 
 class DamagedFileError(NurseryGuardError):
-    """A file that cannot be read or understood. It is left as it is."""
+    """A file cannot be understood, or may not be read. It is left as it is.
+
+    A failure of the machine, such as running out of file descriptors, is an `OSError` instead.
+
+    Attributes:
+        path: The file.
+    """
 
     def __init__(self, path: Path, cause: Exception) -> None:
         reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause

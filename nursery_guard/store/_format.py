@@ -1,5 +1,6 @@
 """The bytes of a delegation's file. Whatever cannot be parsed raises ValueError with the cause."""
 
+import codecs
 import contextlib
 import re
 from collections.abc import Callable
@@ -25,14 +26,13 @@ _ESCAPED = ("**", "---", "#", "\\")
 
 def encode(text: str) -> bytes:
     data = text.encode("utf-8", "surrogatepass")
-    return "\ufeff".encode() + data if text.startswith("\ufeff") else data  # `decode` drops one
+    if files.encoding_of(data) == "utf-8":
+        return data
+    return codecs.BOM_UTF8 + data  # the text's own start would pass for another encoding's
 
 
 def decode(data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig", "surrogatepass")
-    except UnicodeDecodeError:
-        return files.decode(data)
+    return files.decode(data, "surrogatepass")
 
 
 def render(delegation: Delegation, body: str) -> bytes:
@@ -75,7 +75,7 @@ class _Header(NamedTuple):
 
 
 def parse(data: bytes) -> tuple[Delegation, str]:
-    text = decode(data)
+    text = decode(data).removeprefix("\ufeff")  # a converted file can have a second mark
     # Headers are written with LF. Whatever gave this one other line ends did so to the body too.
     if newline := re.match(r"[^\r\n]*+(\r\n?)", text):
         text = text.replace(newline[1], "\n")
@@ -93,7 +93,7 @@ def parse_head(head: bytes, size: int) -> Delegation | None:
     """The header from the start of a file of `size` bytes, or None if that takes a full `parse`."""
     with contextlib.suppress(ValueError):
         end = head.index(_RULE.encode()) + len(_RULE)
-        header = _header(head[:end].decode())
+        header = _header(decode(head[:end]))
         if header.size in (None, size - end) and b"\r" not in head[:end]:  # `parse` converts CR
             return header.delegation
     return None

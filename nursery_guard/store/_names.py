@@ -62,7 +62,11 @@ def root_folder(folder: str | os.PathLike[str] | None) -> Path:
 
 
 def project_name(folder: str | os.PathLike[str]) -> str:
-    """The folder's own name, and a hash of its real path to tell it from its namesakes."""
+    """Name a project after its folder, for `Store(project=...)`.
+
+    Returns:
+        The folder's own name and a hash of its real path, such as `shop-3f9a1c0b7d42`.
+    """
     return name_of_real_path(os.path.realpath(folder))
 
 

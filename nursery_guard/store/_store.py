@@ -10,13 +10,37 @@ from nursery_guard._util.checks import check_type
 from nursery_guard._util.text import one_line
 from nursery_guard.store import _disk, _format, _names
 from nursery_guard.store._delegation import Delegation, Listing, Status
-from nursery_guard.store._errors import DamagedFileError, UnknownDelegationError
+from nursery_guard.store._errors import DamagedFileError, UnknownDelegationError, is_machine_failure
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 class Store:
-    """The delegations and the plan of one root session. Nothing is made until the first write."""
+    """The delegations and the plan of one root session, as Markdown files in one folder.
+
+    Nothing is made until the first write, and there is nothing to close. Every call blocks, so
+    use a thread from async code. Any number of threads and processes may share a folder. A call
+    raises `OSError` when the machine fails, as with a full disk or no file descriptors left.
+
+    An id is three words in lower case, such as `calm-teal-heron`. An id that is looked up may
+    have `ref:` before it, and `id in store` says whether it has a file.
+
+    Args:
+        folder: The folder of all projects. None is `delegations` in the user's data folder.
+        project: The project's name. None is the `project_name` of the working folder.
+        session: The root session's id.
+
+    Raises:
+        InvalidNameError: The project or the session is not printable text of at most 200 bytes,
+            holds a slash or a backslash, or is `.` or `..`.
+
+    Example:
+        ```python
+        store = Store("delegations", project="shop", session="monday")
+        for delegation in store.list().delegations:
+            print(delegation.title, store.read(delegation.id)[1])
+        ```
+    """
 
     def __init__(
         self,
@@ -40,7 +64,7 @@ class Store:
 
     @property
     def path(self) -> Path:
-        """`<folder>/<project>/<session>`."""
+        """The session's own folder: `<folder>/<project>/<session>`."""
         return self._path
 
     def __repr__(self) -> str:
@@ -51,14 +75,34 @@ class Store:
         return isinstance(id, str) and os.path.exists(self._file(_names.cited_id(id)))
 
     def create(self, delegation: Delegation, body: str = "") -> None:
-        """Write a new delegation. Raises FileExistsError if its id is taken.
+        """Write a new delegation, durably.
 
-        Unless it has ended, this process claims it, until it tries to save an end or dies.
+        Unless it has ended, this process claims it with a file lock, which takes a descriptor.
+        The claim ends when the process tries to save an ended status, or dies. An unfinished
+        delegation that nobody claims reads as `interrupted`.
+
+        Args:
+            delegation: Its header. Each text is saved as one line, and cut if it is long.
+            body: Its result or partial work, which is saved exactly.
+
+        Raises:
+            FileExistsError: Some process has taken the id.
+            InvalidNameError: The id is not three words.
+            OSError: The write failed, or the file system has no `flock` or hard links.
         """
         self._put(delegation, body, exclusive=True)
 
     def save(self, delegation: Delegation, body: str) -> None:
-        """Replace a delegation's file, durably. A read mark is kept."""
+        """Replace a delegation's file, or make it, durably. A read mark is kept.
+
+        Args:
+            delegation: Its header.
+            body: Its result or partial work, which is saved exactly.
+
+        Raises:
+            OSError: The write failed. The file is whole: the old version, unless only the
+                last sync failed.
+        """
         check_type("delegation", delegation, Delegation)
         try:
             self._put(delegation, body, exclusive=False)
@@ -67,10 +111,24 @@ class Store:
                 _disk.release(self._file(delegation.id))
 
     def read(self, id: str) -> tuple[Delegation, str]:
-        """A delegation and its body, exactly as saved. This does not mark it as read."""
+        """Read a delegation, without marking it as read.
+
+        Returns:
+            Its header, and its body exactly as it was saved.
+
+        Raises:
+            UnknownDelegationError: No file has this id.
+            DamagedFileError: The file cannot be understood.
+            InvalidNameError: The id is not three words.
+        """
         return self._load(_names.cited_id(id), whole=True)
 
     def mark_read(self, id: str) -> None:
+        """Mark a delegation as read, for good.
+
+        Raises:
+            UnknownDelegationError: No file has this id.
+        """
         id = _names.cited_id(id)
         if id not in self:
             raise UnknownDelegationError(id)
@@ -78,12 +136,18 @@ class Store:
             _disk.write(self._mark(id), b"")
 
     def list(self) -> Listing:
-        """Every delegation, from the headers of their files."""
+        """List the delegations. Of a file that nobody has edited, only 8 KiB are read.
+
+        Returns:
+            The delegations, oldest first, and a message for each damaged file.
+        """
         try:
             names = sorted(filter(_names.is_delegation, os.listdir(self._path)))
         except _ABSENT:
             return Listing()
         except OSError as error:
+            if is_machine_failure(error):
+                raise
             return Listing(damaged=(str(DamagedFileError(self._path, error)),))
         found, damaged = [], []
         for name in names:
@@ -102,6 +166,14 @@ class Store:
         _disk.write(self._path / _names.PLAN, _format.encode(text))
 
     def read_plan(self) -> str | None:
+        """Read the text of the session's plan.
+
+        Returns:
+            The text, or None if no plan was saved.
+
+        Raises:
+            DamagedFileError: The file is not text.
+        """
         path = self._path / _names.PLAN
         try:
             with _disk.open_to_read(path) as file:
@@ -109,6 +181,8 @@ class Store:
         except _ABSENT:
             return None
         except (OSError, ValueError) as error:
+            if is_machine_failure(error):
+                raise
             raise DamagedFileError(path, error) from error
 
     def _file(self, id: str) -> Path:
@@ -144,6 +218,8 @@ class Store:
         except _ABSENT:
             raise UnknownDelegationError(id) from None
         except (OSError, ValueError) as error:
+            if is_machine_failure(error):
+                raise
             raise DamagedFileError(path, error) from error
         return attrs.evolve(delegation, unread=not os.path.exists(self._mark(id))), body
 
@@ -156,7 +232,8 @@ def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
             claimed = _disk.is_claimed(file)
             if not claimed and not os.path.samestat(status, path.stat()):
                 continue  # a writer let this version go because there is a newer one
-            if not whole and (head := _format.parse_head(file.read(_format.HEAD), status.st_size)):
+            head = None if whole else _format.parse_head(file.read(_format.HEAD), status.st_size)
+            if head is not None:
                 delegation, body = head, ""
             else:
                 file.seek(0)
@@ -167,7 +244,14 @@ def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
 
 
 def find_stores(folder: str | os.PathLike[str] | None = None) -> list[Store]:
-    """The stores at or below a data, `delegations`, project or session folder, in path order."""
+    """Find every session that has delegations or a plan.
+
+    Args:
+        folder: A data, `delegations`, project or session folder. None is our own data folder.
+
+    Returns:
+        A store for each session at or below it, in the order of their paths.
+    """
     top = _names.root_folder(folder)
     paths = {*_sessions(top, depth=2), *_sessions(top / _names.DELEGATIONS, depth=2)}
     return [Store._at(path) for path in sorted(paths)]
@@ -179,7 +263,9 @@ def _sessions(folder: Path, depth: int) -> Iterator[Path]:
             entries = list(scan)
     except _ABSENT:
         return
-    except OSError:
+    except OSError as error:
+        if is_machine_failure(error):
+            raise
         yield folder  # whose listing will say what is wrong
         return
     if any(entry.name == _names.PLAN or _names.is_delegation(entry.name) for entry in entries):

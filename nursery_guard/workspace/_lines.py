@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from trio.from_thread import check_cancelled
 
-from nursery_guard._util.files import marked_encoding
+from nursery_guard._util.files import encoding_of
 from nursery_guard.workspace._folder import Unreadable
 
 PIECE = 4000
@@ -22,8 +22,9 @@ def pieces(file: BinaryIO, line: int = 1, column: int = 1) -> Generator[tuple[in
     Any kind of line end becomes a newline, and bytes that are not valid become U+FFFD.
     """
     head = file.read(8192)
-    encoding = marked_encoding(head) or "utf-8-sig"
-    if "\0" in head.decode(encoding, "replace"):
+    encoding = encoding_of(head)
+    is_unmarked = encoding.endswith(("-le", "-be"))  # a guess from NULs, which any binary file has
+    if is_unmarked or "\0" in head.decode(encoding, "replace"):
         raise Unreadable("is binary, or UTF-16 without a byte order mark")
     file.seek(0)
     with io.TextIOWrapper(file, encoding, "replace") as text:

@@ -5,7 +5,7 @@ import pytest
 
 from nursery_guard._cli import main
 from nursery_guard.store import Store
-from tests.store.samples import AWKWARD, ID, done
+from tests.store.samples import AWKWARD, ID, done, no_descriptors_left
 
 
 @pytest.fixture
@@ -94,3 +94,13 @@ def test_a_fault_is_one_line_and_status_1(run, store, args, cause):
     status, out, err = run("delegations", *args)
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert cause in err
+
+
+@pytest.mark.parametrize("action", [["list"], ["read", ID]], ids=["list", "read"])
+def test_running_out_of_descriptors_is_one_true_line(run, store, action):
+    store.create(done())
+    assert run("delegations", *action)[0] == 0  # which also imports all that it needs
+    with no_descriptors_left():
+        status, out, err = run("delegations", *action)
+    (line,) = err.splitlines()
+    assert (status, out, "Too many open files" in line) == (1, "", True)

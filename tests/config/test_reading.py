@@ -15,6 +15,11 @@ def test_a_file_reads_however_it_was_saved(load, encoding, end, text, name):
     assert load(("\ufeff" + text.replace("\n", end)).encode(encoding), name).limits.live == 2
 
 
+@pytest.mark.parametrize("data", [TOML.encode("utf-16-le"), f"\ufeff{TOML}".encode("utf-16")])
+def test_a_file_reads_with_no_byte_order_mark_and_with_two(load, data):
+    assert load(data).limits.live == 2
+
+
 @pytest.mark.parametrize("text", [TOML, JSON])
 def test_without_a_known_suffix_the_content_decides(load, text):
     assert load(text, "settings.txt").limits.live == 2
@@ -22,7 +27,9 @@ def test_without_a_known_suffix_the_content_decides(load, text):
 
 BROKEN = [
     ("c.toml", TOML.encode("latin-1"), "line 2: not UTF-8 text"),
-    ("c.toml", "a = 1".encode("utf-16-le"), "not UTF-8 text"),
+    ("c.toml", "# \0", "not text"),
+    ("c.toml", "\ufeff\n\n".encode() + b"\xff", "line 3: not UTF-8 text"),
+    ("c.toml", "\n\ud800#".encode("utf-16", "surrogatepass"), "line 2: not UTF-16 text"),
     ("c.toml", "\n[limits\n", "line 2, column 8: not valid TOML: Expected ']'"),
     ("c.toml", "\na = [\n", "line 2: not valid TOML"),
     ("c.toml", "#" * 1_000_001, "the file is larger than the limit of 1,000,000 bytes"),

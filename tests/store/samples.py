@@ -1,5 +1,7 @@
-"""Delegations for tests."""
+"""Delegations for tests, and a machine that fails."""
 
+import contextlib
+import resource
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -30,3 +32,13 @@ def done(**changes):
 
 def running(**changes):
     return done(status=Status.RUNNING, completed=None, **changes)
+
+
+@contextlib.contextmanager
+def no_descriptors_left():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))

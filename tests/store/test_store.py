@@ -7,6 +7,7 @@ import re
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
 
@@ -22,7 +23,7 @@ from nursery_guard.store import (
     find_stores,
     project_name,
 )
-from tests.store.samples import AWKWARD, ID, done, running
+from tests.store.samples import AWKWARD, ID, done, no_descriptors_left, running
 
 
 def reopened(store):
@@ -227,7 +228,7 @@ def test_what_is_too_large_to_read_is_not_written(store, monkeypatch):
         store.read(ID)
 
 
-@pytest.mark.parametrize("text", ["", AWKWARD, "\ufeffplan"], ids=range(3))
+@pytest.mark.parametrize("text", ["", AWKWARD, "\ufeffplan", "\0plan", "p\0"], ids=range(5))
 def test_a_plan_comes_back_exactly(store, text):
     store.write_plan("an earlier one")
     store.write_plan(text)
@@ -239,6 +240,32 @@ def test_a_damaged_plan_is_named(store):
     (store.path / "plan.md").write_bytes(b"\xe9")
     with pytest.raises(DamagedFileError, match=r"plan\.md: line 1: not UTF-8"):
         store.read_plan()
+
+
+@pytest.mark.parametrize(
+    "look",
+    [Store.list, Store.read_plan, lambda store: store.read(ID), reopened],
+    ids=["list", "read_plan", "read", "find_stores"],
+)
+def test_running_out_of_descriptors_is_not_damage(store, look):
+    store.create(done())
+    store.write_plan("plan")
+    with pytest.raises(OSError, match="Too many open files"), no_descriptors_left():
+        look(store)
+
+
+@pytest.mark.parametrize("number", [errno.ENFILE, errno.ENOMEM, errno.ENOLCK, errno.EIO])
+def test_no_other_failure_of_the_machine_is_damage(store, monkeypatch, number):
+    store.create(done())
+    monkeypatch.setattr(_disk, "is_claimed", Mock(side_effect=OSError(number, "failed")))
+    with pytest.raises(OSError, match="failed"):
+        store.list()
+
+
+def test_a_file_that_may_not_be_read_does_not_hide_the_rest(store, monkeypatch):
+    store.create(done())
+    monkeypatch.setattr(_disk, "open_to_read", Mock(side_effect=OSError(errno.EACCES, "denied")))
+    assert store.list().damaged == (f"{store.path / ID}.md: denied",)
 
 
 def test_stores_are_found_from_any_level(store, tmp_path):

@@ -114,6 +114,30 @@ async def test_a_search_gives_paths_and_lines_in_order(ws):
     assert "No match" in await answer(ws, "search_files", text="TWO")
 
 
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [("Straße", "STRASSE"), ("STRASSE", "straße"), ("ΟΔΟΣ", "οδος"), ("İzmir", "izmir")],
+)
+async def test_case_is_ignored_in_any_script(ws, line, text):
+    write(ws, {"f": line})
+    assert await answer(ws, "search_files", text=text, ignore_case=True) == f"f:1: {line}"
+
+
+@pytest.mark.parametrize("before", [1000, 3998])
+async def test_a_column_counts_the_files_characters_when_case_is_ignored(ws, before):
+    write(ws, {"f": "ß" * before + "Maße" + "-" * 200})
+    found = await answer(ws, "search_files", text="MASSE", ignore_case=True)
+    assert found == f"f:1:{before + 1}: …{'ß' * 150}Maße{'-' * 150}…"
+
+
+@EACH_TOOL
+async def test_no_tool_queues_behind_the_users_threads(ws, tool, arguments):
+    users = trio.to_thread.current_default_thread_limiter()
+    users.total_tokens = 1
+    async with users:
+        assert await answer(ws, tool, path="b.txt", **arguments)
+
+
 async def test_no_pattern_can_make_a_search_backtrack(ws):
     write(ws, {"a" * 200: "a" * 200 + "\n(a+)+b\n"})
     assert (await answer(ws, "search_files", text="(a+)+b")).endswith("a:2: (a+)+b")

@@ -11,7 +11,11 @@ _SHOWN = 50
 
 
 class PlanError(NurseryGuardError):
-    """A plan is not valid. `faults` has every fault as `line N: cause`; the text, the first 50."""
+    """A plan is not valid. The message shows the first 50 faults, and counts the rest.
+
+    Attributes:
+        faults: Every fault, as `line N: cause`.
+    """
 
     def __init__(self, faults: Iterable[str]) -> None:
         self.faults = tuple(faults)

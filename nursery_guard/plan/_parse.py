@@ -19,9 +19,38 @@ _TITLES = {"goal": "goal", "context & decisions": "decisions", "context and deci
 
 
 def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
-    """Read a plan. Raises `PlanError`, listing every fault with its line.
+    """Read a plan from its Markdown.
 
-    Given `store`, a container of delegation ids, every citation must name one of them.
+    Any line ends, tabs, `[X]`, `*` and `+` bullets, bold, `->` and `<-`, and markers in lower
+    case are all read. Code blocks, HTML comments and other sections, such as `## Notes`, stay in
+    `Plan.text` and hold no tasks. A task is one line.
+
+    A slip that could lose part of the plan is a fault:
+
+    - a checkbox in a phase that is not a valid task;
+    - a heading that is nearly a phase's, such as `### Phase 2: Build [PENDING]`;
+    - a malformed citation, or a misplaced or misspelt marker;
+    - a code block or a comment that is not closed;
+    - a task under the goal or the decisions.
+
+    A slip that may have been meant is a warning:
+
+    - two phases in progress;
+    - a numbered task in another section, in code or in a comment, except under `## Notes`;
+    - a bullet with an id but no checkbox, or a citation on a line that is no task;
+    - a table of decisions under another heading;
+    - a task that ends in something like a marker, such as `(CURRENT)`.
+
+    Args:
+        text: The plan, of at most 1,000,000 characters.
+        store: A `Store`, or any container of delegation ids. If it is given, every citation
+            must name one of them.
+
+    Returns:
+        The plan, with its warnings.
+
+    Raises:
+        PlanError: It lists every fault with its line.
     """
     if not isinstance(text, str):
         raise TypeError(f"text must be a str, not {type(text).__name__}")

@@ -9,6 +9,7 @@ from nursery_guard.plan._tasks import TaskReader, is_numbered_task
 
 _TITLE = re.compile(r"phase ?([0-9]{1,9}) ?:(.*)(\[[^\[\]]{1,20}\])", re.I)
 _NUMBERED = re.compile(r"[\W_]*+(?:[^\W\d]++\W*+)?([0-9]{1,9})")
+_SUBHEADING = re.compile(r"#{3,}+\s")
 _FORM = '"## Phase N: Name [STATUS]", where STATUS is PENDING, IN PROGRESS, COMPLETE or BLOCKED'
 
 
@@ -38,7 +39,7 @@ def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
         if number is None:
             continue
         if not tasks and len(found.faults) == before:
-            found.fault(at, f'phase {number} has no task; add one, as "- [ ] {number}.1 text"')
+            found.fault(at, _no_task(section, number))
         if lines.setdefault(number, at) != at:
             found.fault(at, f"phase {number} already begins on line {lines[number]}; renumber it")
         if status == "IN PROGRESS" and in_progress is not None:
@@ -47,6 +48,17 @@ def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
             in_progress = number
         phases.append(Phase(number, name, status, tasks))
     return phases
+
+
+def _no_task(section: Section, number: int) -> str:
+    example = f'"- [ ] {number}.1 text"'
+    for line in section.prose:
+        if _SUBHEADING.match(line.text):
+            return (
+                f"phase {number} has no task, because a heading such as {quoted(line.text)} "
+                f"on line {line.number} is not one; write each task as {example}"
+            )
+    return f"phase {number} has no task; add one, as {example}"
 
 
 def _read_heading(section: Section, found: Findings) -> tuple[int | None, str, str]:

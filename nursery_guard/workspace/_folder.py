@@ -49,7 +49,8 @@ class Folder:
                 raise ValueError
         except ValueError:
             raise ToolError("That path holds a character that no file name can.") from None
-        if not (normal := Path(os.path.normpath(path))).is_absolute():
+        normal = Path(os.path.normpath(path))
+        if not normal.is_absolute():
             if ".." not in normal.parts:
                 return normal.parts
         else:

@@ -2,7 +2,6 @@
 
 import fnmatch
 import json
-import re
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -11,6 +10,7 @@ import attrs
 from nursery_guard.tools import ToolError
 from nursery_guard.workspace._folder import Folder, Unreadable
 from nursery_guard.workspace._lines import pieces
+from nursery_guard.workspace._literal import Literal
 from nursery_guard.workspace._paths import Parts, spell
 from nursery_guard.workspace._walk import MAX_ENTRIES, Entry, walk
 
@@ -32,14 +32,15 @@ class _Page:
     def add(self, row: str) -> bool:
         """False if there is no room. There always is for the first, so that each call gets on."""
         self.size += len(row) + 1
-        if fits := self.size <= PAGE or not self.rows:
+        fits = self.size <= PAGE or not self.rows
+        if fits:
             self.rows.append(row)
         return fits
 
     def text(self, *, if_empty: str, more: str = "") -> str:
         named = [_label(entry)[-300:] for entry in self.skipped[:5]]
-        if rest := len(self.skipped) - len(named):
-            named.append(f"and {rest} more")
+        if len(self.skipped) > len(named):
+            named.append(f"and {len(self.skipped) - len(named)} more")
         note = f"[Not searched: {'; '.join(named)}.]" if named else ""
         return "\n".join(filter(None, [*(self.rows or [if_empty]), note, more]))
 
@@ -93,8 +94,7 @@ def reading(folder: Folder, path: Parts, line: int, column: int, limit: int | No
 @attrs.define
 class Search:
     folder: Folder
-    text: str
-    ignore_case: bool
+    sought: Literal
     _page: _Page = attrs.Factory(_Page)
     _files: int = 0
     _lines: int = 0
@@ -104,8 +104,10 @@ class Search:
             first = line if entry.parts == (start or top) else 1
             if seen == MAX_ENTRIES:
                 return self._answer(_more(start=spell(entry.parts), line=first))
-            wanted = entry.is_folder or _matches(entry, glob)
-            if wanted and (unread := self._entry(entry, first)):
+            if not (entry.is_folder or _matches(entry, glob)):
+                continue
+            unread = self._entry(entry, first)
+            if unread is not None:
                 return self._answer(_more(start=spell(entry.parts), line=unread))
         return self._answer()
 
@@ -128,18 +130,20 @@ class Search:
         return None
 
     def _file(self, path: str, text: Iterator[tuple[int, int, str]]) -> int | None:
-        find = re.compile(re.escape(self.text), re.IGNORECASE if self.ignore_case else 0).search
         matched, window = 0, ""
         for number, at, piece in text:
             if at == 1 and self._lines >= MAX_LINES:
                 return number
             self._lines += 1
             # A match may lie across two pieces.
-            window = piece if at == 1 else window[-len(self.text) - _AROUND :] + piece
-            if number != matched and (match := find(window)):
-                matched, column = number, at + len(piece) - len(window)
-                if not self._page.add(f"{path}:{number}:{_excerpt(match, column)}"):
-                    return number
+            window = piece if at == 1 else window[-self.sought.longest - _AROUND :] + piece
+            span = None if number == matched else self.sought.find(window)
+            if span is None:
+                continue
+            matched = number
+            column = at + len(piece) - len(window)
+            if not self._page.add(f"{path}:{number}:{_excerpt(window, column, *span)}"):
+                return number
         return None
 
     def _answer(self, more: str = "") -> str:
@@ -147,10 +151,13 @@ class Search:
         return self._page.text(if_empty=no_match, more=more)
 
 
-def _excerpt(match: re.Match[str], column: int) -> str:
-    """The line, or if it is long, the match's column and surroundings. It begins at `column`."""
-    text = match.string.removesuffix("\n")
-    if column == 1 and len(text) <= len(match[0]) + 2 * _AROUND:
+def _excerpt(window: str, column: int, start: int, end: int) -> str:
+    """The line, or if it is long, the match's column and surroundings.
+
+    The window begins at `column` of its line, and the match is from `start` to `end` of it.
+    """
+    text = window.removesuffix("\n")
+    if column == 1 and len(text) <= end - start + 2 * _AROUND:
         return f" {text}"
-    around = text[max(0, match.start() - _AROUND) : match.end() + _AROUND]
-    return f"{column + match.start()}: …{around}…"
+    around = text[max(0, start - _AROUND) : end + _AROUND]
+    return f"{column + start}: …{around}…"

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable
 from typing import Annotated
 
-import trio
-
 from nursery_guard import Session
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.threads import run_blocking
 from nursery_guard.tools import Tool, ToolError
 from nursery_guard.workspace._folder import Folder, Unreadable
+from nursery_guard.workspace._literal import Literal
 from nursery_guard.workspace._paths import Parts, spell
 from nursery_guard.workspace._queries import Search, listing, reading
 
@@ -18,9 +19,31 @@ _GO_ON = "Only to go on from an unfinished answer."
 
 
 def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
-    """`list_files`, `read_file` and `search_files`. Raises OSError if that is not a folder.
+    """Make three read-only tools, `list_files`, `read_file` and `search_files`, for one folder.
+
+    No path or symbolic link leads out of the folder. Everything inside is readable, `.env`
+    included, and what is read goes to the model's provider. So choose a folder without secrets.
+
+    A file may have any size, and is UTF-8, or UTF-16 or UTF-32 with a byte order mark. A call
+    stops at about 16,000 characters of answer, 10,000 entries or 500,000 searched lines, and
+    says how to go on. Folders such as `.git` and `node_modules` are entered only when they are
+    given as the path. A search is for literal text, and its time is linear in what it reads.
 
     A cancelled call returns at once, and its thread stops at the next line or entry.
+
+    Args:
+        folder: What the tools may see.
+
+    Returns:
+        The tools, for `Toolset(tools=...)`. Each needs `read` access.
+
+    Raises:
+        OSError: That is not a readable folder, or this is Windows.
+
+    Example:
+        ```python
+        toolset = Toolset(root, tools=workspace_tools("."))
+        ```
     """
     root = Folder(folder)
 
@@ -60,16 +83,17 @@ def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
         _check_counts(line=line)
         if not 0 < len(text) <= MAX_PATTERN or "\n" in text or "\r" in text:
             raise ToolError(f"text must be part of one line, of 1 to {MAX_PATTERN} characters.")
-        search = Search(root, text, ignore_case)
+        search = Search(root, Literal(text, ignore_case=ignore_case))
         return await _in_thread(top, lambda: search.run(top, names, first, line))
 
     return [Tool(fn, access={"read"}) for fn in (list_files, read_file, search_files)]
 
 
+@protected
 async def _in_thread(path: Parts, work: Callable[[], str]) -> str:
     try:
         # It changes nothing, so a disk that hangs need not hold up a cancel.
-        return await trio.to_thread.run_sync(work, abandon_on_cancel=True)
+        return await run_blocking(work, abandon=True)
     except Unreadable as error:
         raise ToolError(f"'{spell(path)}' {error}. list_files shows what there is.") from None
 

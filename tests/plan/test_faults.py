@@ -156,3 +156,14 @@ def test_no_single_typo_loses_a_task_in_silence():
         except PlanError:
             continue
         assert len(plan.tasks) == 4 or plan.warnings, text
+
+
+@pytest.mark.parametrize("heading", ["### Task 1: Compare stores", "#### 1.1 Compare stores"])
+def test_tasks_that_are_written_as_headings_are_named_as_the_cause(heading):
+    start, end = SAMPLE.index("- [x] 1.1"), SAMPLE.index("## Phase 2")
+    with pytest.raises(PlanError) as caught:
+        parse_plan(f"{SAMPLE[:start]}{heading}\nSome words.\n{SAMPLE[end:]}")
+    assert caught.value.faults == (
+        f'line 18: phase 1 has no task, because a heading such as "{heading}" on line 19 '
+        'is not one; write each task as "- [ ] 1.1 text"',
+    )

@@ -1,6 +1,7 @@
 import threading
 
 import pytest
+import trio
 
 from nursery_guard.plan import PlanError, read_plan, save_plan
 from nursery_guard.store import Store
@@ -50,3 +51,11 @@ async def test_file_work_stays_off_the_event_loop(store, monkeypatch):
     await read_plan(store)
     assert len(threads) == 3
     assert threading.current_thread() not in threads
+
+
+async def test_file_work_does_not_queue_behind_the_users_threads(store):
+    users = trio.to_thread.current_default_thread_limiter()
+    users.total_tokens = 1
+    with trio.fail_after(30):
+        async with users:
+            assert await save_plan(store, SAMPLE) == await read_plan(store)

@@ -1,34 +1,48 @@
 """One run of a program, from its start to its result or error."""
 
+import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from subprocess import PIPE
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 
 import trio
 
-from nursery_guard import NurseryGuardError, Session
+from nursery_guard import NurseryGuardError, Session, SessionLocal
 from nursery_guard._util.checks import check_text, check_type
+from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable, one_line, printable
-from nursery_guard.commands._group import end_group
-from nursery_guard.commands._pipes import MAX_OUTPUT, Output, Reader, feed
+from nursery_guard.commands._guardian import Guardian
+from nursery_guard.commands._output import MAX_OUTPUT, Output
+from nursery_guard.commands._pipes import PipeReader, feed, open_pipe
 from nursery_guard.config._nesting import DEPTH_LEFT, depth_left
+
+logger = logging.getLogger("nursery_guard")
 
 LINGER = 0.5
 """Seconds for which a child of the program, such as a `tee`, may go on writing after its exit."""
 GRACE = 1.0
 GRACE_PER_LEVEL = 0.4
-"""A nested supervisor must get to its own KILL before it gets ours. At the greatest depth, the sum
-is still below the default `stop_grace`."""
+"""A nested supervisor must end its own commands, and save their work, before it gets our KILL. At
+the greatest depth, the sum is still below the default `stop_grace`."""
 _QUOTED = 600
 """Characters of standard error in a message, so that a tool's answer has room for the last line."""
 
+Folder = str | os.PathLike[str] | None
+
+_warnings = SessionLocal[set[str]]("the warnings about commands", factory=lambda root: set())
+
 
 class CommandError(NurseryGuardError):
-    """A command could not start, did not exit with status 0, or wrote too much.
+    """A program could not start, did not exit with status 0, reported an error or wrote too much.
 
-    `returncode` is None if it never ran, and -N after signal N. `stderr` is the end of that stream.
+    The message, which a model may see, names the program but not its arguments, and quotes the last
+    600 characters of standard error.
+
+    Attributes:
+        returncode: The exit status. It is None if the program never ran, and -N after signal N.
+        stderr: The last 4,000 characters of standard error.
     """
 
     def __init__(self, message: str, *, returncode: int | None = None, stderr: str = "") -> None:
@@ -37,7 +51,7 @@ class CommandError(NurseryGuardError):
         self.stderr = stderr
 
 
-@trio.lowlevel.enable_ki_protection
+@protected
 async def run_command(
     session: Session,
     prompt: str,
@@ -46,93 +60,164 @@ async def run_command(
     cwd: str | os.PathLike[str] | None = None,
     api_key_envs: Iterable[str] = (),
 ) -> str:
-    """Run a program, with no shell and `prompt` as its input. Return its standard output.
+    """Run a program as this session's work, and return its standard output.
 
-    However this ends, a cancel included, the program's whole process group has ended first, and the
-    output so far is the session's partial result.
+    No shell is involved. The program has three pipes and no terminal, and need not read its input.
+    Output on either stream is a heartbeat. Standard output so far is the session's partial result,
+    which past 10,000 bytes is renewed each time it has grown by a tenth. A budget cannot see what
+    the program spends, so under a budget one warning is logged.
+
+    However this ends, a cancel included, the program and all that it started have ended first, and
+    the partial result is complete. What is still running half a second after the program's exit
+    gets SIGTERM, and then SIGKILL.
+
+    Args:
+        session: The session whose work this is.
+        prompt: The program's standard input.
+        command: The program and its arguments.
+        cwd: The folder to run it in.
+        api_key_envs: Variables that hold keys, besides those whose names end in `_API_KEY`. A key
+            of 12 or more characters that the program prints becomes `[API key]`.
+
+    Returns:
+        The output as UTF-8, without terminal escapes, and with U+FFFD for what is not valid. If it
+        is blank and standard error is not, a sentence that quotes the end of standard error.
+
+    Raises:
+        CommandError: The program could not start, did not exit with status 0, or wrote more than
+            10,000,000 bytes. On Windows it is always raised.
+
+    Example:
+        ```python
+        shout = functools.partial(run_command, command=["tr", "a-z", "A-Z"])
+        assert await spawn_subagent(root, shout, "tides") == "TIDES"
+        ```
     """
     check_type("session", session, Session)
     check_type("prompt", prompt, str)
-    _check_command(command)
-    levels, data = depth_left(session), encodable(prompt).encode()
-    running = trio.CancelScope()
-    output = Output(session, Keys(api_key_envs), on_overflow=running.cancel)
-
-    # A cancel either comes before the spawn or waits for it, so no process is ever lost here.
-    process = await _start(command, cwd, levels)
-    stdout = Reader(process.stdout, output.take_stdout)
-    stderr = Reader(process.stderr, output.take_stderr)
+    check_command(command)
+    if session.budget is not None:
+        warn_once(
+            session,
+            f"{subject(command)} does not report what it spends, so it cannot be charged to the "
+            "budget. For Claude Code, Codex or opencode, use `cli` in place of `command`.",
+        )
+    output = Output(session, Keys(api_key_envs))
     try:
-        async with trio.open_nursery() as pipes:
-            try:
-                pipes.start_soon(feed, process.stdin, data)
-                pipes.start_soon(stdout.run)
-                pipes.start_soon(stderr.run)
-                with running:
-                    await process.wait()
-                    with trio.move_on_after(LINGER):
-                        await stdout.ended.wait()
-                        await stderr.ended.wait()
-            finally:
-                try:
-                    await end_group(process, GRACE + GRACE_PER_LEVEL * levels)
-                finally:
-                    stdout.stop()
-                    stderr.stop()
-                    pipes.cancel_scope.cancel()
+        returncode = await run_program(session, prompt, command, cwd, output, output.take_work)
     finally:
         text = output.finish()
-    if output.overflowed or process.returncode != 0:
-        raise _failure(command, process.returncode, output)
+    if output.overflowed or returncode != 0:
+        raise failure(command, returncode, output)
+    if output.stderr.strip() and not text.strip():
+        return f"{subject(command)} wrote nothing to standard output.{quote_stderr(output)}"
     return text
 
 
-def _check_command(command: Sequence[str]) -> None:
-    if isinstance(command, str | bytes) or not isinstance(command, Sequence):
-        raise TypeError("command must be a list of words, such as ['some-agent', '-p']")
-    for word in command:
-        check_type("each of command", word, str)
+def check_words(name: str, words: Sequence[str]) -> None:
+    if isinstance(words, str | bytes) or not isinstance(words, Sequence):
+        raise TypeError(f"{name} must be a list of words, such as ['some-agent', '-p']")
+    for word in words:
+        check_type(f"each of {name}", word, str)
         if "\0" in word:
-            raise ValueError("command must not hold a NUL character")
+            raise ValueError(f"{name} must not hold a NUL character")
+
+
+def check_command(command: Sequence[str]) -> None:
+    check_words("command", command)
     check_text("command's first word", command[0] if command else "")
 
 
-async def _start(
-    command: Sequence[str], cwd: str | os.PathLike[str] | None, levels: int
-) -> trio.Process:
+def warn_once(session: Session, warning: str) -> None:
+    """Log it, unless this tree has had it already."""
+    given = _warnings.get(session.root)
+    if warning not in given:
+        given.add(warning)
+        logger.warning("%s", warning)
+
+
+async def run_program(
+    session: Session,
+    prompt: str,
+    command: Sequence[str],
+    cwd: Folder,
+    output: Output,
+    take_stdout: Callable[[bytes], None],
+) -> int | None:
+    """Run it, see out all that it started, and return its exit status."""
     if sys.platform == "win32":
         raise CommandError("Command agents need process groups, which Windows does not have.")
-    try:
-        # A session, not only a group, so that it cannot open our terminal either.
-        return await trio.lowlevel.open_process(
-            command,
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            cwd=cwd,
-            env=os.environ | {DEPTH_LEFT: str(levels)},
-            start_new_session=True,
-        )
-    except OSError as error:
-        in_folder = cwd is not None and error.filename in (cwd, os.fspath(cwd))
-        where = f" in the folder {printable(str(cwd))}" if in_folder else ""
-        message = f"{_subject(command)} could not be started{where}: {error.strerror}."
-        raise CommandError(message) from error
+    levels = depth_left(session)
+    environment = _environment(levels, cwd)
+    grace = GRACE + GRACE_PER_LEVEL * levels
+
+    with ExitStack() as our_ends:
+        try:
+            with ExitStack() as their_ends:
+                stdin, their_stdin = open_pipe(our_ends, their_ends, we_write=True)
+                stdout, their_stdout = open_pipe(our_ends, their_ends, we_write=False)
+                stderr, their_stderr = open_pipe(our_ends, their_ends, we_write=False)
+                streams = (their_stdin, their_stdout, their_stderr)
+                guardian = await Guardian.start(command, streams, cwd, environment, grace)
+        except OSError as error:
+            raise _not_started(command, cwd, error) from error
+
+        readers = (PipeReader(stdout, take_stdout), PipeReader(stderr, output.take_stderr))
+        async with trio.open_nursery() as pipes:
+            try:
+                pipes.start_soon(feed, stdin, encodable(prompt).encode())
+                for reader in readers:
+                    pipes.start_soon(reader.run)
+                with output.within_limit:
+                    await guardian.wait()
+                    with trio.move_on_after(LINGER):
+                        for reader in readers:
+                            await reader.ended.wait()
+            finally:
+                await guardian.end(session)
+                for reader in readers:
+                    reader.stop()
+                pipes.cancel_scope.cancel()
+    return guardian.returncode
 
 
-def _failure(command: Sequence[str], returncode: int | None, output: Output) -> CommandError:
+def _environment(levels: int, cwd: Folder) -> dict[str, str]:
+    environment = os.environ | {DEPTH_LEFT: str(levels)}
+    if cwd is not None:
+        environment["PWD"] = os.path.abspath(cwd)  # opencode trusts this over its real folder
+    return environment
+
+
+def _not_started(command: Sequence[str], cwd: Folder, error: OSError) -> CommandError:
+    in_folder = cwd is not None and error.filename in (cwd, os.fspath(cwd))
+    where = f" in the folder {printable(str(cwd))}" if in_folder else ""
+    return CommandError(f"{subject(command)} could not be started{where}: {error.strerror}.")
+
+
+def failure(
+    command: Sequence[str], returncode: int | None, output: Output, reported: str | None = None
+) -> CommandError:
+    """The error for a run that went wrong. `reported` is the program's own account of why."""
     if output.overflowed:
-        what = f"wrote more than the limit of {MAX_OUTPUT:,} bytes, and was stopped"
+        what = f"wrote more than the limit of {MAX_OUTPUT:,} bytes, and was stopped."
     elif returncode is not None and returncode < 0:
-        what = f"was ended by signal {-returncode}"
+        what = f"was ended by signal {-returncode}."
     else:
-        what = f"exited with status {returncode}"
-    message = f"{_subject(command)} {what}."
-    if tail := "\n".join(map(printable, output.stderr.strip().splitlines())):
-        message += f" Its standard error ends:\n{tail[-_QUOTED:]}"
+        what = f"exited with status {returncode}."
+    if reported:
+        why = f" It reported: {one_line(output.clean(reported), _QUOTED)}"
+    else:
+        why = quote_stderr(output)
+    message = f"{subject(command)} {what}{why}"
     return CommandError(message, returncode=returncode, stderr=output.stderr)
 
 
-def _subject(command: Sequence[str]) -> str:
+def quote_stderr(output: Output) -> str:
+    """A sentence to follow another, or nothing if standard error is blank."""
+    tail = "\n".join(map(printable, output.stderr.strip().splitlines()))
+    return f" Its standard error ends:\n{tail[-_QUOTED:]}" if tail else ""
+
+
+def subject(command: Sequence[str]) -> str:
     """Without the arguments, which may hold a secret."""
     return f"The command '{one_line(command[0], 200)}'"

@@ -1,0 +1,181 @@
+"""A loopback server that plays one scripted model in the three APIs that the programs speak.
+
+Claude Code uses Anthropic's Messages, Codex uses OpenAI's Responses, and opencode uses chat
+completions. Every reply costs the same, so that a test can work out what must be charged.
+"""
+
+import contextlib
+import itertools
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import attrs
+
+FRESH, CACHED, WRITTEN = 700, 300, 50
+"""Tokens in each reply: read, read from the cache, and written."""
+TOKENS = FRESH + CACHED + WRITTEN
+
+_numbers = itertools.count(1)
+
+
+@attrs.frozen
+class Request:
+    path: str
+    body: dict
+
+    @property
+    def turns(self):
+        turns = self.body.get("messages") or self.body["input"]
+        return [turn for turn in turns if turn.get("role") != "system"]
+
+    @property
+    def text(self):
+        return json.dumps(self.turns)
+
+    @property
+    def last(self):
+        return json.dumps(self.turns[-1])
+
+
+@attrs.frozen
+class Shell:
+    """A call of the program's own shell tool."""
+
+    command: str
+
+
+@attrs.frozen
+class Guard:
+    """A call of one of the tools of `nursery-guard mcp`."""
+
+    tool: str
+    arguments: dict = attrs.Factory(dict)
+
+
+@attrs.frozen
+class Refusal:
+    """An answer with status 400, in place of a reply."""
+
+    message: str
+
+
+@contextlib.contextmanager
+def serve(script):
+    """Yield the address. `script(request)` gives a `Refusal`, or a list of texts and calls."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            with contextlib.suppress(ConnectionError):  # the program may have been stopped
+                self.answer(Request(self.path, body))
+
+        def answer(self, request):
+            if "count_tokens" in request.path:
+                return self.send(200, "application/json", '{"input_tokens": 1}')
+            # A request with no tools is for the conversation's title.
+            reply = script(request) if request.body.get("tools") else ["A title"]
+            if isinstance(reply, Refusal):
+                error = {"type": "invalid_request_error", "message": reply.message}
+                return self.send(400, "application/json", json.dumps({"error": error}))
+            api = request.path.partition("?")[0].rpartition("/")[2]
+            events = _APIS[api](request, reply)
+            return self.send(200, "text/event-stream", "".join(events))
+
+        def send(self, status, kind, text):
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(text.encode())))
+            self.end_headers()
+            self.wfile.write(text.encode())
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def _event(kind, **fields):
+    return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+def _has_calls(reply):
+    return any(not isinstance(part, str) for part in reply)
+
+
+def _anthropic_messages(request, reply):
+    usage = {"input_tokens": FRESH, "cache_read_input_tokens": CACHED, "output_tokens": 1}
+    message = {"id": f"msg_{next(_numbers)}", "type": "message", "role": "assistant"}
+    message |= {"model": request.body["model"], "content": [], "usage": usage}
+    yield _event("message_start", message=message)
+    for index, part in enumerate(reply):
+        if isinstance(part, str):
+            block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": part}
+        else:
+            if isinstance(part, Shell):
+                name, arguments = "Bash", {"command": part.command}
+            else:
+                name, arguments = f"mcp__nursery-guard__{part.tool}", part.arguments
+            block = {"type": "tool_use", "id": f"toolu_{next(_numbers)}", "name": name, "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
+        yield _event("content_block_start", index=index, content_block=block)
+        yield _event("content_block_delta", index=index, delta=delta)
+        yield _event("content_block_stop", index=index)
+    end = {"stop_reason": "tool_use" if _has_calls(reply) else "end_turn"}
+    yield _event("message_delta", delta=end, usage={"output_tokens": WRITTEN})
+    yield _event("message_stop")
+
+
+def _openai_responses(request, reply):
+    id = f"resp_{next(_numbers)}"
+    yield _event("response.created", response={"id": id})
+    for part in reply:
+        if isinstance(part, str):
+            item = {"type": "message", "id": f"msg_{next(_numbers)}", "role": "assistant"}
+            item["content"] = [{"type": "output_text", "text": part}]
+        else:
+            item = {"type": "function_call", "call_id": f"call_{next(_numbers)}"}
+            if isinstance(part, Shell):
+                arguments = {"cmd": part.command, "yield_time_ms": 30_000}
+                item |= {"name": "exec_command", "arguments": json.dumps(arguments)}
+            else:
+                item |= {"name": part.tool, "arguments": json.dumps(part.arguments)}
+                item["namespace"] = "mcp__nursery_guard"
+        yield _event("response.output_item.done", item=item)
+    usage = {"input_tokens": FRESH + CACHED, "output_tokens": WRITTEN, "total_tokens": TOKENS}
+    usage["input_tokens_details"] = {"cached_tokens": CACHED}
+    yield _event("response.completed", response={"id": id, "usage": usage})
+
+
+def _chat_completions(request, reply):
+    def chunk(delta, finish=None, **more):
+        choice = {"index": 0, "delta": delta, "finish_reason": finish}
+        return f"data: {json.dumps({'id': 'chat', 'choices': [choice], **more})}\n\n"
+
+    for index, part in enumerate(reply):
+        if isinstance(part, str):
+            yield chunk({"content": part})
+            continue
+        if isinstance(part, Shell):
+            name, arguments = "bash", {"command": part.command, "description": "A command"}
+        else:
+            name, arguments = f"nursery-guard_{part.tool}", part.arguments
+        call = {"index": index, "id": f"call_{next(_numbers)}", "type": "function"}
+        call["function"] = {"name": name, "arguments": json.dumps(arguments)}
+        yield chunk({"tool_calls": [call]})
+    usage = {"prompt_tokens": FRESH + CACHED, "completion_tokens": WRITTEN, "total_tokens": TOKENS}
+    usage["prompt_tokens_details"] = {"cached_tokens": CACHED}
+    yield chunk({}, "tool_calls" if _has_calls(reply) else "stop", usage=usage)
+    yield "data: [DONE]\n\n"
+
+
+_APIS = {
+    "messages": _anthropic_messages,
+    "responses": _openai_responses,
+    "completions": _chat_completions,
+}

@@ -22,6 +22,7 @@ from nursery_guard._core.locals import SessionLocal
 from nursery_guard._core.root import RootSession, open_session
 from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
 from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
+from nursery_guard._core.spending import Expense
 from nursery_guard._util.exports import publish
 from nursery_guard.events import State
 
@@ -32,6 +33,7 @@ __all__ = [
     "CapacityStatistics",
     "DeadlockError",
     "DepthLimitError",
+    "Expense",
     "Grant",
     "Limits",
     "NurseryGuardError",

@@ -1,8 +1,19 @@
-"""Spending. Amounts are kept as integers, so a thousand charges of 0.001 make exactly 1."""
+"""Spending. Amounts are kept as integers, so a thousand charges of 0.001 make exactly 1.
+
+A budget has two kinds of hold. A reservation is refused if it does not fit. An expense waits.
+
+Invariants, between calls:
+
+- `_held` is what is left of all the open holds.
+- The first expense in line waits only while another is open, and the budget is not used up. So it
+  never waits for a reservation, which its own caller might hold. Every change wakes it.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 
@@ -10,13 +21,20 @@ import attrs
 
 from nursery_guard._accounting.errors import BudgetExhaustedError
 from nursery_guard._util.checks import check_type
+from nursery_guard._util.ownership import ThreadOwner
 
 _PER_USD = 10**18
+_numbers = itertools.count()
 
 
 @attrs.frozen
 class Usage:
-    """An amount of dollars and of tokens."""
+    """An amount of spending.
+
+    Attributes:
+        usd: Dollars.
+        tokens: Tokens, of input and output together.
+    """
 
     usd: float = 0
     tokens: int = 0
@@ -57,16 +75,26 @@ NOTHING = Amount()
 
 @attrs.define(eq=False)
 class Hold:
-    """What is left of one reservation."""
+    """What is left of one reservation or expense, in one budget."""
 
     budget: Budget
     amount: Amount
 
 
 class Budget:
-    """One pool of dollars and tokens, for one tree or several. `None` is no limit.
+    """One pool of dollars and tokens, for a subtree, a tree or several trees of one thread.
 
-    Once it is used up, it refuses new subagents. A `hard` one also cancels those that are alive.
+    Once either amount is used up, the budget refuses new subagents, resumes and model requests with
+    `BudgetExhaustedError`. Give it to `open_session`, or to `spawn_subagent` and its like.
+
+    Args:
+        usd: The most dollars, or None for no limit.
+        tokens: The most tokens, or None for no limit.
+        hard: Whether using it up also cancels the subagents that it covers. A tree's own budget
+            never cancels the root or the root's monitors.
+
+    Raises:
+        ValueError: An amount is negative or not finite.
     """
 
     def __init__(
@@ -78,35 +106,45 @@ class Budget:
         self._units = [unit for unit, limit in given.items() if limit is not None]
         self._hard = hard
         self._spent = self._held = NOTHING
-        self._stoppers: list[Callable[[], None]] = []
-        """One for each open tree."""
+        self._number = next(_numbers)
+        self._owner = ThreadOwner("Budget")
+        self._stoppers: dict[Callable[[], None], None] = {}
+        """One for each tree or subtree that it was given to, and that is still alive."""
+        self._expenses: set[Hold] = set()
+        self._line: OrderedDict[Callable[[], object], None] = OrderedDict()
+        """The expenses that wait, oldest first, each as the function that wakes it."""
 
     def __repr__(self) -> str:
         return f"Budget(usd={self.usd}, tokens={self.tokens}, hard={self.hard})"
 
     @property
     def usd(self) -> float | None:
+        """The limit in dollars, if there is one."""
         return self._limit.usage().usd if "usd" in self._units else None
 
     @property
     def tokens(self) -> int | None:
+        """The limit in tokens, if there is one."""
         return self._limit.tokens if "tokens" in self._units else None
 
     @property
     def hard(self) -> bool:
+        """Whether using it up cancels the subagents that it covers."""
         return self._hard
 
     @property
     def spent(self) -> Usage:
+        """Everything that has been charged to it, which can be more than the limit."""
         return self._spent.usage()
 
     @property
     def held(self) -> Usage:
-        """What open reservations have not yet spent."""
+        """What open reservations and expenses have set aside, and not yet spent."""
         return self._held.usage()
 
     @property
     def used_up(self) -> bool:
+        """Whether the dollars or the tokens that are spent have reached their limit."""
         return self._full_unit() is not None
 
     def _full_unit(self) -> str | None:
@@ -115,25 +153,63 @@ class Budget:
                 return unit
         return None
 
-    def _admit(self, spawner_id: str) -> None:
-        if unit := self._full_unit():
-            raise self._refusal(spawner_id, unit, self._spent)
-
-    def _reserve(self, spawner_id: str, estimate: Amount) -> Hold:
-        taken = self._spent + self._held
+    def _short_unit(self, estimate: Amount) -> str | None:
+        """The unit in which the estimate does not fit beside what is spent and held, if any."""
+        needed = self._spent + self._held + estimate
         for unit in self._units:
-            if getattr(taken + estimate, unit) > getattr(self._limit, unit):
-                raise self._refusal(spawner_id, unit, taken, getattr(estimate.usage(), unit))
+            if getattr(needed, unit) > getattr(self._limit, unit):
+                return unit
+        return None
+
+    def _attach(self, stopper: Callable[[], None]) -> None:
+        self._owner.claim()
+        self._stoppers[stopper] = None
+
+    def _detach(self, stopper: Callable[[], None]) -> None:
+        del self._stoppers[stopper]
+        self._owner.release()
+
+    def _reserve(self, estimate: Amount) -> Hold:
         self._held += estimate
         return Hold(self, estimate)
 
-    def _charge(self, amount: Amount, holds: Iterable[Hold]) -> list[Callable[[], None]]:
-        """Record it, and return the stoppers to call if it has just used up a hard budget."""
+    def _try_expense(self, estimate: Amount, wake: Callable[[], object]) -> Hold | None:
+        """Open an expense, or else keep its place in line until `wake` says to try again."""
+        self._line[wake] = None
+        must_wait = self._expenses and self._short_unit(estimate) and not self.used_up
+        if must_wait or wake is not next(iter(self._line)):
+            return None
+        self._leave_line(wake)
+        hold = self._reserve(estimate)
+        self._expenses.add(hold)
+        return hold
+
+    def _leave_line(self, wake: Callable[[], object]) -> None:
+        self._line.pop(wake, None)
+        self._wake_first()
+
+    def _wake_first(self) -> None:
+        if self._line:
+            next(iter(self._line))()
+
+    def _release(self, hold: Hold) -> None:
+        self._expenses.discard(hold)
+        self._draw(hold, hold.amount)
+        self._wake_first()
+
+    def _charge(self, amount: Amount, *nests: Iterable[Hold]) -> list[Callable[[], None]]:
+        """Record it, and return the stoppers to call if it has just used up a hard budget.
+
+        The amount is drawn once from each nest of holds, innermost hold first.
+        """
         had_room = not self.used_up
         self._spent += amount
-        for hold in holds:
-            if hold.budget is self:
-                amount -= self._draw(hold, amount)
+        for holds in nests:
+            left = amount
+            for hold in holds:
+                if hold.budget is self:
+                    left -= self._draw(hold, left)
+        self._wake_first()
         return [*self._stoppers] if self._hard and had_room and self.used_up else []
 
     def _draw(self, hold: Hold, amount: Amount) -> Amount:
@@ -142,13 +218,55 @@ class Budget:
         self._held -= drawn
         return drawn
 
-    def _refusal(
-        self, spawner_id: str, unit: str, used: Amount, wanted: float | None = None
-    ) -> BudgetExhaustedError:
-        return BudgetExhaustedError(
-            spawner_id=spawner_id,
-            unit=unit,
-            used=getattr(used.usage(), unit),
-            limit=getattr(self, unit),
-            wanted=wanted,
-        )
+
+@attrs.frozen
+class Cover:
+    """A budget over a session, and how a refusal names it."""
+
+    budget: Budget
+    given_to: str | None
+    """The session's id, unless that session is only now being admitted."""
+    words: str
+
+
+Covers = tuple[Cover, ...]
+"""Every budget over one session, nearest first."""
+
+WHOLE_TREE = "the whole tree's budget"
+
+
+def check_not_used_up(covers: Covers, spawner_id: str, *, hard_only: bool = False) -> None:
+    for cover in covers:
+        budget = cover.budget
+        unit = budget._full_unit()
+        if unit is not None and (budget.hard or not hard_only):
+            raise _refusal(covers, cover, spawner_id, unit, budget._spent)
+
+
+def check_fits(covers: Covers, spawner_id: str, estimate: Amount) -> None:
+    for cover in covers:
+        budget = cover.budget
+        unit = budget._short_unit(estimate)
+        if unit is not None:
+            wanted = getattr(estimate.usage(), unit)
+            raise _refusal(covers, cover, spawner_id, unit, budget._spent + budget._held, wanted)
+
+
+def _refusal(
+    covers: Covers,
+    cover: Cover,
+    spawner_id: str,
+    unit: str,
+    used: Amount,
+    wanted: float | None = None,
+) -> BudgetExhaustedError:
+    is_obvious = covers[0].words == WHOLE_TREE  # it is the only one
+    return BudgetExhaustedError(
+        spawner_id=spawner_id,
+        unit=unit,
+        used=getattr(used.usage(), unit),
+        limit=getattr(cover.budget, unit),
+        wanted=wanted,
+        which=None if is_obvious else cover.words,
+        budget_of=cover.given_to,
+    )

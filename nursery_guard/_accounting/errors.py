@@ -11,7 +11,7 @@ def _rebuild(kind: type[Exception], args: tuple[object, ...]) -> Exception:
 
 
 class NurseryGuardError(Exception):
-    """The base of every error of the library's own kinds."""
+    """The base of every error of the library's own kinds. They can all be pickled."""
 
     @property
     def message(self) -> str:
@@ -24,7 +24,17 @@ class NurseryGuardError(Exception):
 
 
 class SpawnRefusedError(NurseryGuardError):
-    """A gate said no. Nothing was created, and no count changed."""
+    """A gate said no. Nothing was created, and no count changed.
+
+    The `message` is written for a model: it says what to do next.
+
+    Attributes:
+        gate: Which one: "depth", "tree", "breadth", "live", "monitors" or "budget".
+        spawner_id: The session that was refused. A refusal that a child does not catch reaches
+            its parent like any exception, so compare this with your own id.
+        limit: The gate's limit.
+        retryable: Whether waiting for one of the spawner's own subagents can help.
+    """
 
     def __init__(
         self, message: str, gate: Gate, spawner_id: str, count: float, limit: float, retryable: bool
@@ -38,7 +48,11 @@ class SpawnRefusedError(NurseryGuardError):
 
 
 class DepthLimitError(SpawnRefusedError):
-    """The spawner, at level `depth`, is on the last level or is a monitor."""
+    """The spawner is on the last level, or is a monitor.
+
+    Attributes:
+        depth: The spawner's level.
+    """
 
     limit: int
 
@@ -53,7 +67,11 @@ class DepthLimitError(SpawnRefusedError):
 
 
 class TreeLimitError(SpawnRefusedError):
-    """The tree has started all the subagents that it may."""
+    """The tree has started all the subagents that it may.
+
+    Attributes:
+        started: How many it has started, those that have ended included.
+    """
 
     limit: int
 
@@ -74,7 +92,11 @@ _CROWDED: dict[ConcurrencyGate, str] = {
 
 
 class SubagentConcurrencyError(SpawnRefusedError):
-    """Too many are alive right now. `gate` says which count is full."""
+    """Too many are alive right now: `gate` is "breadth", "live" or "monitors".
+
+    Attributes:
+        running: How many that gate counts.
+    """
 
     gate: ConcurrencyGate
     limit: int
@@ -94,12 +116,31 @@ class SubagentConcurrencyError(SpawnRefusedError):
 
 
 class BudgetExhaustedError(SpawnRefusedError):
-    """The budget is used up, or has no room for a reservation. `unit` is "usd" or "tokens"."""
+    """A budget is used up, or has no room for a reservation.
+
+    Attributes:
+        unit: "usd" or "tokens".
+        used: What is spent, and for a reservation also what is held.
+        budget_of: The id of the session that was given this budget, which for the tree's is the
+            root's. It is None for a quota's cap, and for the budget of the refused start itself.
+    """
+
+    budget_of: str | None = None
 
     def __init__(
-        self, *, spawner_id: str, unit: str, used: float, limit: float, wanted: float | None = None
+        self,
+        *,
+        spawner_id: str,
+        unit: str,
+        used: float,
+        limit: float,
+        wanted: float | None = None,
+        which: str | None = None,
+        budget_of: str | None = None,
     ) -> None:
         counts = f"{used:,.10g} of {limit:,.10g} {'dollars' if unit == 'usd' else unit}"
+        if which is not None:
+            counts += f" in {which}"
         if wanted is None:
             why = f"{counts} are spent. Waiting will not help."
         else:
@@ -108,6 +149,7 @@ class BudgetExhaustedError(SpawnRefusedError):
         super().__init__(message, "budget", spawner_id, used, limit, retryable=False)
         self.unit = unit
         self.used = used
+        self.budget_of = budget_of
 
 
 class SessionClosedError(NurseryGuardError):
@@ -119,7 +161,11 @@ class ResumeError(NurseryGuardError):
 
 
 class DeadlockError(NurseryGuardError):
-    """This wait could never end, so it was not begun."""
+    """This wait could never end, so it was given up, or never begun.
+
+    A session counts as waiting for its live subagents and its stopping monitors, and a resumed run
+    for the run before it. Inside a request, any wait that would give up the permit is refused too.
+    """
 
 
 class Stopped(NurseryGuardError):
@@ -131,12 +177,20 @@ class Stopped(NurseryGuardError):
 
 
 class SubagentCancelledError(Stopped):
-    """The subagent was cancelled."""
+    """The result of a cancelled run was asked for.
+
+    Attributes:
+        partial: The last value that the run gave to `heartbeat`, or None.
+    """
 
 
 class WaiterCancelledError(SubagentCancelledError):
-    """`Capacity.cancel_waiters` took it out of the queue."""
+    """The run was cancelled because `Capacity.cancel_waiters` took it out of the queue."""
 
 
 class SubagentTimeoutError(Stopped):
-    """The subagent ran for too long, or went silent."""
+    """The subagent ran for too long, or went silent.
+
+    Attributes:
+        partial: The last value that the run gave to `heartbeat`, or None.
+    """

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import attrs
 
-from nursery_guard._accounting.budget import NOTHING, Amount, Budget
+from nursery_guard._accounting.budget import NOTHING, Amount, Covers, check_not_used_up
 from nursery_guard._accounting.errors import (
     ConcurrencyGate,
     DepthLimitError,
@@ -39,11 +39,14 @@ class Account:
     runs: int = 0
     own: Amount = NOTHING
     subtree: Amount = NOTHING
-    slots: dict[object, object] = attrs.Factory(dict)
 
     def open_child(self, is_monitor: bool) -> Account:
         self.spawned += 1
         return Account(f"{self.id}.{self.spawned}", self.depth + 1, self, is_monitor)
+
+    def count_run(self) -> int:
+        self.runs += 1
+        return self.runs
 
     def charge(self, amount: Amount) -> None:
         self.own += amount
@@ -66,34 +69,33 @@ class Ledger:
     """The counts of one tree."""
 
     limits: Limits
-    budget: Budget | None
     live: int = 0
     started: int = 0
     monitors: int = 0
     epoch: int = 0
 
-    def admit(self, spawner: Account, is_monitor: bool, grant: Grant | None) -> Account:
+    def admit(
+        self, spawner: Account, is_monitor: bool, grant: Grant | None, covers: Covers
+    ) -> Account:
         """Open an account that holds a slot, or raise the refusal of the first gate to object."""
         if spawner.is_monitor or (spawner.depth >= self.limits.depth and not is_monitor):
             raise self._too_deep(spawner)
         if is_monitor:
             self._take_monitor_slot(spawner, grant)
         else:
-            self._take_slot(spawner, grant, counted=True)
+            self._take_slot(spawner, grant, covers, counted=True)
         account = spawner.open_child(is_monitor)
         account.epoch = self.epoch
         return account
 
-    def readmit(self, spawner: Account, account: Account, grant: Grant | None) -> None:
+    def readmit(
+        self, spawner: Account, account: Account, grant: Grant | None, covers: Covers
+    ) -> None:
         """Give a slot to a subagent that has ended, or raise."""
         if not account.began and account.depth > self.limits.depth:
             raise self._too_deep(spawner)  # one that was born cancelled has passed no gate yet
-        self._take_slot(spawner, grant, counted=not account.began)
+        self._take_slot(spawner, grant, covers, counted=not account.began)
         account.epoch = self.epoch
-
-    def check_budget(self, spawner: Account) -> None:
-        if self.budget is not None:
-            self.budget._admit(spawner.id)
 
     def _too_deep(self, spawner: Account) -> DepthLimitError:
         return DepthLimitError(
@@ -103,7 +105,9 @@ class Ledger:
             monitor=spawner.is_monitor,
         )
 
-    def _take_slot(self, spawner: Account, grant: Grant | None, counted: bool) -> None:
+    def _take_slot(
+        self, spawner: Account, grant: Grant | None, covers: Covers, counted: bool
+    ) -> None:
         limits = self.limits
         if counted and limits.tree is not None and self.started >= limits.tree:
             raise TreeLimitError(spawner_id=spawner.id, started=self.started, limit=limits.tree)
@@ -112,7 +116,7 @@ class Ledger:
             granted = self._full(spawner, "breadth", spawner.running, limits.breadth, grant)
         if limits.live is not None and self.live >= limits.live:
             granted = self._full(spawner, "live", self.live, limits.live, grant)
-        self.check_budget(spawner)
+        check_not_used_up(covers, spawner.id)
 
         if granted is not None:
             granted._passes.clear()

@@ -7,7 +7,14 @@ from nursery_guard._util.checks import MAX_DEPTH, check_int, check_limit
 
 @attrs.frozen(kw_only=True)
 class Limits:
-    """How large a tree may grow. `None` switches a limit off, except `depth`."""
+    """How large a tree may grow. `None` switches a limit off, except `depth`.
+
+    The gates are checked in the order of the fields, and the budgets last. A full gate never
+    queues: it raises a `SpawnRefusedError`.
+
+    Raises:
+        ValueError: A limit is below 1, or `depth` is above 10.
+    """
 
     depth: int = 5
     """Levels, from 1 to 10. The root is level 1, so 1 forbids spawning."""

@@ -81,6 +81,8 @@ class Ticket:
     owner: Owner
     pool: Pool | None = None
     queued: bool = False
+    taken_from: str | None = None
+    """While it is held: the holder whose leaving let it out of the queue, if any did."""
 
 
 @attrs.define
@@ -141,7 +143,7 @@ class PermitQueue:
 
     def drop(self, ticket: Ticket) -> None:
         self._leave(ticket)
-        self._serve()
+        self._serve(freed_by=ticket.holder)
 
     def waiters(self) -> list[Ticket]:
         return [ticket for pool in self.pools.values() for ticket in pool.line.tickets.values()]
@@ -163,10 +165,11 @@ class PermitQueue:
             self._review(pool)
         self._serve()
 
-    def _serve(self) -> None:
+    def _serve(self, freed_by: str | None = None) -> None:
         total = self.sizes.total
         while (total is None or self.in_use < total) and (ticket := self._ready.first()):
             self.seize(ticket)
+            ticket.taken_from = freed_by
             ticket.owner.wake()
 
     def _enter(self, ticket: Ticket, queued: bool) -> None:
@@ -189,7 +192,7 @@ class PermitQueue:
         else:
             del pool.holders[ticket]
             self.in_use -= 1
-        ticket.pool, ticket.queued = None, False
+        ticket.pool, ticket.queued, ticket.taken_from = None, False, None
         self._review(pool)
         if not pool.holders and not pool.line.tickets:
             del self.pools[pool.name]

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator
 import attrs
 import trio
 
+from nursery_guard._util.interrupts import protected
+
 
 @attrs.define(eq=False)
 class Alarms:
@@ -58,7 +60,7 @@ class Alarms:
         if deadline != self._sleep.deadline:  # setting it costs more than all the rest
             self._sleep.deadline = deadline
 
-    @trio.lowlevel.enable_ki_protection
+    @protected
     async def _serve(self) -> None:
         while self._sleep is not None:
             with self._sleep:

@@ -1,4 +1,8 @@
-"""The time limits of one run. They share one alarm, which is set for whichever is due first."""
+"""The time limits of one run. They share one alarm, which is set for whichever is due first.
+
+Time in which the process did not run is not silence. No clock shows such time, but an alarm that
+falls in it rings late. So a silence is measured in steps, and the lateness of each is given back.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +23,10 @@ if TYPE_CHECKING:
 
 Inheritable = float | None | EllipsisType
 """Seconds, None for no limit, or `...` for the root's setting."""
+
+_STEPS = 10
+_ON_TIME = 0.02
+"""Seconds. An alarm that is no later than this shows only the scheduler's ordinary delay."""
 
 
 def seconds_or(default: float, name: str, value: float | None) -> float:
@@ -47,26 +55,54 @@ class Clocks:
     timeout: float
     stale_after: float
     allowance: float
-    """The silence that is allowed now: at first, `first_heartbeat`."""
+    """The silence that is allowed now: `first_heartbeat`, until there has been one."""
+    throttles: int = 0
     ends: float = inf
+    stale_at: float = inf
     alarm: int | None = None
+    """None until the function starts, and again after the run's end."""
 
-    def follow(self, run: Run) -> None:
-        """Take a change of state or a heartbeat. Only a running session can be silent."""
-        now, running = trio.current_time(), run.state is State.RUNNING
+    def hear(self, run: Run) -> None:
+        """Take a heartbeat."""
         if self.alarm is not None:
             self.allowance = self.stale_after
-        elif running:
+            self.follow(run)
+
+    def throttle(self, run: Run, change: int) -> None:
+        self.throttles += change
+        if self.alarm is not None:
+            self.follow(run)
+
+    def follow(self, run: Run) -> None:
+        """Begin the silence anew. Only a session that is running, unthrottled, can be silent."""
+        now, running = trio.current_time(), run.state is State.RUNNING
+        if self.alarm is None:
+            if not running:
+                return
             self.ends = now + self.timeout
-        else:
-            return
-        deadline = min(self.ends, now + self.allowance) if running else self.ends
-        before, self.alarm = self.alarm, run.tree.alarm(deadline, lambda: self._ring(run))
+        self.stale_at = now + self.allowance if running and not self.throttles else inf
+        self._set_alarm(run, now)
+
+    def stop(self, run: Run) -> None:
+        run.tree.alarms.dismiss(self.alarm)
+        self.alarm = None
+
+    def _set_alarm(self, run: Run, now: float) -> None:
+        step_ends = inf if self.stale_at == inf else now + self.allowance / _STEPS
+        due = min(self.ends, self.stale_at, step_ends)
+        before, self.alarm = self.alarm, run.tree.alarm(due, lambda: self._ring(run, now, due))
         run.tree.alarms.dismiss(before)  # second, so that the sleeping task is aimed only once
 
-    def _ring(self, run: Run) -> None:
-        if trio.current_time() >= self.ends:
+    def _ring(self, run: Run, set_at: float, due: float) -> None:
+        now = trio.current_time()
+        was_frozen = now - due > _ON_TIME
+        if was_frozen:  # for all that we know, from the start of this step
+            self.stale_at += now - set_at
+        if now >= self.ends:
             why = f"it ran for its limit of {self.timeout:g} s"
-        else:
+        elif now >= self.stale_at and not was_frozen:
             why = f"it showed no sign of life for {self.allowance:g} s"
+        else:
+            self._set_alarm(run, now)
+            return
         run.stop(State.TIMED_OUT, SubagentTimeoutError(f"Subagent {run} timed out: {why}."))

@@ -1,30 +1,63 @@
-"""Exceptions that have nowhere to be raised: sorting them, and logging them."""
+"""Exceptions that have nowhere to be raised: sorting them, and logging them.
 
+An exception is the user's object, and any attribute of it may raise. Nothing here lets that out.
+"""
+
+import contextlib
 import logging
+import traceback
 from collections.abc import Callable
 
 import trio
 
+from nursery_guard._util.exceptions import is_a, traceback_of
+from nursery_guard._util.text import describe
+
 logger = logging.getLogger("nursery_guard")
 
 
+def is_ordinary(exc: BaseException) -> bool:
+    """Whether it fails one run. Anything else, such as `SystemExit`, ends the whole tree."""
+    return is_a(exc, Exception)
+
+
+def split(
+    exc: BaseException, kind: type[BaseException]
+) -> tuple[BaseException | None, BaseException | None]:
+    """The part of `exc` that is of that kind, and the rest. A whole part is the same object."""
+    if is_a(exc, BaseExceptionGroup):
+        with contextlib.suppress(Exception):
+            matching, rest = exc.split(kind)
+            return matching, exc if matching is None else rest
+    return (exc, None) if is_a(exc, kind) else (None, exc)
+
+
 def without_cancelled(exc: BaseException) -> BaseException | None:
-    """What is left of `exc` besides cancellation: the very same object, if that is all of it."""
-    if isinstance(exc, BaseExceptionGroup):
-        cancelled, rest = exc.split(trio.Cancelled)
-        return exc if cancelled is None else rest
-    return None if isinstance(exc, trio.Cancelled) else exc
+    return split(exc, trio.Cancelled)[1]
+
+
+def log_failure(error: BaseException, message: str, subject: object) -> None:
+    """Log the error with its traceback, or with as much of it as can be shown."""
+    frames = traceback_of(error)
+    with contextlib.suppress(Exception):  # from the subject's repr, or from a handler
+        try:
+            traceback.format_exception(error)
+        except Exception:
+            shown = "".join(traceback.format_tb(frames)) + describe(error)
+            logger.error(f"{message}\n%s", subject, shown)
+        else:
+            logger.error(message, subject, exc_info=(type(error), error, frames))
 
 
 def log_lost(who: object, error: BaseException) -> None:
-    logger.error("%s raised an exception while it was already stopping", who, exc_info=error)
+    log_failure(error, "%s raised an exception while it was already stopping", who)
 
 
 def call_safely(callback: Callable[[], object]) -> None:
     try:
         callback()
-    except BaseException:  # whatever it is, it must not split a finaliser
-        logger.exception("callback %r raised an exception", callback)
+    except BaseException as error:  # whatever it is, it must not split a finaliser
+        log_failure(error, "callback %r raised an exception", callback)
 
 
 class Uncollected:
@@ -37,6 +70,6 @@ class Uncollected:
     def log(self) -> None:
         error, self.error = self.error, None
         if error is not None:
-            logger.error("%s failed, and nobody asked for its result", self.who, exc_info=error)
+            log_failure(error, "%s failed, and nobody asked for its result", self.who)
 
     __del__ = log

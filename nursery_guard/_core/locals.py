@@ -72,14 +72,16 @@ class SessionLocal(Generic[T]):
             RuntimeError: The factory is needed, and the caller is not in the tree's thread.
         """
         check_type("session", session, Session)
-        slots = session._run.account.slots
-        if self in slots:
+        slots = session._run.home.slots
+        if slots is not None and self in slots:
             return slots[self]
         if default is not ...:
             return default
         if self._factory is not None:
             session._run.tree.check_thread()
-            return slots.setdefault(self, self._factory(session))
+            value = self._factory(session)
+            self.set(session, value)
+            return value
         if self._default is ...:
             raise LookupError(f"{self!r} has no value for {session!r}")
         return self._default
@@ -92,4 +94,6 @@ class SessionLocal(Generic[T]):
         """
         check_type("session", session, Session)
         session._run.tree.check_thread()
-        session._run.account.slots[self] = value
+        home = session._run.home
+        home.slots = home.slots or {}
+        home.slots[self] = value

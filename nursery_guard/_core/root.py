@@ -1,55 +1,67 @@
 """The root session: opening a tree, the host's controls, and the way out."""
 
+import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack
 
 import attrs
 import trio
-from trio.lowlevel import Abort, enable_ki_protection
+from trio.lowlevel import Abort
 
-from nursery_guard._accounting.budget import Budget
-from nursery_guard._accounting.errors import (
-    SpawnRefusedError,
-    SubagentCancelledError,
-    SubagentConcurrencyError,
-)
+from nursery_guard._accounting.budget import WHOLE_TREE, Budget, Cover
+from nursery_guard._accounting.errors import SpawnRefusedError, SubagentConcurrencyError
 from nursery_guard._accounting.ledger import Account, Grant, Ledger
 from nursery_guard._accounting.limits import Limits
+from nursery_guard._core import reports
 from nursery_guard._core.capacity import Capacity
-from nursery_guard._core.failures import log_lost, without_cancelled
-from nursery_guard._core.run import CANCELLED, RUNNING, Run, current
+from nursery_guard._core.failures import is_ordinary, log_lost, split, without_cancelled
+from nursery_guard._core.home import Home
+from nursery_guard._core.run import CANCELLED, Run, calling_run, current
 from nursery_guard._core.session import Session
+from nursery_guard._core.spending import check_outside_expense
 from nursery_guard._core.tree import Observer, Tree
-from nursery_guard._core.waits import Wait, calling_run
+from nursery_guard._core.waits import Wait
 from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
+from nursery_guard._util.exceptions import is_a, leaves, raise_as_it_is
 from nursery_guard._util.ids import new_root_id
-from nursery_guard._util.interrupts import protected_asynccontextmanager
-from nursery_guard._util.text import describe
-from nursery_guard.events import Closed, LimitsChanged, Opened, StartedReset
+from nursery_guard._util.interrupts import (
+    protected,
+    protected_asynccontextmanager,
+    protected_contextmanager,
+)
+from nursery_guard.events import LimitsChanged, StartedReset
 
 
+@protected
 class RootSession(Session):
-    """The top of a tree, with the controls that belong to the host."""
+    """The top of a tree, which `open_session` yields. It adds the controls that belong to the host.
+
+    The root needs no permit, and has no clocks.
+    """
 
     __slots__ = ()
 
     @property
     def root(self) -> "RootSession":
+        """This session itself."""
         return self
 
-    @enable_ki_protection
     def set_limits(self, limits: Limits) -> None:
-        """Use these limits from now on. Lowering one stops nobody."""
+        """Use these limits from now on. Lowering one stops nobody who is already alive."""
         check_type("limits", limits, Limits)
         tree = self._run.tree
+        tree.check_thread()
         tree.ledger.limits = limits
         if tree.observers and self._run.tasks:
             tree.emit(LimitsChanged(session_id=self.id, limits=limits))
 
-    @enable_ki_protection
     def reset_started(self) -> None:
-        """Begin a new lifetime count. Subagents of the old one give nothing back to it."""
+        """Begin a new count against `Limits.tree`, as a long-lived host does between jobs.
+
+        Subagents of the old count give nothing back to the new one.
+        """
         tree = self._run.tree
+        tree.check_thread()
         tree.ledger.reset_started()
         if tree.observers and self._run.tasks:
             tree.emit(StartedReset(session_id=self.id))
@@ -57,7 +69,15 @@ class RootSession(Session):
     def grant(self, refusal: SpawnRefusedError, *more: SpawnRefusedError) -> Grant:
         """Make a token that takes the refused spawner past that concurrency limit, once.
 
-        Give both refusals for a start that has to pass `breadth` and `live`.
+        Args:
+            refusal: The `SubagentConcurrencyError` that the spawner got.
+            *more: The other refusal, for a start that has to pass both `breadth` and `live`.
+
+        Returns:
+            What to pass as `grant=` when the start is tried again.
+
+        Raises:
+            ValueError: A refusal is for depth, the tree limit or a budget, which no grant passes.
         """
         passes = set()
         for each in (refusal, *more):
@@ -67,16 +87,21 @@ class RootSession(Session):
             passes.add((each.spawner_id, each.gate))
         return Grant(self._run.tree.ledger, passes)
 
-    @contextmanager
+    @protected_contextmanager
     def observe(self, fn: Observer) -> Iterator[None]:
-        """Call `fn` with each event of the tree, for the length of the block."""
+        """Add an observer for the length of a `with` block.
+
+        Args:
+            fn: Called with each event of the tree, like the `observers` of `open_session`.
+        """
         check_callable("fn", fn)
-        observers, key = self._run.tree.observers, object()
-        observers[key] = fn
+        tree, key = self._run.tree, object()
+        tree.check_thread()
+        tree.observers[key] = fn
         try:
             yield
         finally:
-            observers.pop(key, None)
+            tree.observers.pop(key, None)
 
 
 @attrs.define(eq=False, repr=False)
@@ -85,8 +110,10 @@ class RootRun(Run):
 
     lookout: trio.CancelScope = attrs.Factory(trio.CancelScope)
     interruption: BaseException | None = None
+    late_error: BaseException | None = None
+    """What the body raised once the tree was already stopping."""
 
-    @enable_ki_protection
+    @protected
     async def look_out(self, task_status: trio.TaskStatus[None]) -> None:
         """Turn a cancellation from outside the tree into a `stop`, in the same instant.
 
@@ -94,6 +121,7 @@ class RootRun(Run):
         each scope. `stop` starts a task, so this one must be alone in a scope of its own.
         """
 
+        @protected  # it runs in the frames of whoever cancelled
         def abort(_: object) -> Abort:
             self.stop(CANCELLED)
             return Abort.SUCCEEDED
@@ -102,39 +130,51 @@ class RootRun(Run):
             task_status.started()
             await trio.lowlevel.wait_task_rescheduled(abort)
 
-    def task_done(self) -> None:
-        super().task_done()
+    def _task_done(self) -> None:
+        super()._task_done()
         if not self.tasks:
             self.lookout.cancel()
             self.tree.alarms.close()
 
     def stop_spending(self) -> None:
         for run in tuple(self.children):
-            if not run.account.is_monitor:
-                why = f"Subagent {run} was cancelled, because the budget is used up."
-                run.stop(CANCELLED, SubagentCancelledError(why))
+            if not run.home.account.is_monitor:
+                run.stop_for_budget("the budget")
 
     def interrupt(self, exc: BaseException) -> None:
         """Take a KeyboardInterrupt or the like, from anywhere in the tree."""
-        if isinstance(exc, BaseExceptionGroup):
-            errors, rest = exc.split(Exception)
-            if errors is not None:
-                log_lost(self, errors)
-            assert rest is not None
-            self.interrupt(rest.exceptions[0])
-        elif self.interruption is None:
-            self.interruption = exc
-            self.stop(CANCELLED)
+        errors, rest = split(exc, Exception)
+        if errors is not None:
+            log_lost(self, errors)
+        for error in leaves(exc if rest is None else rest):
+            if self.interruption is None and not is_ordinary(error):
+                self.interruption = error
+            elif not self._is_old_news(error):
+                log_lost(self, error)
+        self.stop(CANCELLED)
+
+    def _is_old_news(self, error: BaseException) -> bool:
+        second_ctrl_c = is_a(error, KeyboardInterrupt) and is_a(
+            self.interruption, KeyboardInterrupt
+        )
+        return second_ctrl_c or error is self.interruption
 
     def body_raised(self, exc: BaseException) -> None:
         """Unlike a subagent's, the body's exception is raised even if it was not first."""
         error = without_cancelled(exc)
-        if self.cause is None or not isinstance(error, Exception):
+        if self.cause is not None and error is not None and is_ordinary(error):
+            self.late_error = error
+        else:
             self.fail(exc)
-            return
-        if self.error is not None and self.error is not error:
-            log_lost(self, self.error)
-        self.error = error
+
+    def close(self) -> BaseException | None:
+        """End the run, and return the one exception to raise. The others are logged."""
+        by_rank = self.interruption, self.late_error, self.close_root()
+        self.interruption = self.late_error = None
+        errors = list({id(error): error for error in by_rank if error is not None}.values())
+        for error in errors[1:]:
+            log_lost(self, error)
+        return errors[0] if errors else None
 
 
 def open_session(
@@ -151,7 +191,38 @@ def open_session(
     """Open a tree: `async with open_session(limits) as root`.
 
     Leaving the block waits for the background children. If the body raises or is cancelled, they
-    are cancelled first, and the exception comes out as it is, never in a group.
+    are cancelled first, and the block ends once their cleanup has. The exception then comes out as
+    it is, never in a group of the library's making. `root.cancel()` ends the block quietly.
+
+    A `KeyboardInterrupt` or `SystemExit`, wherever in the tree it is raised, cancels the tree and
+    comes out here. Any exception that loses to another is logged to the `nursery_guard` logger.
+
+    A tree that is opened inside a subagent is a separate tree. The limits and budgets around it do
+    not count what it starts or spends, unless you pass it the same `Budget`.
+
+    Args:
+        limits: How large the tree may grow.
+        id: The root's id, which begins every other id in the tree. By default it is random.
+        capacity: How many subagents may work at once. Several trees can share one.
+        budget: What the whole tree may spend. Several trees can share one.
+        observers: Plain functions, each called with every event of the tree, in order. One that
+            raises is logged and dropped. With no observer, no event is built.
+        stale_after: The seconds of silence after which a subagent times out, unless its start
+            gives another value. None is no limit.
+        first_heartbeat: The same, before its first heartbeat. None is the same as `stale_after`.
+        stop_grace: The seconds after which code that was told to stop, and is still running, is
+            named with its stack in a warning and a `SlowToStop` event.
+
+    Raises:
+        RuntimeError: The caller is not running under trio, or another thread is using the
+            `capacity` or the `budget`.
+        DeadlockError: The caller is inside a request, where it may not wait for subagents.
+
+    Example:
+        ```python
+        async with open_session(Limits(breadth=4), budget=Budget(usd=5)) as root:
+            report = await spawn_subagent(root, research, "tides")
+        ```
     """
     check_type("limits", limits, Limits)
     if id is None:
@@ -166,61 +237,74 @@ def open_session(
     if first_heartbeat is not None:
         check_seconds("first_heartbeat", first_heartbeat)
     check_seconds("stop_grace", stop_grace)
-    tree = Tree(Ledger(limits, budget), capacity, stale_after, first_heartbeat, stop_grace)
+    tree = Tree(Ledger(limits), capacity, stale_after, first_heartbeat, stop_grace)
     for observer in observers:
         check_callable("each of observers", observer)
         tree.observers[object()] = observer
-    tree.root = RootRun(tree, None, Account(id, 1, None, False), [], "root", state=RUNNING)
+    covers = () if budget is None else (Cover(budget, id, WHOLE_TREE),)
+    home = Home(Account(id, 1, None, False))
+    tree.root = RootRun(tree, None, home, "root", 1, covers, own_budget=budget)
     return _supervise(tree.root)
 
 
 @protected_asynccontextmanager
 async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
-    tree, root, outer = run.tree, RootSession(run, None), current.get()
-    run.host = calling_run()
-    run.line.append(run)
+    _check_place()
+    root, outer, host = RootSession(run, None), current.get(), calling_run()
+    if host is not None and host.tree.thread != threading.get_ident():
+        host = None  # the context was copied into a thread that runs a trio of its own
     last_wait = None
-    stoppers = [] if root.budget is None else root.budget._stoppers
-    stoppers.append(run.stop_spending)
-    try:
-        async with trio.open_nursery() as run.nursery:
-            try:
-                if tree.observers:
-                    tree.emit(Opened(session_id=root.id, limits=root.limits))
-                with trio.CancelScope(shield=True):
-                    await run.nursery.start(run.look_out)
-                current.set(root)
-                yield root
-            except BaseException as exc:
-                run.body_raised(exc)
-            if run.tasks > 1:
-                last_wait = Wait(run.host)
-                last_wait.open()
-            run.function_done()
-    except BaseException as exc:  # Ctrl-C or an outer cancellation, as the nursery was closing
-        run.fail(exc)
-    current.set(outer)
-    stoppers.remove(run.stop_spending)
-    run.line.clear()
-    run.close()
-
-    error = run.interruption or run.error
-    if run.error is not None and run.error is not error:
-        log_lost(run, run.error)
-    if tree.observers:
-        described = None if error is None else describe(error)
-        tree.emit(Closed(session_id=root.id, state=run.state, error=described))
-    run.error = run.interruption = run.host = None
-    try:
-        if last_wait is not None:
-            await last_wait.close(error)
-        await trio.lowlevel.checkpoint_if_cancelled()
-    except trio.Cancelled:
-        if error is None:
-            raise
-    if error is not None:
-        context = error.__context__
+    with _in_this_thread(run):
         try:
-            raise error
-        finally:
-            error.__context__ = context  # not the cancellation with which it ended the body
+            async with trio.open_nursery() as nursery:
+                run.open_root(nursery, host)
+                try:
+                    if run.tree.observers:
+                        run.tree.emit(reports.opened(run))
+                    with trio.CancelScope(shield=True):
+                        await nursery.start(run.look_out)
+                    current.set(root)
+                    yield root
+                except BaseException as exc:
+                    run.body_raised(exc)
+                if run.tasks > 1:
+                    last_wait = Wait(host)
+                    last_wait.open()
+                run.function_done()
+        except BaseException as exc:  # Ctrl-C or an outer cancellation, as the nursery was closing
+            run.fail(exc)
+        current.set(outer)
+        error = run.close()
+        if run.tree.observers:
+            run.tree.emit(reports.closed(run, error))
+
+    if last_wait is not None:
+        await last_wait.close(error)
+    if error is not None:
+        raise_as_it_is(error)  # its context is not the cancellation with which it ended the body
+    await trio.lowlevel.checkpoint_if_cancelled()
+
+
+def _check_place() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "open_session needs trio: start the program with trio.run, or under asyncio use "
+            "nursery_guard.aio.open_session"
+        )
+    check_outside_expense("open a tree")
+
+
+@protected_contextmanager
+def _in_this_thread(run: RootRun) -> Iterator[None]:
+    """Claim the tree, and what it shares with other trees."""
+    tree, budget = run.tree, run.own_budget
+    with ExitStack() as claims:
+        if tree.capacity is not None:
+            tree.capacity._owner.claim()
+            claims.callback(tree.capacity._owner.release)
+        if budget is not None:
+            budget._attach(run.stop_spending)
+            claims.callback(budget._detach, run.stop_spending)
+        tree.thread = threading.get_ident()
+        yield
+        tree.thread = None

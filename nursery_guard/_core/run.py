@@ -1,4 +1,4 @@
-"""One run of one session, from admission to its end.
+"""One run of one session, from admission to its end. Only this file changes a run's fields.
 
     queued -> running <-> waiting -> completed
        |         |           |
@@ -6,7 +6,7 @@
 
 Invariants:
 
-- `cause` is set once, by whatever comes first, and becomes `state` only in `_finish`.
+- `cause` is set once, by whatever comes first, and becomes `state` only in `_close`.
 - Every cancellation comes through `stop`, which gives the whole subtree a cause at once. So a
   run with a cause has no descendant without one, and starts nothing.
 - `tasks` counts the function, the helpers and the children. The nursery is open while it is
@@ -15,6 +15,7 @@ Invariants:
   is gone for good once the function has ended, or will never start.
 - `_finish` alone releases the slot. It runs once, after the nursery has closed, with no await
   and with Ctrl-C held off.
+- Observers may call back into the tree, so they are told only once a change is whole.
 """
 
 from __future__ import annotations
@@ -28,22 +29,33 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
-from trio.lowlevel import ParkingLot, Task, disable_ki_protection, enable_ki_protection
+from trio.lowlevel import ParkingLot, Task, disable_ki_protection
 
+from nursery_guard._accounting.budget import Budget, Covers
 from nursery_guard._accounting.errors import (
     SessionClosedError,
     SpawnRefusedError,
     Stopped,
+    SubagentCancelledError,
     WaiterCancelledError,
 )
 from nursery_guard._accounting.ledger import Account
 from nursery_guard._accounting.permits import Ticket
+from nursery_guard._core import reports
 from nursery_guard._core.clocks import Clocks
-from nursery_guard._core.failures import Uncollected, call_safely, log_lost, without_cancelled
+from nursery_guard._core.dependents import held_up_by
+from nursery_guard._core.failures import (
+    Uncollected,
+    call_safely,
+    is_ordinary,
+    log_lost,
+    without_cancelled,
+)
+from nursery_guard._core.home import Home
 from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
-from nursery_guard._util.text import describe
-from nursery_guard.events import Ended, Refused, State, StateChanged
+from nursery_guard._util.interrupts import protected
+from nursery_guard.events import Event, State
 
 if TYPE_CHECKING:
     from nursery_guard._core.session import Session, Subagent
@@ -58,52 +70,70 @@ current: contextvars.ContextVar[Session | None] = contextvars.ContextVar("sessio
 
 @attrs.define(eq=False, repr=False)
 class Run:
+    """A field that most runs never need is None until its first use."""
+
+    # What it was started with
     tree: Tree
     parent: Run | None
-    account: Account
-    line: list[Run]
-    """The live runs of this id, which share one slot and take turns. The same list in each."""
+    home: Home
     name: str
+    number: int
+    covers: Covers
     model: str | None = None
     linked: bool = False
-    number: int = 1
     clocks: Clocks | None = None
-    ticket: Ticket | None = None
+    own_budget: Budget | None = None
+    """The budget that was given for this run's subtree, unless it already covers the parent."""
 
+    # How it is going, and how it ended
     state: State = QUEUED
     cause: State | None = None
     value: Any = None
     error: BaseException | None = None
     partial: Any = None
 
+    # What runs inside it
     nursery: trio.Nursery | None = None
     tasks: int = 1
+    early: list[Callable[[], None]] | None = None
+    """Tasks that were started before the nursery was open."""
     returned: bool = False
     """The function is over, however it ended."""
     children: dict[Run, Subagent[Any]] = attrs.Factory(dict)
     monitors: int = 0
     """How many of the children are monitors."""
+    uncollected: weakref.WeakSet[Uncollected] | None = None
 
+    # What it waits for
     waits: int = 0
+    woken_by: tuple[str, int] | None = None
+    """For observers: the id and number of the last run whose end the present wait has seen."""
+    ticket: Ticket | None = None
+    permit_told: reports.Permit = "free"
+    """What observers last heard of the ticket."""
+    lot: ParkingLot | None = None
+    """Where its tasks wait for the permit, and for their turn in the line."""
+
+    # Who waits for it
     host: Run | None = None
     """For a root opened inside another session: that session's run."""
     caller: Run | None = None
     """Who is in `spawn_subagent` for this run, and cannot leave before it ends."""
-
-    # Most runs never need these, so they are made on first use.
     waiters: dict[Task, tuple[Run | None, tuple[Run, ...]]] | None = None
     """The tasks that wait for this run, each with its own run and all that it waits for."""
-    early: list[Callable[[], None]] | None = None
-    """Tasks that were started before the nursery was open."""
     on_end: list[Callable[[], object]] | None = None
-    lot: ParkingLot | None = None
+
+    # Whether it is slow to stop
     grace: int | None = None
-    """The alarm that names it as slow to stop."""
+    """The alarm that names it as slow."""
     named_as_slow: bool = False
-    uncollected: weakref.WeakSet[Uncollected] | None = None
 
     def __str__(self) -> str:
-        return f"{self.name!r} ({self.account.id})"
+        return f"{str.__repr__(self.name)} ({self.id})"  # a subclass's own repr could raise
+
+    @property
+    def id(self) -> str:
+        return self.home.account.id
 
     # Starting
 
@@ -114,21 +144,34 @@ class Run:
 
     def refused(self, name: str, refusal: SpawnRefusedError) -> None:
         if self.tree.observers:
-            self.tree.emit(
-                Refused(
-                    session_id=self.account.id,
-                    run=self.number,
-                    name=name,
-                    gate=refusal.gate,
-                    count=refusal._count,
-                    limit=refusal.limit,
-                    retryable=refusal.retryable,
-                    message=refusal.message,
-                )
-            )
+            self.tree.emit(reports.refused(self, name, refusal))
+
+    def adopt(self, handle: Subagent[Any], fn: AsyncFn, args: tuple[object, ...]) -> None:
+        """Start a child that has been given its slot."""
+        child, tree = handle._run, self.tree
+        account = child.home.account
+        child.home.line.append(child)
+        self.children[child] = handle
+        self.monitors += account.is_monitor
+        if child.own_budget is not None:
+            child.own_budget._attach(child.stop_spending)
+        if tree.capacity is not None and not account.is_monitor:
+            child.ticket = tree.capacity._queue.issue(child.model, account.id, child)
+            child._match_permit()
+        self.start_task(child._main, (handle._session, fn, args), child.name)
+        if tree.observers:
+            tree.emit(reports.admitted(child, self))
+        if account.is_monitor:
+            self._dismiss_idle_monitors()
+
+    def cancel_at_birth(self) -> None:
+        """End a run whose parent is already stopping. It never has a slot or a task."""
+        self.tasks = 0
+        self.cause = CANCELLED
+        self._close()
 
     def start_task(self, fn: AsyncFn, args: tuple[object, ...], name: str) -> None:
-        """Start a task in this run's nursery. It must call `task_done` as its last act."""
+        """Start a task in this run's nursery. It must call `_task_done` as its last act."""
         self.tasks += 1
         if self.nursery is not None:
             self.nursery.start_soon(fn, *args, name=name)
@@ -142,8 +185,8 @@ class Run:
         self.early = self.early or []
         self.early.append(start)
 
-    @enable_ki_protection
-    async def main(self, session: Session, fn: AsyncFn, args: tuple[object, ...]) -> None:
+    @protected
+    async def _main(self, session: Session, fn: AsyncFn, args: tuple[object, ...]) -> None:
         """The subagent's task."""
         current.set(session)
         try:
@@ -151,14 +194,16 @@ class Run:
                 if self.early is not None:
                     self._start_early(self.nursery, self.early)
                 try:
-                    while self.cause is None and (self.line[0] is not self or self.lacks_permit()):
-                        await self.park()
+                    while self.cause is None and (
+                        self.home.line[0] is not self or self._lacks_permit()
+                    ):
+                        await self._park()
                     if self.cause is None:
-                        self.set_state(RUNNING)
+                        self._set_state(RUNNING)
                     if self.waits:  # a helper got there first
-                        self.refresh()
+                        self._refresh()
                     if self.cause is None:  # an observer may have cancelled it just now
-                        self.value = await _call(fn, (session, *args), self.account)
+                        self.value = await _call(fn, (session, *args), self.home.account)
                 except BaseException as exc:
                     self.fail(exc)
                 self.function_done()
@@ -172,7 +217,7 @@ class Run:
         for start in early:
             start()
 
-    @enable_ki_protection
+    @protected
     async def helper(self, session: Session, fn: AsyncFn, args: tuple[object, ...]) -> None:
         """A helper's task."""
         current.set(session)
@@ -180,36 +225,84 @@ class Run:
             await _call(fn, args, None)
         except BaseException as exc:
             self.fail(exc)
-        self.task_done()
+        self._task_done()
+
+    def open_root(self, nursery: trio.Nursery, host: Run | None) -> None:
+        """Start a run whose function is the body of an `async with`."""
+        self.nursery, self.host = nursery, host
+        self.state = RUNNING
+        self.home.line.append(self)
 
     # Running and waiting
 
-    def set_state(self, state: State) -> None:
+    def beat(self, partial: object) -> None:
+        if partial is not ...:
+            self.partial = partial
+        if self.clocks is not None:
+            self.clocks.hear(self)
+
+    def begin_wait(self) -> None:
+        self.waits += 1
+        self._match_permit()
+        self._refresh()
+
+    async def end_wait(self, urgent: bool) -> None:
+        """If it was the last wait, queue for the permit. Cancellation beats the cap."""
+        self.waits -= 1
+        self._match_permit(urgent)
+        try:
+            while self._lacks_permit():
+                await self._park()
+        except BaseException:
+            self._match_permit(urgent=True)
+            raise
+        finally:
+            self._refresh()
+
+    def saw_end_of(self, other: Run) -> None:
+        if self.state is WAITING:
+            self.woken_by = other.id, other.number
+
+    def _set_state(self, state: State) -> None:
         previous, self.state = self.state, state
         if self.clocks is not None:
             self.clocks.follow(self)
         if self.tree.observers:
-            self.tree.emit(
-                StateChanged(
-                    session_id=self.account.id, run=self.number, previous=previous, state=state
-                )
-            )
+            changed = reports.state_changed(self, previous)
+            self.woken_by = None
+            self._tell(changed)
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Move between `running` and `waiting`. After a wait, get the permit back first."""
         if self.cause is None and self.state is not QUEUED:
             state = WAITING if self.waits or self.returned else RUNNING
             if state is not self.state:
-                self.set_state(state)
+                self._set_state(state)
+        if self.tree.observers:
+            self._tell()
 
-    def lacks_permit(self) -> bool:
+    def _tell(self, *news: Event) -> None:
+        """Give observers these events, after any change of the permit that they have yet to hear.
+
+        The queue cannot tell them itself, since they might call back into it as it serves.
+        """
+        permit = reports.permit_of(self.ticket)
+        if permit != self.permit_told:
+            self.permit_told = permit
+            news = (reports.permit_changed(self), *news)
+        self.tree.emit(*news)
+
+    # The permit
+
+    def _lacks_permit(self) -> bool:
         return self.ticket is not None and self.ticket.queued
 
-    def match_permit(self, urgent: bool = False) -> None:
-        """Give the permit up, or ask for it, to match the facts. Cancellation beats the cap."""
-        if (ticket := self.ticket) is None:
+    def _match_permit(self, urgent: bool = False) -> None:
+        """Give the permit up, or ask for it, to match the facts."""
+        ticket = self.ticket
+        if ticket is None:
             return
-        if self.waits or self.line[0] is not self:
+        if self.waits or self.home.line[0] is not self:
             ticket.queue.drop(ticket)
         elif urgent or self.cause is not None:
             ticket.queue.seize(ticket)
@@ -217,13 +310,17 @@ class Run:
             ticket.queue.request(ticket)
         self.wake()
 
-    def end_permit(self) -> None:
+    def _end_permit(self) -> None:
         if self.ticket is not None:
             self.ticket.queue.drop(self.ticket)
             self.ticket = None
             self.wake()
 
-    async def park(self) -> None:
+    async def _park(self) -> None:
+        """Return when something may have changed, for the caller to look again."""
+        if self.tree.observers and reports.permit_of(self.ticket) != self.permit_told:
+            self._tell()
+            return
         if self.lot is None:
             self.lot = ParkingLot()
         await self.lot.park()
@@ -232,26 +329,54 @@ class Run:
         if self.lot is not None:
             self.lot.unpark_all()
 
+    # Being waited for
+
+    def set_caller(self, caller: Run | None) -> None:
+        self.caller = caller
+
+    def call_on_end(self, fn: Callable[[], object]) -> None:
+        self.on_end = self.on_end or []
+        self.on_end.append(fn)
+
+    def add_waiter(self, task: Task, waiter: Run | None, targets: tuple[Run, ...]) -> None:
+        if self.waiters is None:
+            self.waiters = {}
+        self.waiters[task] = waiter, targets
+
+    def _wake_waiters(self) -> None:
+        assert self.waiters is not None
+        for task, (_, targets) in tuple(self.waiters.items()):
+            forget_waiter(task, targets)
+            trio.lowlevel.reschedule(task)
+
     # Stopping
 
-    @enable_ki_protection
     def cancel(self) -> None:
         """Stop this run, and those resumed after it."""
-        if self in self.line:
+        line = self.home.line
+        if self in line:
             self.tree.check_thread()
-            for run in self.line[self.line.index(self) :]:
+            for run in line[line.index(self) :]:
                 run.stop(CANCELLED)
 
     def evict(self) -> None:
         error = WaiterCancelledError(f"Subagent {self} was cancelled while it waited for a permit.")
         self.stop(CANCELLED, error)
 
+    def stop_spending(self) -> None:
+        """A hard budget that was given to this run is used up."""
+        self.stop_for_budget("its budget")
+
+    def stop_for_budget(self, which: str) -> None:
+        why = f"Subagent {self} was cancelled, because {which} is used up."
+        self.stop(CANCELLED, SubagentCancelledError(why))
+
     def fail(self, exc: BaseException) -> None:
         """Take an exception that left the function, a helper or a linked child."""
         error = without_cancelled(exc)
         if error is None:
             self.stop(CANCELLED)
-        elif not isinstance(error, Exception):
+        elif not is_ordinary(error):
             self.tree.root.interrupt(error)
         elif self.cause is None:
             self.stop(FAILED, error)
@@ -274,32 +399,46 @@ class Run:
             self._start_grace()
         for run in stopped:
             if run.state is QUEUED:
-                run.end_permit()
-            run.match_permit()
+                run._end_permit()
+            run._match_permit()
+            if run.home.account.is_monitor:
+                run._recheck_cycles()
         for run in stopped:
-            run.set_state(STOPPING)
+            run._set_state(STOPPING)
+
+    def _recheck_cycles(self) -> None:
+        """A monitor's owner waits for it from now on, and that alone may close a cycle.
+
+        Somebody in such a cycle waits for a run that the monitor holds up, and checks when woken.
+        """
+        for run in held_up_by(self):
+            if run.waiters:
+                run._wake_waiters()
 
     def _start_grace(self) -> None:
         self.tree.alarms.dismiss(self.grace)
         deadline = trio.current_time() + self.tree.stop_grace
         self.grace = self.tree.alarm(deadline, lambda: report_stragglers(self, current))
 
+    def name_as_slow(self) -> None:
+        self.named_as_slow = True
+
     # Ending
 
     def function_done(self) -> None:
         self.returned = True
         if self.tasks > 1:  # else the end follows at once, and observers should see that first
-            self.end_permit()
-            self.refresh()
-            self.dismiss_idle_monitors()
-        self.task_done()
+            self._end_permit()
+            self._refresh()
+            self._dismiss_idle_monitors()
+        self._task_done()
 
-    def dismiss_idle_monitors(self) -> None:
+    def _dismiss_idle_monitors(self) -> None:
         if self.returned and self.monitors == len(self.children):
             for monitor in tuple(self.children):
                 monitor.stop(CANCELLED)
 
-    def task_done(self) -> None:
+    def _task_done(self) -> None:
         self.tasks -= 1
         if not self.tasks:
             if self.cause is None:
@@ -307,9 +446,9 @@ class Run:
             if self.grace is not None:
                 self.tree.alarms.dismiss(self.grace)
             if self.clocks is not None:
-                self.tree.alarms.dismiss(self.clocks.alarm)
+                self.clocks.stop(self)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """Show the end."""
         assert self.cause is not None
         self.state = self.cause
@@ -318,34 +457,33 @@ class Run:
             for failure in tuple(self.uncollected):
                 failure.log()
 
+    def close_root(self) -> BaseException | None:
+        """End a run that `open_root` started, and give up its error."""
+        self.home.line.clear()
+        self._close()
+        error, self.error, self.host = self.error, None, None
+        return error
+
     def _finish(self) -> None:
-        parent, account, ledger = self.parent, self.account, self.tree.ledger
+        parent, line, account = self.parent, self.home.line, self.home.account
         assert parent is not None
         handle = parent.children.pop(self)
         parent.monitors -= account.is_monitor
-        self.end_permit()
-        self.line.remove(self)
-        if self.line:
-            self.line[0].match_permit()
-            self.line[0].wake()
+        self._end_permit()
+        line.remove(self)
+        if line:
+            line[0]._match_permit()
+            line[0].wake()
         else:
-            ledger.release(parent.account, account)
-        self.close()
+            self.tree.ledger.release(parent.home.account, account)
+        if self.own_budget is not None:
+            self.own_budget._detach(self.stop_spending)
+        self._close()
         if self.state is not FAILED and isinstance(self.error, Stopped):
             self.error.partial = self.partial  # cleanup may have added to it
 
         if self.tree.observers:
-            self.tree.emit(
-                Ended(
-                    session_id=account.id,
-                    run=self.number,
-                    state=self.state,
-                    error=None if self.error is None else describe(self.error),
-                    live=ledger.live,
-                    started=ledger.started,
-                    monitors=ledger.monitors,
-                )
-            )
+            self._tell(reports.ended(self))
         if self.state is FAILED or (self.state is TIMED_OUT and self.linked):
             self._hand_over_failure(parent, handle)
         if self.on_end is not None:
@@ -355,10 +493,10 @@ class Run:
         if self.waiters:
             self._wake_waiters()
         if parent.monitors and not account.is_monitor:
-            parent.dismiss_idle_monitors()
+            parent._dismiss_idle_monitors()
         if self.named_as_slow and parent.cause is not None:
             parent._start_grace()  # its own cleanup may only be starting now
-        parent.task_done()
+        parent._task_done()
 
     def _hand_over_failure(self, parent: Run, handle: Subagent[Any]) -> None:
         assert self.error is not None
@@ -370,11 +508,19 @@ class Run:
             parent.uncollected = weakref.WeakSet()
         parent.uncollected.add(handle._uncollected)
 
-    def _wake_waiters(self) -> None:
-        assert self.waiters is not None
-        for task, (_, targets) in tuple(self.waiters.items()):
-            forget_waiter(task, targets)
-            trio.lowlevel.reschedule(task)
+
+def calling_run() -> Run | None:
+    session = current.get()
+    return None if session is None else session._run
+
+
+def with_hosts(run: Run | None) -> list[Run]:
+    """The run, and the session around it if it is a nested root, and so on outwards."""
+    runs = []
+    while run is not None:
+        runs.append(run)
+        run = run.host
+    return runs
 
 
 def forget_waiter(task: Task, targets: tuple[Run, ...]) -> None:

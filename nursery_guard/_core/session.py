@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple
 
 import attrs
 import trio
-from trio.lowlevel import enable_ki_protection
 
 from nursery_guard._accounting.budget import Amount, Budget, Usage
 from nursery_guard._accounting.errors import SubagentCancelledError
 from nursery_guard._accounting.limits import Limits
-from nursery_guard._core import spending
+from nursery_guard._core import spending, throttling
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected, call_safely
-from nursery_guard._core.run import COMPLETED, Run, current
-from nursery_guard._core.waits import UserWait, calling_run, wait_for_any
+from nursery_guard._core.run import COMPLETED, Run, calling_run, current
+from nursery_guard._core.spending import Expense
+from nursery_guard._core.waits import UserWait, wait_for_any
 from nursery_guard._util.checks import check_callable, check_text, check_type
+from nursery_guard._util.exceptions import set_traceback, traceback_of
+from nursery_guard._util.interrupts import protected
 from nursery_guard.events import Event, Progress, State
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ Args = TypeVarTuple("Args")
 
 @attrs.frozen(kw_only=True)
 class Statistics:
-    """A snapshot of one session and its tree."""
+    """A snapshot of one session and its tree, from `Session.statistics`."""
 
     running: int
     """This session's direct subagents that hold a slot."""
@@ -46,10 +48,19 @@ class Statistics:
     """What this session has charged, over all its runs."""
     subtree: Usage
     """The same, with all that its descendants have."""
+    epoch: int = attrs.field(default=0, eq=False)
+    """How often the host has called `reset_started`, for counts that begin anew with it."""
 
 
+@protected
 class Session:
-    """A place in the tree. Each subagent's function gets its own as its first argument."""
+    """A place in the tree. Each subagent's function gets its own as its first argument.
+
+    The object stands for one run. What must outlast a resume belongs in a `SessionLocal`.
+
+    An open tree belongs to its trio thread. From any other, a method that would change something
+    raises `RuntimeError` first.
+    """
 
     __slots__ = ("__weakref__", "_parent", "_run")
 
@@ -63,7 +74,7 @@ class Session:
     @property
     def id(self) -> str:
         """The parent's id, a dot and a number. A resumed run keeps it."""
-        return self._run.account.id
+        return self._run.home.account.id
 
     @property
     def run(self) -> int:
@@ -72,27 +83,37 @@ class Session:
 
     @property
     def name(self) -> str:
+        """The name that it was started with. The root's is "root"."""
         return self._run.name
 
     @property
     def model(self) -> str | None:
+        """The model that it was started with, if any."""
         return self._run.model
+
+    @property
+    def state(self) -> State:
+        """Where this run is now."""
+        return self._run.state
 
     @property
     def depth(self) -> int:
         """The level in the tree. The root's is 1."""
-        return self._run.account.depth
+        return self._run.home.account.depth
 
     @property
     def is_monitor(self) -> bool:
-        return self._run.account.is_monitor
+        """Whether `start_monitor` started it."""
+        return self._run.home.account.is_monitor
 
     @property
     def parent(self) -> Session | None:
+        """The session that it was started under, or None for the root."""
         return self._parent
 
     @property
     def root(self) -> RootSession:
+        """The top of its tree."""
         assert self._parent is not None
         return self._parent.root
 
@@ -103,19 +124,32 @@ class Session:
 
     @property
     def limits(self) -> Limits:
+        """The tree's limits, as they are now."""
         return self._run.tree.ledger.limits
 
     @property
     def capacity(self) -> Capacity | None:
+        """The tree's capacity, if it has one."""
         return self._run.tree.capacity
 
     @property
+    def budgets(self) -> tuple[Budget, ...]:
+        """Every budget that its charges count against: the nearest first, and the tree's last."""
+        return tuple(cover.budget for cover in self._run.covers)
+
+    @property
     def budget(self) -> Budget | None:
-        return self._run.tree.ledger.budget
+        """The nearest of `budgets`, if there is any."""
+        return next(iter(self.budgets), None)
+
+    @property
+    def stop_grace(self) -> float:
+        """The seconds that code in this tree may take to stop, before it counts as slow."""
+        return self._run.tree.stop_grace
 
     def statistics(self) -> Statistics:
-        """Take a snapshot. This works after the root has closed, too."""
-        account, ledger = self._run.account, self._run.tree.ledger
+        """Take a snapshot of the counts and the spending. This works after the tree has closed."""
+        account, ledger = self._run.home.account, self._run.tree.ledger
         return Statistics(
             running=account.running,
             live=ledger.live,
@@ -123,23 +157,29 @@ class Session:
             monitors=ledger.monitors,
             own=account.own.usage(),
             subtree=account.subtree.usage(),
+            epoch=ledger.epoch,
         )
 
     def cancel(self) -> None:
-        """Cancel this session and its subtree. If it is already stopping, that cause stands."""
+        """Cancel this run, its subtree and any runs resumed after it, and return at once.
+
+        If it is already stopping, the earlier cause stands. On the root, this ends the
+        `async with` block quietly.
+        """
         self._run.cancel()
 
-    @enable_ki_protection
     def heartbeat(self, partial: object = ...) -> None:
-        """Show a sign of life. A value, if one is given, becomes the handle's `partial`."""
+        """Show a sign of life, which begins the `stale_after` clock anew.
+
+        Args:
+            partial: The work so far. If given, it becomes the handle's `partial`, and that of the
+                error if the run is cancelled or times out.
+        """
         run = self._run
         if not run.tasks:
             return
         run.tree.check_thread()
-        if partial is not ...:
-            run.partial = partial
-        if run.clocks is not None:
-            run.clocks.follow(run)
+        run.beat(partial)
         if run.tree.observers:
             given = None if partial is ... else partial
             run.tree.emit(Progress(session_id=self.id, run=run.number, partial=given))
@@ -147,15 +187,39 @@ class Session:
     def waiting(self) -> AbstractAsyncContextManager[None]:
         """Mark a wait that the library cannot see: for an event, a channel or a person.
 
-        Like every wait, it belongs to the calling task's session. Entering is a checkpoint.
+        Inside the `async with` block the session holds no permit, and is not silent. Like every
+        wait, it belongs to the calling task's session. Entering is a checkpoint.
+
+        Leaving queues for the permit again, in the session's original place. If the block is
+        cancelled, the session takes the permit at once, even over the limit. So to give up on a
+        wait without that, put the deadline inside the block.
+
+        Raises:
+            DeadlockError: The caller is inside a request.
         """
+        self._run.tree.check_thread()
         return UserWait(calling_run())
 
-    @enable_ki_protection
+    def throttled(self, reason: str = "throttled") -> AbstractContextManager[None]:
+        """Mark a wait that keeps the permit, such as for a provider's rate limit.
+
+        Inside the `with` block the session is not silent, but its `timeout` runs on. Use it only
+        for a wait that ends without any help from another subagent. Otherwise use `waiting`.
+
+        Args:
+            reason: A word for the `Throttled` events, and so for traces.
+        """
+        check_text("reason", reason)
+        return throttling.throttled(self._run, reason)
+
     def start_soon(self, fn: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Run `fn(*args)` as a helper task, which no limit counts.
 
-        The session waits for it before it ends, and fails if it raises.
+        The session waits for the helper before it ends, cancels it when it stops, and fails if the
+        helper raises.
+
+        Raises:
+            SessionClosedError: The session has ended.
         """
         check_callable("fn", fn)
         run = self._run
@@ -163,18 +227,72 @@ class Session:
         run.start_task(run.helper, (self, fn, args), f"helper of {run}")
 
     def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
-        """Record spending, even past the budget. Name the `model` if it is not this session's."""
+        """Record spending, exactly, against every budget over this session, even past its limit.
+
+        Args:
+            usd: Dollars.
+            tokens: Tokens.
+            model: What was paid for, if that is not this session's `model`.
+
+        Raises:
+            ValueError: An amount is negative or not finite.
+        """
         if model is not None:
             check_text("model", model)
-        self._run.tree.check_thread()
         spending.charge(self._run, Amount.of(usd, tokens), model or self.model)
 
     def reserve(self, usd: float = 0, tokens: int = 0) -> AbstractContextManager[None]:
-        """Hold an estimate for the block, or raise `BudgetExhaustedError` on entering it.
+        """Set an estimate aside in every budget over this session, for a `with` block.
 
         Charges inside the block draw the hold down, those of subagents started there included.
+        Leaving the block, however it ends, frees the rest.
+
+        Raises:
+            BudgetExhaustedError: On entering, if the estimate does not fit beside what is already
+                spent and held. A reservation never waits.
         """
         return spending.reserve(self._run, Amount.of(usd, tokens))
+
+    def expense(
+        self,
+        usd: float = 0,
+        tokens: int = 0,
+        *,
+        estimate: Callable[[], Usage] | None = None,
+        overdraw: bool = False,
+    ) -> AbstractAsyncContextManager[Expense]:
+        """Pay for one thing, such as a model request, inside an `async with` block.
+
+        This is what `Quota.request` stands on. The estimate is held in every budget over the
+        session. If it does not fit, entering waits, throttled and in order, for other expenses to
+        settle. It never waits for a `reserve`: with no other expense open, it goes.
+
+        Others may be waiting for the block to end, so inside it a second expense, or a wait that
+        would give up the permit, raises `DeadlockError`. A subagent that is started there is not
+        inside it. Leaving never waits, and a cancel leaves nothing held.
+
+        Args:
+            usd: The estimate in dollars.
+            tokens: The estimate in tokens.
+            estimate: In place of those two, a function that gives the estimate as it is now. It is
+                called again during a wait, since the expenses that settle show what things cost.
+            overdraw: Whether to go on even if a soft budget is used up, as for a last turn.
+
+        Raises:
+            BudgetExhaustedError: A budget is used up, or became so during the wait.
+            DeadlockError: The caller is already inside an expense.
+        """
+        check_type("overdraw", overdraw, bool)
+        fixed = Amount.of(usd, tokens)
+        if estimate is None:
+            return spending.expense(self._run, lambda: fixed, overdraw)
+        check_callable("estimate", estimate)
+
+        def current_estimate() -> Amount:
+            usage = estimate()
+            return Amount.of(usage.usd, usage.tokens)
+
+        return spending.expense(self._run, current_estimate, overdraw)
 
     @property
     def observed(self) -> bool:
@@ -182,12 +300,18 @@ class Session:
         return bool(self._run.tree.observers)
 
     def emit(self, event: Event) -> None:
-        """Pass an event of your own to the tree's observers."""
+        """Pass an event of your own to the tree's observers, in order with the library's."""
+        self._run.tree.check_thread()
         self._run.tree.emit(event)
 
 
+@protected
 class Subagent(Generic[T_co]):
-    """The handle of one run of a subagent or a monitor."""
+    """The handle of one run of a subagent or a monitor.
+
+    Its waits work late, repeatedly and from several tasks. The library keeps no reference to a run
+    that has ended, so drop the handle to free its result.
+    """
 
     __slots__ = ("__weakref__", "_run", "_session", "_traceback", "_uncollected")
     _traceback: TracebackType | None
@@ -202,18 +326,22 @@ class Subagent(Generic[T_co]):
 
     @property
     def id(self) -> str:
-        return self._run.account.id
+        """The session's id."""
+        return self._run.home.account.id
 
     @property
     def name(self) -> str:
+        """The name that it was started with."""
         return self._run.name
 
     @property
     def session(self) -> Session:
+        """The session that its function is given."""
         return self._session
 
     @property
     def state(self) -> State:
+        """Where the run is now. Its slot is free before this shows an end."""
         return self._run.state
 
     @property
@@ -222,18 +350,25 @@ class Subagent(Generic[T_co]):
         return self._run.partial
 
     def cancel(self) -> None:
-        """Cancel this run, its subtree and any runs resumed after it.
+        """Cancel this run, its subtree and any runs resumed after it, and return at once.
 
         The slot comes free once its cleanup is done, so `wait()` before replacing it.
         """
         self._run.cancel()
 
     async def wait(self) -> None:
-        """Return once it has ended, however it ended. Cancelling this leaves it running."""
+        """Return once the run has ended, however it ended. Cancelling this leaves it running.
+
+        The caller gives up its permit while it waits.
+
+        Raises:
+            DeadlockError: The run cannot end before the caller does, or the caller is inside a
+                request.
+        """
         await wait_for_any((self._run,))
 
     async def result(self) -> T_co:
-        """Wait, then return its value or raise. Cancelling this leaves it running."""
+        """Do `wait`, and then `result_nowait`. Cancelling this leaves the subagent running."""
         await wait_for_any((self._run,))
         return self.result_nowait()
 
@@ -246,10 +381,18 @@ class Subagent(Generic[T_co]):
         if self.state.ended:
             call_safely(fn)
         else:
-            self._run.on_end = [*(self._run.on_end or ()), fn]
+            self._run.tree.check_thread()
+            self._run.call_on_end(fn)
 
     def result_nowait(self) -> T_co:
-        """Return its value or raise. Raises `trio.WouldBlock` if it has not ended."""
+        """Return what the function returned.
+
+        Raises:
+            trio.WouldBlock: The run has not ended.
+            SubagentCancelledError: It was cancelled.
+            SubagentTimeoutError: One of its clocks stopped it.
+            Exception: Whatever the function raised, as the very same object.
+        """
         run = self._run
         if run.state is COMPLETED:
             value: T_co = run.value
@@ -261,22 +404,36 @@ class Subagent(Generic[T_co]):
         if self._uncollected is not None:
             self._uncollected.error = None
         if not hasattr(self, "_traceback"):  # each raise would otherwise add to the last one's
-            self._traceback = run.error.__traceback__
-        raise run.error.with_traceback(self._traceback)
+            self._traceback = traceback_of(run.error)
+        set_traceback(run.error, self._traceback)
+        raise run.error
 
 
 def current_session() -> Session:
-    """The session in which the calling task runs."""
+    """Return the session in which the calling task runs.
+
+    Raises:
+        RuntimeError: The caller is outside every tree.
+    """
     session = current.get()
     if session is None:
         raise RuntimeError("there is no current session: call this inside open_session()")
     return session
 
 
+@protected
 async def wait_any(children: Iterable[Subagent[T]]) -> Subagent[T]:
-    """Return one that has ended: the first given, if several have.
+    """Wait until one of the subagents has ended. Cancelling this leaves them all running.
 
-    Cancelling this leaves them all running.
+    Each call looks at every handle, so to work through many jobs use `map_subagents`.
+
+    Returns:
+        One that has ended: the first given, if several have.
+
+    Raises:
+        ValueError: `children` is empty.
+        DeadlockError: None of them can end before the caller does, or the caller is inside a
+            request.
     """
     handles = tuple(children)
     if not handles:

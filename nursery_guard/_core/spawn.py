@@ -3,23 +3,26 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, TypeVarTuple
 
+import attrs
 import trio
-from trio.lowlevel import enable_ki_protection
 
-from nursery_guard._accounting.errors import ResumeError, SpawnRefusedError
-from nursery_guard._accounting.ledger import Account, Grant
+from nursery_guard._accounting.budget import Budget, Cover, Covers, check_not_used_up
+from nursery_guard._accounting.errors import DeadlockError, ResumeError, SpawnRefusedError
+from nursery_guard._accounting.ledger import Grant
 from nursery_guard._core.clocks import Inheritable, choose_clocks
-from nursery_guard._core.run import CANCELLED, AsyncFn, Run
+from nursery_guard._core.home import Home
+from nursery_guard._core.run import AsyncFn, Run
 from nursery_guard._core.session import Session, Subagent
+from nursery_guard._core.spending import check_outside_expense
 from nursery_guard._core.waits import wait_in_foreground
 from nursery_guard._util.checks import check_callable, check_text, check_type
-from nursery_guard.events import Admitted
+from nursery_guard._util.interrupts import protected
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-@enable_ki_protection
+@protected
 async def spawn_subagent(
     parent: Session,
     fn: Callable[[Session, *Args], Awaitable[T]],
@@ -30,17 +33,59 @@ async def spawn_subagent(
     stale_after: Inheritable = ...,
     first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
+    budget: Budget | None = None,
 ) -> T:
-    """Run `fn(session, *args)` as a subagent of `parent`, and return its value or raise.
+    """Run `fn(session, *args)` as a subagent of `parent`, and wait for its result.
 
-    Raises a `SpawnRefusedError` if a limit says no. If the caller is cancelled, so is the child,
-    and the call unwinds once the child's cleanup is done.
+    The function runs in a task of its own, with a copy of the caller's context variables. The
+    caller gives up its permit while it waits.
+
+    If the caller is cancelled, so is the child, and this call unwinds only once the child's cleanup
+    is done. A child that is cancelled before its function starts costs no `Limits.tree` count.
+
+    Args:
+        parent: The session to start it under, usually the caller's own.
+        fn: An async function, whose first argument is the child's `Session`.
+        *args: Further arguments for `fn`.
+        name: Shown in errors, traces and views. By default it is the function's name.
+        model: A name such as `provider/model`, which picks the child's `Capacity` pool.
+        timeout: The most seconds from the start of `fn` to the end of the run, waits included.
+            Time in the queue before the start does not count.
+        stale_after: The most seconds of silence between heartbeats. `...` is the tree's setting,
+            and None switches off both kinds of silence.
+        first_heartbeat: The most seconds of silence before the first heartbeat. `...` is the
+            tree's setting, and None is the same as `stale_after`.
+        grant: A token from `RootSession.grant`, to pass a concurrency limit once.
+        budget: What the child and its descendants may spend, on top of every budget above it.
+            A hard one cancels only this subtree.
+
+    Returns:
+        What `fn` returned, once the child's own background children have ended too.
+
+    Raises:
+        SpawnRefusedError: A limit or a budget said no. Nothing was started or counted.
+        SubagentTimeoutError: One of the child's clocks stopped it.
+        SubagentCancelledError: The child was cancelled, and the caller was not.
+        SessionClosedError: `parent` has ended.
+        DeadlockError: The caller is inside a request, where it may not wait.
+        Exception: Whatever `fn` raised, as the very same object.
+
+    Example:
+        ```python
+        try:
+            notes = await spawn_subagent(session, research, "tides", timeout=600)
+        except SpawnRefusedError as refusal:
+            notes = refusal.message  # tells a model what to do instead
+        ```
     """
-    clocks = timeout, stale_after, first_heartbeat
+    check_type("parent", parent, Session)
+    parent._run.tree.check_thread()
     await trio.lowlevel.checkpoint_if_cancelled()
+    clocks = timeout, stale_after, first_heartbeat
     try:
-        child: Subagent[T] = _start(parent, fn, args, name, model, clocks, grant)
-    except SpawnRefusedError:
+        check_outside_expense("wait for a subagent")
+        child: Subagent[T] = _start(parent, fn, args, name, model, clocks, grant, budget)
+    except (SpawnRefusedError, DeadlockError):
         await trio.lowlevel.checkpoint()  # or a loop of retries would starve what it waits for
         raise
     if child._run.tasks:
@@ -50,6 +95,7 @@ async def spawn_subagent(
     return child.result_nowait()
 
 
+@protected
 def start_subagent(
     parent: Session,
     fn: Callable[[Session, *Args], Awaitable[T]],
@@ -61,15 +107,36 @@ def start_subagent(
     first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
     linked: bool = False,
+    budget: Budget | None = None,
 ) -> Subagent[T]:
-    """Start `fn(session, *args)` in the background as a subagent of `parent`.
+    """Start `fn(session, *args)` in the background, as a subagent of `parent`.
 
-    Raises a `SpawnRefusedError` if a limit says no. If a `linked` child fails, so does `parent`.
+    The parent does not end before the child has, and cancelling the parent cancels the child. A
+    failure that nobody asks for is logged. The arguments are those of `spawn_subagent`, and:
+
+    Args:
+        linked: Whether a failure or timeout of the child also fails `parent`.
+
+    Returns:
+        The child's handle. If `parent` is already stopping, the handle is already `cancelled`.
+
+    Raises:
+        SpawnRefusedError: A limit or a budget said no. Nothing was started or counted.
+        SessionClosedError: `parent` has ended.
+
+    Example:
+        ```python
+        moons = start_subagent(session, research, "moons")
+        ...
+        print(await moons.result())
+        ```
     """
+    check_type("parent", parent, Session)
     clocks = timeout, stale_after, first_heartbeat
-    return _start(parent, fn, args, name, model, clocks, grant, linked)
+    return _start(parent, fn, args, name, model, clocks, grant, budget, linked)
 
 
+@protected
 def resume_subagent(
     parent: Session,
     child: Subagent[Any],
@@ -82,28 +149,46 @@ def resume_subagent(
     first_heartbeat: Inheritable = ...,
     grant: Grant | None = None,
     linked: bool = False,
+    budget: Budget | None = None,
 ) -> Subagent[T]:
-    """Start another run of one of `parent`'s own subagents, under the same id.
+    """Start another run of one of `parent`'s own subagents, as for a follow-up question.
 
-    If the child is still running, the new run follows it in the same slot. `name` and `model`
-    default to the child's.
+    The new run has the same id and the same `SessionLocal` values, and its own handle, result and
+    clocks. If the child is still running, the new run follows it in the same slot. If the child has
+    ended, it passes `breadth` and `live` again, and `tree` only if its function never began. Every
+    run must pass the budgets. Nothing limits how often a program resumes a child.
+
+    The arguments are those of `start_subagent`. `name`, `model` and `budget` default to `child`'s.
+
+    Args:
+        child: The handle of any earlier run of that subagent.
+
+    Returns:
+        The new run's handle.
+
+    Raises:
+        ResumeError: `child` is a monitor, or is not a direct subagent of `parent`.
+        SpawnRefusedError: A limit or a budget said no. Nothing was started or counted.
+        SessionClosedError: `parent` has ended.
     """
     check_type("parent", parent, Session)
     check_type("child", child, Subagent)
     before = child._run
-    if before.account.is_monitor:
+    if before.home.account.is_monitor:
         raise ResumeError(f"{before} is a monitor, which cannot be resumed. Start a new one.")
-    if before.account.parent is not parent._run.account:
+    if before.home.account.parent is not parent._run.home.account:
         raise ResumeError(
             f"{before} is not a direct subagent of {parent._run}. Resume one of your own, "
             "or start a new one."
         )
     name = before.name if name is None else name
     model = before.model if model is None else model
+    budget = before.own_budget if budget is None else budget
     clocks = timeout, stale_after, first_heartbeat
-    return _start(parent, fn, args, name, model, clocks, grant, linked, before=before)
+    return _start(parent, fn, args, name, model, clocks, grant, budget, linked, home=before.home)
 
 
+@protected
 def start_monitor(
     parent: Session,
     fn: Callable[[Session, *Args], Awaitable[T]],
@@ -112,14 +197,24 @@ def start_monitor(
     timeout: float | None = None,
     grant: Grant | None = None,
 ) -> Subagent[T]:
-    """Start a watcher, which counts against `Limits.monitors` alone and cannot spawn.
+    """Start a watcher in the background, such as one that follows a log.
 
-    It is cancelled when `parent`'s function and subagents have ended.
+    A monitor counts against `Limits.monitors` alone. It needs no permit, cannot spawn, and is never
+    stopped for silence. It is cancelled when `parent`'s function and subagents have ended. The
+    arguments are those of `spawn_subagent`.
+
+    Returns:
+        The monitor's handle.
+
+    Raises:
+        SpawnRefusedError: The tree has all the monitors that it may, or `parent` is a monitor.
+        SessionClosedError: `parent` has ended.
     """
-    return _start(parent, fn, args, name, None, (timeout, None, None), grant, is_monitor=True)
+    check_type("parent", parent, Session)
+    clocks = timeout, None, None
+    return _start(parent, fn, args, name, None, clocks, grant, None, is_monitor=True)
 
 
-@enable_ki_protection
 def _start(
     parent: Session,
     fn: AsyncFn,
@@ -128,14 +223,14 @@ def _start(
     model: str | None,
     seconds: tuple[float | None, Inheritable, Inheritable],
     grant: Grant | None,
+    budget: Budget | None,
     linked: bool = False,
     is_monitor: bool = False,
-    before: Run | None = None,
+    home: Home | None = None,
 ) -> Subagent[Any]:
-    check_type("parent", parent, Session)
     check_callable("fn", fn)
     if name is None:
-        name = getattr(fn, "__name__", "subagent")
+        name = _name_of(fn)
     else:
         check_type("name", name, str)
     if model is not None:
@@ -143,65 +238,52 @@ def _start(
     if grant is not None:
         check_type("grant", grant, Grant)
     spawner = parent._run
-    tree = spawner.tree
-    clocks = choose_clocks(tree, *seconds)
+    clocks = choose_clocks(spawner.tree, *seconds)
     spawner.check_open()
+    covers = spawner.covers
+    if budget is not None:
+        check_type("budget", budget, Budget)
+        budget._owner.check()
+        if budget in parent.budgets:
+            budget = None  # it covers the child already, and must not be charged twice
+        else:
+            covers = (Cover(budget, None, f"the budget of {name!r}"), *covers)
 
-    if spawner.cause is not None:
-        account = spawner.account.open_child(is_monitor) if before is None else before.account
+    is_stopping = spawner.cause is not None
+    if is_stopping:
+        home = home or Home(spawner.home.account.open_child(is_monitor))
     else:
         try:
-            account = _admit(spawner, is_monitor, before, grant)
+            home = _admit(spawner, is_monitor, home, grant, covers)
         except SpawnRefusedError as refusal:
             spawner.refused(name, refusal)
             raise
-    account.runs += 1
-    line = [] if before is None else before.line
-    run = Run(tree, spawner, account, line, name, model, linked, account.runs, clocks)
-    session = Session(run, parent)
-    handle: Subagent[Any] = Subagent(session)
-    if spawner.cause is not None:  # born cancelled: it has no slot and no task
-        run.tasks, run.cause, run.state = 0, CANCELLED, CANCELLED
-        return handle
+    if budget is not None:
+        covers = (attrs.evolve(covers[0], given_to=home.account.id), *covers[1:])
 
-    line.append(run)
-    spawner.children[run] = handle
-    spawner.monitors += is_monitor
-    if tree.capacity is not None and not is_monitor:
-        run.ticket = tree.capacity._queue.issue(model, account.id, run)
-        run.match_permit()
-    spawner.start_task(run.main, (session, fn, args), name)
-    if tree.observers:
-        tree.emit(_admitted(spawner, run))
-    if is_monitor:
-        spawner.dismiss_idle_monitors()
+    number = home.account.count_run()
+    run = Run(spawner.tree, spawner, home, name, number, covers, model, linked, clocks, budget)
+    handle: Subagent[Any] = Subagent(Session(run, parent))
+    if is_stopping:
+        run.cancel_at_birth()
+    else:
+        spawner.adopt(handle, fn, args)
     return handle
 
 
-def _admit(spawner: Run, is_monitor: bool, before: Run | None, grant: Grant | None) -> Account:
-    ledger = spawner.tree.ledger
-    if before is None:
-        return ledger.admit(spawner.account, is_monitor, grant)
-    if before.line:
-        ledger.check_budget(spawner.account)
+def _name_of(fn: AsyncFn) -> str:
+    name = getattr(fn, "__name__", None)
+    return name if isinstance(name, str) else "subagent"
+
+
+def _admit(
+    spawner: Run, is_monitor: bool, home: Home | None, grant: Grant | None, covers: Covers
+) -> Home:
+    ledger, account = spawner.tree.ledger, spawner.home.account
+    if home is None:
+        return Home(ledger.admit(account, is_monitor, grant, covers))
+    if home.line:
+        check_not_used_up(covers, account.id)
     else:
-        ledger.readmit(spawner.account, before.account, grant)
-    return before.account
-
-
-def _admitted(spawner: Run, run: Run) -> Admitted:
-    ledger = run.tree.ledger
-    return Admitted(
-        session_id=run.account.id,
-        run=run.number,
-        parent_id=spawner.account.id,
-        parent_run=spawner.number,
-        name=run.name,
-        model=run.model,
-        depth=run.account.depth,
-        is_monitor=run.account.is_monitor,
-        running=spawner.account.running,
-        live=ledger.live,
-        started=ledger.started,
-        monitors=ledger.monitors,
-    )
+        ledger.readmit(account, home.account, grant, covers)
+    return home

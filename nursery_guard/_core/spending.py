@@ -1,55 +1,151 @@
-"""Charges and reservations of one run."""
+"""Charges, reservations and expenses of one run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 
-from trio.lowlevel import enable_ki_protection
+import trio
+from trio.lowlevel import ParkingLot
 
-from nursery_guard._accounting.budget import Amount, Hold
-from nursery_guard._accounting.errors import BudgetExhaustedError
-from nursery_guard._core.run import Run
+from nursery_guard._accounting.budget import (
+    NOTHING,
+    Amount,
+    Budget,
+    Hold,
+    Usage,
+    check_fits,
+    check_not_used_up,
+)
+from nursery_guard._accounting.errors import BudgetExhaustedError, DeadlockError
+from nursery_guard._core.run import Run, calling_run
+from nursery_guard._core.throttling import throttled
+from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 from nursery_guard.events import Charged
 
-# The reservations around the calling code, innermost first. Tasks started inside inherit them.
-_holds: ContextVar[tuple[Hold, ...]] = ContextVar("holds", default=())
+
+class Expense:
+    """One thing that is being paid for, such as a model request. `Session.expense` yields it."""
+
+    def __init__(self) -> None:
+        self._payer = calling_run()
+        self._is_open = True
+        self._holds: list[Hold] = []
+        self._charged = NOTHING
+
+    @property
+    def charged(self) -> Usage:
+        """What has been charged inside the block. It can still be read after the block."""
+        return self._charged.usage()
 
 
-@enable_ki_protection
+# Tasks that are started inside a block inherit these.
+_reservations: ContextVar[tuple[Hold, ...]] = ContextVar("reservations", default=())
+_expense: ContextVar[Expense | None] = ContextVar("expense", default=None)
+
+
+def _open_expense() -> Expense | None:
+    """The expense around the calling code. A subagent that was started there is not inside it."""
+    around = _expense.get()
+    if around is not None and around._is_open and around._payer is calling_run():
+        return around
+    return None
+
+
+def check_outside_expense(action: str) -> None:
+    """Others may be queueing for this expense to settle, so it must not come to wait for them."""
+    if _open_expense() is not None:
+        raise DeadlockError(
+            f"This code is inside a request, and so cannot {action}: others may be waiting for "
+            "the request to end. Do it after the block."
+        )
+
+
+def _check_thread(run: Run) -> None:
+    run.tree.check_thread()
+    for cover in run.covers:  # once the run has ended, another thread may have the budget
+        cover.budget._owner.check()
+
+
 def charge(run: Run, amount: Amount, model: str | None) -> None:
-    tree, budget = run.tree, run.tree.ledger.budget
-    run.account.charge(amount)
-    stoppers = [] if budget is None else budget._charge(amount, _holds.get())
+    _check_thread(run)
+    run.home.account.charge(amount)
+    around = _open_expense()
+    if around is not None:
+        around._charged += amount
+    nests = _reservations.get(), () if around is None else around._holds
+    stoppers: list[Callable[[], None]] = []
+    for cover in run.covers:
+        stoppers += cover.budget._charge(amount, *nests)
+
+    tree = run.tree
     if tree.observers and tree.root.tasks:
         usage = amount.usage()
         tree.emit(
             Charged(
-                session_id=run.account.id,
-                run=run.number,
-                model=model,
-                usd=usage.usd,
-                tokens=usage.tokens,
+                session_id=run.id, run=run.number, model=model, usd=usage.usd, tokens=usage.tokens
             )
         )
     for stop in stoppers:
         stop()
 
 
-@contextmanager
-@enable_ki_protection
+@protected_contextmanager
 def reserve(run: Run, estimate: Amount) -> Iterator[None]:
-    budget = run.tree.ledger.budget
-    if budget is None:
-        yield
-        return
+    _check_thread(run)
     try:
-        hold = budget._reserve(run.account.id, estimate)
+        check_fits(run.covers, run.id, estimate)
     except BudgetExhaustedError as refusal:
         run.refused("a reservation", refusal)
         raise
-    token = _holds.set((hold, *_holds.get()))
+    holds = [cover.budget._reserve(estimate) for cover in run.covers]
+    token = _reservations.set((*holds, *_reservations.get()))
     try:
         yield
     finally:
-        budget._draw(hold, estimate)
-        _holds.reset(token)
+        for hold in holds:
+            hold.budget._release(hold)
+        _reservations.reset(token)
+
+
+@protected_asynccontextmanager
+async def expense(
+    run: Run, estimate: Callable[[], Amount], overdraw: bool
+) -> AsyncIterator[Expense]:
+    _check_thread(run)
+    await trio.lowlevel.checkpoint()
+    check_outside_expense("begin a second request")
+    # Everyone takes budgets in the same order, so no two expenses can wait for each other.
+    budgets = sorted((cover.budget for cover in run.covers), key=lambda budget: -budget._number)
+    opened = Expense()
+    token = _expense.set(opened)
+    try:
+        for budget in budgets:
+            opened._holds.append(await _hold(run, budget, estimate))
+        try:
+            check_not_used_up(run.covers, run.id, hard_only=overdraw)
+        except BudgetExhaustedError as refusal:
+            run.refused("a request", refusal)
+            raise
+        yield opened
+    finally:
+        opened._is_open = False
+        for hold in opened._holds:
+            hold.budget._release(hold)
+        _expense.reset(token)
+
+
+async def _hold(run: Run, budget: Budget, estimate: Callable[[], Amount]) -> Hold:
+    lot = ParkingLot()
+
+    def wake() -> None:
+        lot.unpark_all()
+
+    hold = budget._try_expense(estimate(), wake)
+    if hold is not None:
+        return hold
+    try:
+        with throttled(run, "budget"):  # this tells observers, who may change things
+            while (hold := budget._try_expense(estimate(), wake)) is None:
+                await lot.park()
+        return hold
+    finally:
+        budget._leave_line(wake)

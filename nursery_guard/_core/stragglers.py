@@ -26,13 +26,11 @@ def report_stragglers(top: Run, current: ContextVar[Session | None]) -> None:
         held_up_by_a_child = run.waits and run.children
         if run.nursery is None or run.named_as_slow or not has_own_task or held_up_by_a_child:
             continue
-        run.named_as_slow = True
+        run.name_as_slow()
         stack = "\n".join(_stacks(run.nursery.parent_task, run, current))
         logger.warning("%s is still running long after it was told to stop:\n%s", run, stack)
         if run.tree.observers:
-            run.tree.emit(
-                SlowToStop(session_id=run.account.id, run=run.number, name=run.name, stack=stack)
-            )
+            run.tree.emit(SlowToStop(session_id=run.id, run=run.number, name=run.name, stack=stack))
 
 
 def _stacks(task: Task, run: Run, current: ContextVar[Session | None]) -> Iterator[str]:

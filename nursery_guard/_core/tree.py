@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import attrs
-import trio
 
 from nursery_guard._accounting.ledger import Ledger
 from nursery_guard._core.alarms import Alarms
-from nursery_guard._core.failures import logger
+from nursery_guard._core.failures import log_failure
+from nursery_guard._util.ownership import wrong_thread
 from nursery_guard.events import Event
 
 if TYPE_CHECKING:
@@ -33,29 +33,26 @@ class Tree:
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
     alarms: Alarms = attrs.Factory(Alarms)
+    thread: int | None = None
+    """The thread in which the tree is open, for as long as it is."""
     _undelivered: deque[Event] = attrs.Factory(deque)
-    _thread: int = attrs.Factory(threading.get_ident)
 
     def check_thread(self) -> None:
-        """From another thread a change would fail half way, and leave the counts wrong."""
-        if threading.get_ident() != self._thread:
-            raise RuntimeError(
-                "a session can be used only in its own trio thread: go through "
-                "trio.from_thread.run_sync, or from asyncio through nursery_guard.bridge.to_trio"
-            )
+        if threading.get_ident() != self.thread and self.thread is not None:
+            raise wrong_thread("a session")
 
-    @trio.lowlevel.enable_ki_protection
-    def emit(self, event: Event) -> None:
+    def emit(self, *events: Event) -> None:
         """Tell every observer. Callers test `observers` first, to build no event for nobody."""
-        self._undelivered.append(event)
-        if len(self._undelivered) > 1:
-            return  # an observer caused this one: the others must hear of the cause first
+        caused_by_an_observer = bool(self._undelivered)
+        self._undelivered.extend(events)
+        if caused_by_an_observer:
+            return  # the other observers must hear of the cause first
         while self._undelivered:
             for key, observer in tuple(self.observers.items()):
                 try:
                     observer(self._undelivered[0])
-                except BaseException:  # whatever it is, it must not split a finaliser
-                    logger.exception("observer %r raised an exception, and is dropped", observer)
+                except BaseException as error:  # whatever it is, it must not split a finaliser
+                    log_failure(error, "observer %r raised an exception, and is dropped", observer)
                     self.observers.pop(key, None)
             self._undelivered.popleft()
 

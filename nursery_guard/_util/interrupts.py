@@ -5,14 +5,16 @@ Trio decides by the innermost marked frame of the running task. So it is enough 
 A Ctrl-C that arrives in protected code is raised at the main task's next checkpoint.
 """
 
-import contextlib
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Any, Generic, ParamSpec, TypeVar
+from types import TracebackType
+from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
+
+from nursery_guard._util.exceptions import is_a, set_traceback
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -43,12 +45,15 @@ async def await_user(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: 
 def protected_contextmanager(
     fn: Callable[P, Iterator[T]],
 ) -> Callable[P, AbstractContextManager[T]]:
-    """`contextlib.contextmanager`, except that Ctrl-C cannot leave it half entered or half left."""
-    make = contextlib.contextmanager(fn)
+    """`contextlib.contextmanager`, without its two faults.
+
+    Ctrl-C can leave contextlib's managers half entered or half left. They also assign to the
+    `__traceback__` of an exception that passes through, and so replace one that is frozen.
+    """
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[T]:
-        return _Manager(make(*args, **kwargs))
+        return _Manager(cast("Generator[T, None, None]", fn(*args, **kwargs)))
 
     return wrapper
 
@@ -57,36 +62,67 @@ def protected_asynccontextmanager(
     fn: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
     """The same for `contextlib.asynccontextmanager`."""
-    make = contextlib.asynccontextmanager(fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _AsyncManager(make(*args, **kwargs))
+        return _AsyncManager(cast("AsyncGenerator[T, None]", fn(*args, **kwargs)))
 
     return wrapper
 
 
 @protected
 class _Manager(Generic[T]):
-    """Wraps a manager made by contextlib, whose own frames are not protected."""
-
-    def __init__(self, manager: AbstractContextManager[T]) -> None:
-        self._manager = manager
+    def __init__(self, steps: Generator[T, None, None]) -> None:
+        self._steps = steps
 
     def __enter__(self) -> T:
-        return self._manager.__enter__()
+        return next(self._steps)
 
-    def __exit__(self, *exc_info: Any) -> bool | None:
-        return self._manager.__exit__(*exc_info)
+    def __exit__(
+        self, kind: object, exc: BaseException | None, frames: TracebackType | None
+    ) -> bool:
+        try:
+            next(self._steps) if exc is None else self._steps.throw(exc)
+        except StopIteration:
+            return True
+        except BaseException as raised:
+            if _passed_through(exc, frames, raised):
+                return False
+            raise
+        raise RuntimeError("a context manager's generator must yield only once")
 
 
 @protected
 class _AsyncManager(Generic[T]):
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
-        self._manager = manager
+    def __init__(self, steps: AsyncGenerator[T, None]) -> None:
+        self._steps = steps
 
     async def __aenter__(self) -> T:
-        return await self._manager.__aenter__()
+        return await anext(self._steps)
 
-    async def __aexit__(self, *exc_info: Any) -> bool | None:
-        return await self._manager.__aexit__(*exc_info)
+    async def __aexit__(
+        self, kind: object, exc: BaseException | None, frames: TracebackType | None
+    ) -> bool:
+        try:
+            await (anext(self._steps) if exc is None else self._steps.athrow(exc))
+        except StopAsyncIteration:
+            return True
+        except BaseException as raised:
+            if _passed_through(exc, frames, raised):
+                return False
+            raise
+        raise RuntimeError("a context manager's generator must yield only once")
+
+
+def _passed_through(
+    exc: BaseException | None, frames: TracebackType | None, raised: BaseException
+) -> bool:
+    """Whether the block's own exception came back out. If so, it gets its traceback back."""
+    if exc is None:
+        return False
+    # Python wraps these two as they leave a generator.
+    is_stop = is_a(exc, StopIteration) or is_a(exc, StopAsyncIteration)
+    if raised is exc or (is_stop and raised.__cause__ is exc):
+        set_traceback(exc, frames)
+        return True
+    return False

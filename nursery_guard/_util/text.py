@@ -1,7 +1,12 @@
 """Text from models and users, made safe to show."""
 
+import contextlib
 import html
 import traceback
+
+from nursery_guard._util.exceptions import leaves
+
+_MOST_CAUSES = 3
 
 
 def printable(text: str) -> str:
@@ -12,9 +17,24 @@ def printable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and text. Unlike str(), this survives one whose __str__ raises."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    return text.removeprefix(f"{type(error).__module__}.")
+    """An exception's type and text, or for a group, those of the exceptions inside it.
+
+    This never raises, whatever the exception's class does.
+    """
+    causes = list(dict.fromkeys(map(_describe_one, leaves(error))))
+    if len(causes) > _MOST_CAUSES:
+        causes[_MOST_CAUSES:] = [f"and {len(causes) - _MOST_CAUSES} more"]
+    return "; ".join(causes)
+
+
+def _describe_one(error: BaseException) -> str:
+    kind = type(error)
+    with contextlib.suppress(BaseException):
+        text = "".join(traceback.format_exception_only(error)).strip()
+        return text.removeprefix(f"{kind.__module__}.")
+    with contextlib.suppress(BaseException):
+        return f"{kind.__qualname__}: {error!s}"
+    return kind.__qualname__
 
 
 def one_line(text: str, width: int) -> str:

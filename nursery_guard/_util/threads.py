@@ -9,6 +9,8 @@ from typing import TypeVar, TypeVarTuple
 import trio
 from trio.lowlevel import RunVar, enable_ki_protection
 
+from nursery_guard._util.ownership import wrong_thread
+
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
@@ -36,12 +38,6 @@ async def run_blocking(fn: Callable[[*Args], T], *args: *Args, abandon: bool = F
 
 
 def check_thread(owner: int, what: str) -> None:
-    """Raise unless the caller is in the thread `owner`, as `threading.get_ident` names it.
-
-    From another thread a change would fail half way, and leave the counts wrong.
-    """
+    """Raise unless the caller is in the thread `owner`, as `threading.get_ident` names it."""
     if threading.get_ident() != owner:
-        raise RuntimeError(
-            f"{what} can be used only in its own trio thread: go through "
-            "trio.from_thread.run_sync, or use a portal from nursery_guard.portals"
-        )
+        raise wrong_thread(what)

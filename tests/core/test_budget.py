@@ -133,7 +133,7 @@ async def test_a_hard_budget_cancels_the_subagents_of_every_tree_that_shares_it(
             with pytest.raises(SubagentCancelledError, match="budget is used up"):
                 await child.result()
         assert monitor.state == "running"
-    assert budget._stoppers == []
+    assert not budget._stoppers
 
 
 @pytest.mark.parametrize("unit", ["usd", "tokens"])

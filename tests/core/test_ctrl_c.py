@@ -11,12 +11,14 @@ import trio
 from nursery_guard import (
     Budget,
     Capacity,
+    Usage,
     events,
     open_session,
     spawn_subagent,
     start_subagent,
 )
 from nursery_guard.testing import assert_no_leaks
+from tests.ctrl_c import interrupt_everywhere
 from tests.helpers import forever, scheduled, sleep
 
 # These only read, check arguments, build something new, or pass the call on.
@@ -138,3 +140,34 @@ def test_a_real_ctrl_c_leaks_nothing(mode):
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[0] == "clean\n"
     assert process.returncode == 0
+
+
+async def pause_a_provider(facts):
+    capacity = facts["capacity"] = Capacity(default=1)
+    budget = facts["budget"] = Budget(usd=1)
+
+    async def ask(session):
+        async with session.expense(usd=0.6):
+            capacity.pause("acme", 5)
+            with session.throttled():
+                await capacity.unpaused("acme/small")
+            session.charge(usd=0.1)
+
+    async with open_session(capacity=capacity, budget=budget, stale_after=3) as facts["root"]:
+        start_subagent(facts["root"], ask, model="acme/small")
+        start_subagent(facts["root"], ask, model="acme/large")
+        await capacity.unpaused("acme/small")
+        await spawn_subagent(facts["root"], sleep, model="acme/small")
+    await trio.lowlevel.checkpoint()
+
+
+@pytest.mark.parametrize("every", [15, pytest.param(1, marks=pytest.mark.integration)])
+def test_ctrl_c_at_any_call_during_a_pause_leaves_nothing_held(every):
+    def check(facts):
+        if "root" in facts:
+            assert_no_leaks(facts["root"])
+            assert facts["budget"].held == Usage()
+            statistics = facts["capacity"].statistics()
+            assert (statistics.pools, statistics.paused) == ({}, set())
+
+    assert interrupt_everywhere(pause_a_provider, check, every=every) > 400 / every

@@ -141,21 +141,22 @@ async def test_an_exception_from_cleanup_loses_and_is_logged(log):
 @pytest.mark.parametrize("grouped", [False, True])
 @scheduled
 async def test_an_interrupt_cancels_the_tree_and_leaves_unwrapped(kind, grouped, log):
-    interrupt, other = kind(), KeyError()
+    interrupt, second, other = kind(), kind(), KeyError()
     raised = BaseExceptionGroup("", [other, interrupt]) if grouped else interrupt
     roots = []
 
     async def main():
         async with open_session(id="r") as root:
             roots.append(root)
-            start_subagent(root, raise_in_cleanup, kind())
+            start_subagent(root, raise_in_cleanup, second)
             start_subagent(root, spawn_subagent, fail, raised, 1)
 
     with pytest.raises(kind) as caught:
         await main()
     assert caught.value is interrupt
-    assert [group.exceptions for group in log.errors()] == ([(other,)] if grouped else [])
-    assert log.messages == [LOST_BY_THE_ROOT] * grouped
+    lost = [(other,)] * grouped + [second] * (kind is SystemExit)  # a second Ctrl-C is no news
+    assert [getattr(error, "exceptions", error) for error in log.errors()] == lost
+    assert log.messages == [LOST_BY_THE_ROOT] * len(lost)
     assert_no_leaks(roots[0])
 
 
@@ -179,7 +180,7 @@ async def test_a_group_with_nothing_but_interrupts_leaves_as_its_first(log):
     with pytest.raises(SystemExit):
         async with open_session() as root:
             start_subagent(root, fail, group)
-    assert log.messages == []
+    assert log.errors() == [group.exceptions[1]]
 
 
 @scheduled

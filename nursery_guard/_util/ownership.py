@@ -1,0 +1,37 @@
+"""Keeping other threads away from state that one trio thread is using.
+
+From another thread a change would fail half way, and leave the counts wrong.
+"""
+
+import threading
+
+_claiming = threading.Lock()
+
+
+def wrong_thread(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} can be used only in its own trio thread: go through "
+        "trio.from_thread.run_sync, or from asyncio through nursery_guard.bridge.to_trio"
+    )
+
+
+class ThreadOwner:
+    """Gives a shared object to one thread for as long as that thread has any claim on it."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._thread = 0
+        self._claims = 0
+
+    def check(self) -> None:
+        if self._claims and threading.get_ident() != self._thread:
+            raise wrong_thread(f"another thread is using this {self._what}, which")
+
+    def claim(self) -> None:
+        with _claiming:
+            self.check()
+            self._thread = threading.get_ident()
+            self._claims += 1
+
+    def release(self) -> None:
+        self._claims -= 1

@@ -1,5 +1,6 @@
 """Pressing Ctrl-C at every call that the library makes during a scenario, one run for each."""
 
+import dis
 import random
 import signal
 import sys
@@ -17,6 +18,12 @@ def _is_library(frame):
     return name.startswith(LIBRARY) and not name.startswith(KIT)
 
 
+def _is_starting(frame):
+    """A coroutine's resumption is a call to a profiler too, but Python runs no handler there."""
+    operation, where = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] == "RESUME" and where & 3 == 0
+
+
 class _Finger:
     """A profile hook that raises a real SIGINT at the given call into or out of the library."""
 
@@ -29,7 +36,7 @@ class _Finger:
             return
         if not (_is_library(frame) or (frame.f_back and _is_library(frame.f_back))):
             return
-        self.calls_left -= 1
+        self.calls_left -= _is_starting(frame)
         if self.calls_left < 0:
             sys.setprofile(None)
             self.place = f"{frame.f_code.co_qualname} in {frame.f_code.co_filename}"

@@ -89,6 +89,22 @@ SHAPES = {
         "long unknown keys": repeated(lambda n: f"{'TimeoutMs' * 10}{n}:1,", _SECTION, "}}"),
         "wrong values": repeated(lambda n: f"m{n:x}:-1,", _SECTION + "modelConcurrency:{", "}}}"),
     },
+    "agent's front matter": {
+        label: repeated(unit, f"---\n{before}", f"{after}\n---\n")
+        for label, (unit, before, after) in {
+            "deep nesting": ("[", "a: ", ""),
+            "deepest lists": ("[" * 45 + "]" * 45 + ",", "a: [", "]"),
+            "deepest lists, not YAML at the end": ("[" * 45 + "]" * 45 + ",", "a: [", ""),
+            "keys that are not YAML": ("a: b: c\n", "", ""),
+            "aliases": (lambda n: f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n", "a0: &a0 x\n", ""),
+            "one long text": ("a ", "description: ", ""),
+            "patterns of tools": (lambda n: f"*{n}*,", "tools: ", ""),
+            "open brackets in tools": ("a(", "tools: ", ""),
+            "rules": (lambda n: f"{n}: ask,", "permission: {edit: {", "}}"),
+            "model aliases": ("a,", "fallback_models: ", ""),
+            "one number": ("9", "seed: ", ""),
+        }.items()
+    },
     "plan": {
         **{
             f"a task of {unit!r}": repeated(unit, _TASK, "x")

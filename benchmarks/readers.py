@@ -12,6 +12,8 @@ from nursery_guard import NurseryGuardError, _cli
 from nursery_guard.approval import requested_limits
 from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.config import load_config
+from nursery_guard.config._agent_folders import read_agents
+from nursery_guard.config._front_matter import MAX_LENGTH
 from nursery_guard.notices import parse_notices
 from nursery_guard.plan import parse_plan
 from nursery_guard.store import Store
@@ -39,6 +41,7 @@ def of_text(*readers):
 READERS = {
     "TOML config": (load_config, "c.toml", MB),
     "JSON config": (load_config, "c.json", MB),
+    "agent's front matter": (lambda path: read_agents(path, ()), "a.md", MAX_LENGTH),
     "plan": (of_text(lambda text: parse_plan(text, set())), "plan.md", MB),
     "delegation": (delegation, "a-b-c.md", None),
     "notices": (of_text(parse_notices), "text", None),
@@ -76,7 +79,7 @@ def row(name, folder):
     return [
         name,
         f"{slowest} (of {len(shapes)})",
-        f"{large // MB} MB",
+        f"{large / MB:g} MB",
         *(f"{first:,.0f}", f"{second:,.0f}", f"{second / first:.2f}", f"{growth:.2f}"),
         f"refused in {refusal:.1f} ms" if limit else f"{second / 100:.1f} s",
     ]

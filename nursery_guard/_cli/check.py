@@ -1,34 +1,44 @@
-"""Check a config file, and show each setting in force and where it came from."""
+"""Check a config file and agents, and show each setting in force and where it came from."""
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
-from nursery_guard._cli.common import warn
+from nursery_guard._cli.common import UsageError, add_agents_option, agents_from, warn
+from nursery_guard._util.text import one_line
+from nursery_guard.config import AgentConfig, Price
 from nursery_guard.config._load import load_tables
-from nursery_guard.config._structure import Key, dotted
+from nursery_guard.config._structure import Findings, Key, dotted
 from nursery_guard.config._tables import Tables
+
+_Rows = Iterator[tuple[Key, str]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a TOML, JSON or JSONC config file")
+    parser.add_argument("file", nargs="?", metavar="FILE", help="a TOML, JSON or JSONC config file")
+    add_agents_option(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    tables, found = load_tables(args.file)
+    if args.file is None and not args.agents:
+        raise UsageError("there is nothing to check: give a config file, or --agents")
+    tables, found = (Tables(), Findings()) if args.file is None else load_tables(args.file)
     warn(found.warnings)
+    agents, agent_files = agents_from(args, tables)
+    sources = found.sources | agent_files
     rows = [("Setting", "Value", "From")]
-    for key, value in _settings(tables):
-        rows.append((dotted(key), value, found.sources.get(key[:2], "default")))
+    for key, value in _settings(attrs.evolve(tables, agents=dict(agents))):
+        rows.append((dotted(key), value, sources.get(key[:2], "default")))
     names, values = (max(len(row[column]) for row in rows) for column in (0, 1))
     for name, value, source in rows:
         print(f"{name:<{names}}  {value:<{values}}  {source}")
     return 0
 
 
-def _settings(tables: Tables) -> Iterator[tuple[Key, str]]:
+def _settings(tables: Tables) -> _Rows:
+    """Text that a key may have been pasted into is never shown."""
     for table in ("limits", "capacity", "clocks", "budget", "loop"):
         for name, value in attrs.asdict(getattr(tables, table)).items():
             if isinstance(value, dict):
@@ -38,11 +48,43 @@ def _settings(tables: Tables) -> Iterator[tuple[Key, str]]:
             else:
                 yield (table, name), _shown(value, " s" if table == "clocks" else "")
     for name, agent in tables.agents.items():
-        yield ("agents", name), ", ".join(sorted(agent.access)) or "no access"
+        yield from _agent(("agents", name), agent)
+    for name, model in tables.models.items():
+        yield ("models", name, "context"), str(model.context or "not known")
+        yield from _params(("models", name), model.params)
     for name, price in tables.prices.items():
-        yield ("prices", name), f"${_shown(price.input)} in, ${_shown(price.output)} out"
-    for name in tables.providers:  # without values, in case a key was pasted into one
+        yield ("prices", name), _price(price)
+    for name in tables.providers:
         yield ("providers", name), "set"
+
+
+def _agent(at: Key, agent: AgentConfig) -> _Rows:
+    yield at, ", ".join(sorted(agent.access)) or "no access"
+    settings = {
+        "model": agent.model,
+        "fallback_models": ", ".join(agent.fallback_models),
+        "cli": agent.cli,
+        "command": agent.command and "set",
+        "args": agent.args and "set",
+        "max_turns": agent.max_turns,
+        "timeout": agent.timeout and _shown(agent.timeout, " s"),
+    }
+    yield from (((*at, name), one_line(str(text), 60)) for name, text in settings.items() if text)
+    budget = agent.budget()
+    if budget is not None:
+        for name in ("usd", "tokens", "hard"):
+            yield (*at, "budget", name), _shown(getattr(budget, name))
+    yield from _params(at, agent.params)
+
+
+def _params(at: Key, params: Mapping[str, object]) -> _Rows:
+    for name, value in params.items():
+        yield (*at, "params", name), _shown(value) if isinstance(value, int | float) else "set"
+
+
+def _price(price: Price) -> str:
+    cached = "" if price.cached_input is None else f" (${_shown(price.cached_input)} cached)"
+    return f"${_shown(price.input)} in{cached}, ${_shown(price.output)} out"
 
 
 def _shown(value: float | None, unit: str = "") -> str:

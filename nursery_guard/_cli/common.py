@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TextIO
 
 import attrs
@@ -13,8 +13,12 @@ from rich.console import Console
 from rich.text import Text
 
 from nursery_guard._util.text import printable
-from nursery_guard.config import Config, load_config
+from nursery_guard.config import AgentConfig, Config, load_config
+from nursery_guard.config._agent_folders import read_agents
+from nursery_guard.config._foreign import RAISE_BREADTH
 from nursery_guard.config._nesting import within_depth_left
+from nursery_guard.config._structure import Key, dotted
+from nursery_guard.config._tables import Tables
 from nursery_guard.store import Store, find_stores
 
 _GATES = ("breadth", "tree", "depth")
@@ -55,14 +59,42 @@ def stores_in(folder: str | None) -> list[Store]:
     return find_stores(folder)
 
 
-def add_config_options(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+def add_config_options(parser: argparse.ArgumentParser) -> None:
     """Add the options that `config_from` reads."""
-    parser.add_argument(
-        "--config", required=required, metavar="FILE", help="a TOML, JSON or JSONC config file"
-    )
+    parser.add_argument("--config", metavar="FILE", help="a TOML, JSON or JSONC config file")
     for gate in _GATES:
         text = f"the {gate} limit (overrides the config file)"
         parser.add_argument(f"--{gate}", type=int, metavar="N", help=text)
+
+
+def add_agents_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--agents",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="an agent in Markdown, or a folder of them, such as .claude/agents (may be repeated)",
+    )
+
+
+def agents_from(
+    args: argparse.Namespace, settings: Config | Tables
+) -> tuple[Mapping[str, AgentConfig], dict[Key, str]]:
+    """The config's agents with those of `--agents` on top, and the file of each of those."""
+    agents = dict(settings.agents)
+    sources: dict[Key, str] = {}
+    models = {*settings.models, *settings.prices, getattr(args, "model", None) or ""}
+    for path in getattr(args, "agents", ()):
+        more, found = read_agents(path, models)
+        warn(found.warnings)
+        warn(
+            f"{source}: replaces {dotted(key)}, which was given before"
+            for key, source in found.sources.items()
+            if key[1] in agents
+        )
+        agents |= more
+        sources |= found.sources
+    return agents, sources
 
 
 def config_from(args: argparse.Namespace) -> Config:
@@ -71,10 +103,11 @@ def config_from(args: argparse.Namespace) -> Config:
     Neither can give a command agent more depth than its own tree has left.
     """
     config = Config() if args.config is None else load_config(args.config)
-    warn(config.warnings)
+    warn(line for line in config.warnings if not (args.breadth and line.endswith(RAISE_BREADTH)))
+    agents, _ = agents_from(args, config)
     given = {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
     try:
         limits = attrs.evolve(config.limits, **given)
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    return attrs.evolve(config, limits=within_depth_left(limits))
+    return attrs.evolve(config, limits=within_depth_left(limits), agents=agents)

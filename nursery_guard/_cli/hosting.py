@@ -1,36 +1,33 @@
-"""What `run` and `mcp` share: a tree with its agents, tools and store, built from the options."""
+"""What `run` and `mcp` share: a host that is opened from the options, and ended by signals."""
 
 import argparse
 import signal
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
-from functools import cache, partial
+from contextlib import ExitStack, contextmanager
 from typing import Literal, TextIO
 
 import trio
 
-from nursery_guard import RootSession, Session
-from nursery_guard._cli.common import UsageError, add_config_options, config_from
+from nursery_guard import host
+from nursery_guard._cli.common import (
+    UsageError,
+    add_agents_option,
+    add_config_options,
+    config_from,
+    refuse_to_overwrite,
+)
 from nursery_guard._cli.watching import add_trace_options, open_observers
 from nursery_guard._util.checks import url_fault
-from nursery_guard._util.ids import new_root_id
-from nursery_guard.agents import Agent, presets
-from nursery_guard.commands import run_command
-from nursery_guard.config import AgentConfig, Config
-from nursery_guard.config._config import key_variables
-from nursery_guard.loop import ModelLoop
-from nursery_guard.store import Store, project_name
-from nursery_guard.tools import Toolset
-from nursery_guard.workspace import workspace_tools
-
-GetLoop = Callable[[], ModelLoop]
-"""The tree's one loop is made on first use, since command agents do without its extra."""
+from nursery_guard._util.interrupts import protected_asynccontextmanager
+from nursery_guard.events import Event
 
 
 def add_hosting_options(
     parser: argparse.ArgumentParser, *, required: Literal["config", "model"], session: str | None
 ) -> None:
-    add_config_options(parser, required=required == "config")
+    add_config_options(parser)
+    add_agents_option(parser)
+    parser.set_defaults(refuse=parser.error)  # argparse cannot require "one or both"
     parser.add_argument(
         "--model",
         required=required == "model",
@@ -53,66 +50,43 @@ def add_hosting_options(
     )
 
 
-@asynccontextmanager
+@protected_asynccontextmanager
 async def open_host(
     args: argparse.Namespace, shown_on: TextIO | None = None
-) -> AsyncIterator[tuple[RootSession, Toolset, GetLoop]]:
+) -> AsyncIterator[host.Host]:
     """SIGTERM and SIGHUP cancel the root, which ends the block quietly."""
-    config, tools = config_from(args), workspace_tools(args.workspace)
+    config = config_from(args)
+    _check_options(args)
+    observers: list[Callable[[Event], object]] = []
+    # This checks the rest. It comes first, so that a bad option leaves an old trace as it is.
+    opening = host.open_host(
+        config,
+        model=args.model,
+        base_url=args.base_url,
+        workspace=args.workspace,
+        store=args.store,
+        id=args.session,
+        observers=observers,
+    )
+    with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
+        async with open_observers(args, shown_on) as watching:
+            observers.extend(watching)
+            async with opening as opened:
+                until_ended.enter_context(_on_termination(opened.root.cancel))
+                yield opened
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if args.model is None and args.config is None and not args.agents:
+        args.refuse("one of the arguments --config --agents is required")
     for option in ("model", "session"):
         if getattr(args, option) == "":
             raise UsageError(f"--{option} must not be empty")
-    if args.base_url is not None and (fault := url_fault(args.base_url)):
+    fault = None if args.base_url is None else url_fault(args.base_url)
+    if fault:
         raise UsageError(f"--base-url {fault}")
-    _check_agents(config, args.model)
-    if config.agents and all(agent.command for agent in config.agents.values()) and not args.model:
-        tools = []  # only a model loop would use them
-
-    session = args.session or new_root_id()
-    store = Store(args.store, project=project_name(args.workspace), session=session)
-    with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
-        async with (
-            open_observers(args, shown_on) as observers,
-            config.open_session(id=session, observers=observers) as root,
-        ):
-            until_ended.enter_context(_on_termination(root.cancel))
-            toolset = Toolset(root, config=config, store=store, tools=tools)
-            loop = cache(lambda: ModelLoop(toolset, model=args.model, base_url=args.base_url))
-            toolset.agents.add(*_agents(toolset, loop, args))
-            yield root, toolset, loop
-
-
-def _check_agents(config: Config, model: str | None) -> None:
-    if model is not None:
-        return
-    if not config.agents:
-        raise UsageError("there are no agents: add [agents.NAME] to the config, or give --model")
-    for name, agent in config.agents.items():
-        if not (agent.command or agent.model):
-            raise UsageError(f"agent {name!r} has no command or model: add one, or give --model")
-
-
-def _agents(toolset: Toolset, loop: GetLoop, args: argparse.Namespace) -> Iterator[Agent]:
-    if not toolset.config.agents:  # the other presets need tools that the workspace does not have
-        yield from (
-            role for role in presets(loop().run, model=args.model) if role.access == {"read"}
-        )
-    for name, agent in toolset.config.agents.items():
-        if agent.command:
-            run, model = partial(_run_command, toolset.config, agent, args.workspace), agent.model
-        else:
-            run = partial(loop().run, instructions=agent.instructions)
-            model = agent.model or args.model
-        yield Agent(name, agent.description, run, access=agent.access, model=model)
-
-
-async def _run_command(
-    config: Config, agent: AgentConfig, folder: str, session: Session, prompt: str
-) -> str:
-    assert agent.command is not None
-    text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt
-    keys = key_variables(config)
-    return await run_command(session, text, agent.command, cwd=folder, api_key_envs=keys)
+    for path in args.agents:
+        refuse_to_overwrite("--trace", args.trace, path)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _serve(args: argparse.Namespace) -> None:
-    async with open_host(args) as (root, toolset, _):
+    async with open_host(args) as host:
         from nursery_guard._mcp import serve_stdio  # slow, so any fault in the options comes first
 
-        await serve_stdio(root, toolset)
+        await serve_stdio(host.root, host.toolset)

@@ -5,14 +5,16 @@ import sys
 
 import trio
 
-from nursery_guard import RootSession
 from nursery_guard._cli.common import UsageError, print_result
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._util.extras import require
-from nursery_guard._util.files import decode
+from nursery_guard._util.files import read_stream
 from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
-from nursery_guard.loop import LoopError, ModelLoop
-from nursery_guard.tools import Toolset
+from nursery_guard.host import Host
+from nursery_guard.loop import LoopError
+
+MAX_PROMPT = 20_000_000
+"""Bytes of standard input, which is more than any context window holds."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,31 +44,25 @@ def main(args: argparse.Namespace) -> int:
 
 def _read_stdin() -> str:
     try:
-        return decode(sys.stdin.buffer.read()) if sys.stdin else ""
+        return read_stream(sys.stdin.buffer, MAX_PROMPT, "the prompt") if sys.stdin else ""
     except ValueError as error:
         raise UsageError(f"standard input: {error}") from None
 
 
 async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     """The model's answer, or None if a signal ended the tree first."""
-    root = answer = None
+    host = answer = None
     try:
-        async with open_host(args, sys.stderr) as (root, toolset, loop):
-            answer = await _converse(root, toolset, loop(), args, prompt)
+        async with open_host(args, sys.stderr) as host:
+            _let_the_person_raise_limits(host, args.prompt)  # never by what stdin gave
+            answer = await host.run(prompt)
     finally:
-        if root is not None:
-            print(f"Session: {root.id}", file=sys.stderr)
+        if host is not None:
+            print(f"Session: {host.root.id}", file=sys.stderr)
     return answer
 
 
-async def _converse(
-    root: RootSession, toolset: Toolset, loop: ModelLoop, args: argparse.Namespace, prompt: str
-) -> str:
-    set_approver(root, terminal_approver, timeout=toolset.config.approval_timeout)
-    # Only what was typed, so never what stdin gave.
-    for change in apply_requested_limits(root, args.prompt):
+def _let_the_person_raise_limits(host: Host, typed: str) -> None:
+    set_approver(host.root, terminal_approver, timeout=host.toolset.config.approval_timeout)
+    for change in apply_requested_limits(host.root, typed):
         print(f"nursery-guard: {change}", file=sys.stderr)
-    earlier = ""
-    if args.session is not None:
-        earlier = f"From earlier in this session:\n{await toolset.delegations.recap(root)}"
-    return await loop.run(root, prompt, instructions=earlier)

@@ -13,12 +13,6 @@ def encoding_of(head: bytes) -> str:
     return json.detect_encoding(head)
 
 
-def marked_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, if these first bytes of a file are its byte order mark."""
-    encoding = encoding_of(head)
-    return encoding if encoding in ("utf-16", "utf-32") else None
-
-
 def decode(data: bytes, errors: str = "strict") -> str:
     """A file's text, with its line ends as they are. Raises ValueError, which names the line."""
     encoding = encoding_of(data)

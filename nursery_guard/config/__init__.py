@@ -1,6 +1,7 @@
-"""Settings from a file: our own TOML, or another agent tool's JSON."""
+"""Settings from a file: our own TOML, or another agent tool's JSON and Markdown."""
 
 from nursery_guard._util.exports import publish
+from nursery_guard.config._agent_folders import load_agents
 from nursery_guard.config._config import Config
 from nursery_guard.config._entries import AgentConfig, ModelConfig, Price, Provider
 from nursery_guard.config._error import ConfigError
@@ -13,6 +14,7 @@ __all__ = [
     "ModelConfig",
     "Price",
     "Provider",
+    "load_agents",
     "load_config",
 ]
 

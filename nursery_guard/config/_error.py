@@ -6,7 +6,11 @@ from nursery_guard import NurseryGuardError
 
 
 class ConfigError(NurseryGuardError):
-    """Settings cannot be used. Each of `faults` is one line: file, line or key, and cause."""
+    """Settings cannot be used.
+
+    Attributes:
+        faults: A line for each fault, with the file, the line or key, and the cause.
+    """
 
     def __init__(self, faults: Iterable[str]) -> None:
         self.faults = tuple(faults)

@@ -3,15 +3,21 @@
 import math
 from typing import Annotated, Any
 
+from nursery_guard import Limits
 from nursery_guard._util.checks import MAX_DEPTH
 from nursery_guard.config import _values as v
-from nursery_guard.config._structure import Findings, Key, dotted, suggestion
+from nursery_guard.config._structure import EMPTY, Findings, Key, dotted, suggestion
 from nursery_guard.config._syntax import parse_json, repeated_keys
 
+RAISE_BREADTH = "to use them all, raise the breadth, as with --breadth"
+
 _SECTION = "background_task"
+_BELOW_THE_ROOT = ("maxDepth", "subagent_depth")
+"""These count the root as 0, and we count it as 1."""
 
 _Permits = Annotated[int, v.number("an integer of at least 0 (0 is unlimited)", whole=True)]
 _Milliseconds = Annotated[float, v.number("at least 60000 milliseconds", 60_000)]
+_Levels = Annotated[int, v.number("an integer of at least 0", whole=True)]
 _Number = Annotated[float, v.number("a number", -math.inf, math.inf)]
 
 # Their key: what it must be, and our setting.
@@ -26,6 +32,8 @@ _KEYS: dict[Key, tuple[Any, Key]] = {
     (_SECTION, "messageStalenessTimeoutMs"): (_Milliseconds, ("clocks", "first_heartbeat")),
     (_SECTION, "syncPollTimeoutMs"): (_Milliseconds, ("clocks", "task_timeout")),
     ("experimental", "subagent_max_depth"): (_Number, ("limits", "depth")),
+    ("experimental", "subagent_depth"): (_Levels, ("limits", "depth")),
+    ("subagent_depth",): (_Levels, ("limits", "depth")),
     ("maxSubagents",): (v.Count, ("limits", "live")),
     ("maxMonitors",): (v.Count, ("limits", "monitors")),
 }
@@ -69,9 +77,37 @@ def translate(text: str, found: Findings) -> dict[str, Any]:
         settings = ours.setdefault(table, {})
         if name not in settings or value < settings[name]:
             settings[name], found.sources[table, name] = value, source
-    if document and not ours:
+    if not document:
+        found.warnings.append(EMPTY)
+    elif not ours:
         found.warnings.append("no key here is one that we read, so the defaults apply")
+    _check_breadth(ours, found)
     return ours
+
+
+def _check_breadth(ours: dict[str, Any], found: Findings) -> None:
+    """Other tools have no limit like our breadth, so their users do not expect it to bind."""
+    capacity, breadth = ours.get("capacity", {}), Limits().breadth
+    pools = [
+        (math.inf if permits == "unlimited" else permits, ("capacity", name))
+        for name in ("providers", "models")
+        for permits in capacity.get(name, {}).values()
+    ]
+    if "default" in capacity:
+        pools.append((capacity["default"], ("capacity", "default")))
+    bounds = [max(pools)] if pools else []
+    for table, name in (("capacity", "total"), ("limits", "live")):
+        if name in ours.get(table, {}):
+            bounds.append((ours[table][name], (table, name)))
+    if not bounds or breadth is None:
+        return
+    at_once, setting = min(bounds)
+    if at_once > breadth:
+        allowed = "any number of" if at_once == math.inf else at_once
+        found.warnings.append(
+            f"{found.sources[setting]}: allows {allowed} subagents at once, but by default "
+            f"one agent may have only {breadth}; {RAISE_BREADTH}"
+        )
 
 
 def _check_section(section: object, found: Findings) -> None:
@@ -87,7 +123,7 @@ def _check_section(section: object, found: Findings) -> None:
 
 
 def _depth(key: Key, value: float, found: Findings) -> int:
-    levels = value + 1 if key[-1] == "maxDepth" else value  # maxDepth counts the root as 0
+    levels = value + 1 if key[-1] in _BELOW_THE_ROOT else value
     if levels >= MAX_DEPTH + 1:
         found.warnings.append(f"{dotted(key)}: cut to {MAX_DEPTH} levels, counting the root")
     return int(max(1, min(levels, MAX_DEPTH)))

@@ -14,7 +14,7 @@ from nursery_guard._util.text import printable
 from nursery_guard.config._config import Config
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._foreign import translate
-from nursery_guard.config._structure import Findings, Key, dotted
+from nursery_guard.config._structure import EMPTY, Findings, Key, dotted
 from nursery_guard.config._syntax import parse_toml
 from nursery_guard.config._tables import Tables
 
@@ -22,7 +22,28 @@ MAX_BYTES = 1_000_000
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
-    """Read a TOML, JSON or JSONC file. Raises `ConfigError`, listing every fault at once."""
+    """Read a config file: our own TOML, a `pyproject.toml`, or another tool's JSON or JSONC.
+
+    The suffix decides the format. With another suffix, a file that begins with `{` or a `/`
+    comment is JSON. It may be UTF-8, UTF-16 or UTF-32, with any line ends. It may have 1,000,000
+    bytes and 50 levels of nesting, and a table's name 10,000 characters.
+
+    Args:
+        path: The file. Nothing is searched for.
+
+    Returns:
+        The settings. Nothing is printed, so show `Config.warnings` yourself.
+
+    Raises:
+        ConfigError: It lists every fault at once. A syntax error is listed alone.
+
+    Example:
+        ```python
+        config = load_config("nursery-guard.toml")
+        async with config.open_session() as root:
+            ...
+        ```
+    """
     tables, found = load_tables(path)
     return Config(
         limits=Limits(**attrs.asdict(tables.limits)),
@@ -42,8 +63,6 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
     found, tables = Findings(), None
     try:
         document, at = _read(Path(path), found)
-    except OSError as error:
-        found.faults.append(f"cannot be read: {error.strerror}")
     except ValueError as error:
         found.faults.append(str(error))
     else:
@@ -55,11 +74,22 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
     return tables, found
 
 
-def _read(path: Path, found: Findings) -> tuple[Any, Key]:
-    """The file's settings in our own form, and the key under which the file has them."""
-    text = re.sub(r"\r\n?", "\n", read_text(path, MAX_BYTES))
+def read_settings_text(path: Path) -> str:
+    """A file's text, with newlines for line ends. Raises ValueError with the cause."""
+    try:
+        text = read_text(path, MAX_BYTES)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from None
     if "\0" in text:
         raise ValueError("not text (it holds NUL characters); save the file as UTF-8")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _read(path: Path, found: Findings) -> tuple[Any, Key]:
+    """The file's settings in our own form, and the key under which the file has them."""
+    text = read_settings_text(path)
+    if path.suffix.lower() == ".md" and text.lstrip().startswith("---"):
+        raise ValueError("this is an agent in Markdown; give it as --agents, or to load_agents")
     suffix = path.suffix.lower()
     if suffix.startswith(".json") or (suffix != ".toml" and text.lstrip().startswith(("{", "/"))):
         return translate(text, found), ()
@@ -72,6 +102,8 @@ def _read(path: Path, found: Findings) -> tuple[Any, Key]:
     elif path.name.lower() == "pyproject.toml":
         raise ValueError("there is no [tool.nursery-guard] table")
     if isinstance(document, dict):
+        if all(settings == {} for settings in document.values()):
+            found.warnings.append(EMPTY)
         for table, settings in document.items():
             for key in settings if isinstance(settings, dict) else ():
                 found.sources[table, key] = dotted((*at, table, key))

@@ -18,7 +18,8 @@ DEPTH_LEFT = "NURSERY_GUARD_DEPTH_LEFT"
 def within_depth_left(limits: Limits) -> Limits:
     """These limits, no deeper than the tree that started this process allows."""
     # Empty counts as unset, because that is what a launcher makes of passing on an unset variable.
-    if not (left := os.environ.get(DEPTH_LEFT, "").strip()):
+    left = os.environ.get(DEPTH_LEFT, "").strip()
+    if not left:
         return limits
     if not re.fullmatch(r"[0-9]{1,18}", left):
         fault = f'must be an integer of at least 0, not "{one_line(left, 24)}"'

@@ -17,6 +17,8 @@ from nursery_guard.config._values import kind_of
 T = TypeVar("T")
 Key = tuple[str, ...]
 
+EMPTY = "the file sets nothing, so the defaults apply"
+
 _SECRET = re.compile(r"(?:api.?key|\bkey|token|secret|password)$", re.IGNORECASE)
 _HOMES = {
     key.name: table.name
@@ -117,6 +119,6 @@ def _unknown(name: str, known: list[str]) -> str:
             "a secret does not belong in this file; put it in an environment variable, "
             "and name that in the provider's api_key_env"
         )
-    if name in _HOMES:
+    if name in _HOMES and not close:
         return f"unknown key; did you mean {_HOMES[name]}.{name}?"
     return "unknown key" + (close or f"; the keys here are {', '.join(known)}")

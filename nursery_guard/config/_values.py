@@ -60,13 +60,15 @@ def _text(value: object) -> str:
 
 
 def _name(value: object) -> str:
-    if not (name := _text(value)) or name != name.strip():
+    name = _text(value)
+    if not name or name != name.strip():
         raise ValueError("must be a name that is not empty, with no space around it")
     return name
 
 
 def _provider_name(value: object) -> str:
-    if "/" in (name := _name(value)):
+    name = _name(value)
+    if "/" in name:
         raise ValueError('names a model; a provider is only the part before the first "/"')
     return name
 
@@ -79,7 +81,8 @@ def _words(value: object, example: str) -> list[str]:
 
 def _access(value: object) -> frozenset[str]:
     words = frozenset(_words(value, '["read", "network"]'))
-    if unknown := ", ".join(f'"{word}"' for word in sorted(words.difference(ACCESS))):
+    unknown = ", ".join(f'"{word}"' for word in sorted(words.difference(ACCESS)))
+    if unknown:
         raise ValueError(f"may hold only {', '.join(ACCESS)}; not {one_line(unknown, 80)}")
     return words
 
@@ -111,6 +114,9 @@ def _models(value: object) -> tuple[str, ...]:
 def _params(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"must be a table of keys and values, not {kind_of(value)}")
+    for field in ("model", "messages", "tools"):
+        if field in value:
+            raise ValueError(f"must not set {field}, which the model loop sets itself")
     try:
         json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
@@ -119,13 +125,16 @@ def _params(value: object) -> dict[str, Any]:
 
 
 def _url(value: object) -> str:
-    if fault := url_fault(url := _text(value)):
+    url = _text(value)
+    fault = url_fault(url)
+    if fault:
         raise ValueError(fault)
     return url
 
 
 def _variable(value: object) -> str:
-    if not (name := _text(value)).isidentifier():
+    name = _text(value)
+    if not name.isidentifier():
         raise ValueError("must be the name of an environment variable, never the key itself")
     return name
 

@@ -53,3 +53,48 @@ def test_it_prints_every_fault_and_exits_with_1(run, tmp_path):
         f"nursery-guard: {file}: limits.depth: must be an integer from 1 to 10, not 0",
         f"nursery-guard: {file}: limits.tre: unknown key; did you mean tree?",
     ]
+
+
+def test_it_shows_the_settings_of_models_and_of_each_agent(run, tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text("""
+        models.m = { context = 8000, params = { temperature = 0.5, user = "hush" } }
+        prices.m = { input = 1, output = 2, cached_input = 0.1 }
+        agents.a = { cli = "claude", args = ["hush"], timeout = 60, budget.usd = 2 }
+        agents.b = { fallback_models = ["m", "n"], max_turns = 3, params.seed = 0 }
+    """)
+    out = run("check", file)[1]
+    expected = {
+        "loop.max_resumes": "200",
+        "models.m.context": "8000",
+        "models.m.params.temperature": "0.5",
+        "prices.m": "$1 in ($0.1 cached), $2 out",
+        "agents.a.cli": "claude",
+        "agents.a.timeout": "60 s",
+        "agents.a.budget.usd": "2",
+        "agents.b.fallback_models": "m, n",
+        "agents.b.max_turns": "3",
+        "agents.b.params.seed": "0",
+    }
+    assert {name: rows(out)[name][0] for name in expected} == expected
+    assert "hush" not in out
+
+
+def test_it_shows_agents_in_markdown_with_or_without_a_config(run, tmp_path):
+    reviewer = PROJECT / "tests/config/agents/reviewer.md"
+    status, out, err = run("check", "--agents", reviewer.parent)
+    assert (status, rows(out)["agents.tide-reviewer"]) == (0, ["network, read", str(reviewer)])
+    assert 'the model alias "sonnet"' in err
+
+    (tmp_path / "c.toml").write_text("[models.sonnet]\n[agents.tide-reviewer]")
+    status, out, err = run("check", tmp_path / "c.toml", "--agents", reviewer)
+    assert rows(out)["agents.tide-reviewer.model"][0] == "sonnet"
+    assert err.endswith(": replaces agents.tide-reviewer, which was given before\n")
+    assert "alias" not in err
+
+
+def test_it_needs_something_to_check(run):
+    assert run("check")[::2] == (
+        1,
+        "nursery-guard: there is nothing to check: give a config file, or --agents\n",
+    )

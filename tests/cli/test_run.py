@@ -91,6 +91,39 @@ def test_a_piped_prompt_raises_no_limit_and_a_stopped_models_words_are_printed(c
     )
 
 
+def test_endless_input_is_one_line(capfd, monkeypatch):
+    with open("/dev/zero") as endless:
+        monkeypatch.setattr(sys, "stdin", endless)
+        assert main(["run", "-", "--model", "m"]) == 1
+    assert capfd.readouterr().err == (
+        "nursery-guard: standard input: the prompt is larger than the limit of 20,000,000 bytes\n"
+    )
+
+
+def test_an_agent_in_markdown_runs_on_the_given_model_in_place_of_its_alias(capfd, tmp_path):
+    (tmp_path / "tides.md").write_text("---\nmodel: haiku\ntools: Read\n---\nKnow the tides.")
+    model = ScriptedModel({"Go": [task("Look", "tides"), "Done."], "Look": ["Noon"]})
+    assert run(model, "Go", "--agents", "tides.md") == 0
+    asked = model.requests[1]
+    assert (asked.body["model"], "read_file" in asked.tools) == ("m", True)
+    assert "Know the tides." in asked.messages[0]["content"]
+    assert 'warning: tides.md: the model alias "haiku"' in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("more", [[], ["--breadth", "20"]])
+def test_the_warning_about_breadth_goes_once_its_advice_is_taken(capfd, tmp_path, more):
+    (tmp_path / "c.json").write_text('{"maxSubagents": 20}')
+    assert run(ScriptedModel(["Fine."]), "Go", "--config", "c.json", *more) == 0
+    assert ("raise the breadth" in capfd.readouterr().err) == (not more)
+
+
+@pytest.mark.parametrize("more", [["--workspace", "nowhere"], ["--agents", "old.md"]])
+def test_a_bad_option_leaves_the_traces_file_as_it_is(tmp_path, more):
+    (tmp_path / "old.md").write_text("kept")
+    assert run(ScriptedModel([]), "Go", "--trace", "old.md", *more) == 1
+    assert (tmp_path / "old.md").read_text() == "kept"
+
+
 def test_the_persons_words_raise_a_limit(capfd):
     assert run(ScriptedModel(["Fine."]), "Use 12 subagents") == 0
     assert "The breadth limit is now 12, from 8." in capfd.readouterr().err

@@ -53,7 +53,41 @@ def test_a_wrong_total_is_refused_by_name(faults, shown):
 def test_their_keys_become_our_limits(load, document, limits, cut):
     config = load(json.dumps(document), "c.json")
     assert config.limits == limits
-    assert ["cut to 10 levels" in warning for warning in config.warnings] == [True] * cut
+    assert sum("cut to 10 levels" in warning for warning in config.warnings) == cut
+
+
+@pytest.mark.parametrize(("theirs", "depth"), [(0, 1), (1, 2), (9, 10)])
+def test_subagent_depth_counts_the_levels_below_the_root(load, theirs, depth):
+    for document in {"subagent_depth": theirs}, {"experimental": {"subagent_depth": theirs}}:
+        config = load(json.dumps(document), "opencode.json")
+        assert (config.limits.depth, config.warnings) == (depth, ())
+
+
+def test_a_negative_subagent_depth_is_refused(faults):
+    assert faults('{"subagent_depth": -1}', "c.json") == [
+        "subagent_depth: must be an integer of at least 0, not -1"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("document", "said"),
+    [
+        ({"maxSubagents": 9}, "maxSubagents: allows 9"),
+        (section(maxBackgroundAgents=20), "maxBackgroundAgents: allows 20"),
+        (section(defaultConcurrency=3, modelConcurrency={"a/b": 12}), "lConcurrency: allows 12"),
+        (section(providerConcurrency={"a": 0}), "providerConcurrency: allows any number of"),
+    ],
+)
+def test_more_at_once_than_the_default_breadth_draws_a_warning(load, document, said):
+    (warning,) = load(json.dumps(document), "c.json").warnings
+    assert f"{said} subagents at once, but by default one agent may have only 8" in warning
+
+
+@pytest.mark.parametrize(
+    "document", [{"maxSubagents": 8}, section(maxBackgroundAgents=6, defaultConcurrency=20)]
+)
+def test_a_file_that_fits_in_the_default_breadth_draws_none(load, document):
+    assert load(json.dumps(document), "c.json").warnings == ()
 
 
 def test_milliseconds_become_seconds(load):

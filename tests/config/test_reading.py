@@ -25,7 +25,21 @@ def test_without_a_known_suffix_the_content_decides(load, text):
     assert load(text, "settings.txt").limits.live == 2
 
 
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("", "c.toml"),
+        ("# depth = 3\n[limits]", "c.toml"),
+        ("[tool.nursery-guard]", "pyproject.toml"),
+        ("{ /* to do */ }", "c.jsonc"),
+    ],
+)
+def test_an_empty_config_draws_a_warning(load, text, name):
+    assert load(text, name).warnings == (f"{name}: the file sets nothing, so the defaults apply",)
+
+
 BROKEN = [
+    ("c.md", "---\nname: a\n---\n", "this is an agent in Markdown; give it as --agents"),
     ("c.toml", TOML.encode("latin-1"), "line 2: not UTF-8 text"),
     ("c.toml", "# \0", "not text"),
     ("c.toml", "\ufeff\n\n".encode() + b"\xff", "line 3: not UTF-8 text"),

@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from nursery_guard import (
+    Budget,
     BudgetExhaustedError,
     Capacity,
     Limits,
@@ -12,7 +13,7 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.config import AgentConfig, Config, Price, Provider
+from nursery_guard.config import AgentConfig, Config, ModelConfig, Price, Provider
 from tests.helpers import forever, scheduled, sleep
 
 EVERYTHING = """
@@ -59,6 +60,48 @@ def test_the_file_reaches_every_setting(load):
     assert config.warnings == ()
     assert config.capacity() is not config.capacity()
     assert config.budget() is not config.budget()
+
+
+def test_the_file_reaches_the_settings_of_models_and_of_each_agent(load):
+    config = load("""
+        loop.max_resumes = 0
+        models."acme/small" = { context = 8000, params = { temperature = 0, stop = ["END"] } }
+        prices."acme/small" = { input = 1, output = 2, cached_input = 0.1 }
+        agents.coder = { cli = "codex", args = ["--sandbox", "read-only"] }
+
+        [agents.lead]
+        params = { seed = 7 }
+        fallback_models = ["acme/small"]
+        max_turns = 3
+        timeout = 60
+        budget = { usd = 2, hard = true }
+    """)
+    assert config.max_resumes == 0
+    small = ModelConfig(context=8000, params={"temperature": 0, "stop": ["END"]})
+    assert config.models == {"acme/small": small}
+    assert config.prices["acme/small"] == Price(1, 2, cached_input=0.1)
+    assert config.agents["coder"] == AgentConfig(cli="codex", args=("--sandbox", "read-only"))
+    lead = config.agents["lead"]
+    assert lead == AgentConfig(
+        params={"seed": 7},
+        fallback_models=("acme/small",),
+        max_turns=3,
+        timeout=60,
+        budget=Budget(usd=2, hard=True),
+    )
+    assert (lead.budget().usd, lead.budget().hard, AgentConfig().budget()) == (2, True, None)
+    assert lead.budget() is not lead.budget()
+
+
+def test_resumes_are_limited_unless_the_file_says_otherwise(load):
+    assert Config().max_resumes == 200
+    assert load('loop.max_resumes = "unlimited"').max_resumes is None
+
+
+def test_args_need_a_cli(faults):
+    assert faults('agents.a = { command = ["x"], args = ["-p"] }') == [
+        "agents.a: args are for a cli; a command's arguments go in its own list"
+    ]
 
 
 def test_an_empty_file_gives_the_defaults(load):
@@ -129,6 +172,18 @@ def test_every_fault_is_listed_at_once(faults):
         "agents.a.command = []",
         'agents.a.command = ["a\\u0000"]',
         "agents.a.description = 1",
+        'agents.a.cli = "gemini"',
+        "agents.a.budget = 5",
+        "agents.a.budget.usd = -1",
+        "agents.a.budget.dollars = 1",
+        "agents.a.timeout = 0",
+        "agents.a.max_turns = 0",
+        'agents.a.fallback_models = "a/b"',
+        "agents.a.params = { temperature = nan }",
+        "models.a.params = { since = 2026-01-01 }",
+        'models.a.params = { model = "b" }',
+        "models.a.context = 0",
+        "loop.max_resumes = -1",
         'providers.a.base_url = "localhost:8000"',
     ],
     ids=lambda line: line[:40],

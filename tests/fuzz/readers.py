@@ -7,9 +7,11 @@ import json
 from pathlib import Path
 
 from nursery_guard._cli import view
+from nursery_guard.agents import Agent
 from nursery_guard.approval import requested_limits
 from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.config import ConfigError, load_config
+from nursery_guard.config._agent_folders import read_agents
 from nursery_guard.notices import Notice, parse_notices
 from nursery_guard.plan import PlanError, parse_plan
 from nursery_guard.store import DamagedFileError, Store
@@ -37,6 +39,8 @@ def _config(data, path):
     else:
         lines = config.warnings
         config.capacity(), config.budget()  # the core takes whatever the reader took
+        for each in config.agents.values():
+            each.budget()
     assert all(line.isprintable() and len(line) < 1000 for line in lines)
 
 
@@ -46,6 +50,21 @@ def toml(data, folder):
 
 def jsonc(data, folder):
     _config(data, folder / "c.jsonc")
+
+
+def agent(data, folder):
+    (path := folder / "a.md").write_bytes(data)
+    try:
+        agents, found = read_agents(path, ())
+    except ConfigError as error:
+        lines = error.faults
+        assert lines
+    else:
+        lines = found.warnings
+        for name, each in agents.items():
+            Agent(name, each.description, print, access=each.access, model=each.model)
+            json.dumps(each.params, allow_nan=False)
+    assert all(line.isprintable() and len(line) < 1000 for line in lines)
 
 
 def plan(data, folder):
@@ -105,6 +124,7 @@ _NOTICE = Notice(task_id="calm-teal-heron", status="failed", error=" <a> & \x1b"
 SAMPLES = {
     toml: [_sample("fuzz/every-table.toml")],
     jsonc: [_sample("config/other-tool.jsonc")],
+    agent: [_sample(f"config/agents/{name}.md") for name in ("reviewer", "team/scribe")],
     plan: [_sample("plan/plan.md")],
     delegation: [_sample(f"{folder}/calm-teal-heron.md") for folder in _DELEGATIONS],
     notices: [f"Before\n{_NOTICE}\nbetween\n{Notice(type='all-complete')}"],

@@ -12,7 +12,7 @@ from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard.agents import Agent, AgentFn, presets
-from nursery_guard.commands import run_command
+from nursery_guard.commands import run_coding_agent, run_command
 from nursery_guard.config import AgentConfig, Config, ConfigError
 from nursery_guard.config._config import key_variables
 from nursery_guard.events import Event
@@ -190,6 +190,17 @@ class _AgentMaker:
             )
 
     def _function_of(self, agent: AgentConfig) -> AgentFn:
+        if agent.cli:
+            return partial(
+                run_coding_agent,
+                cli=agent.cli,
+                args=agent.args,
+                instructions=agent.instructions,
+                command=agent.command,
+                cwd=self._workspace,
+                prices=self._config.prices,
+                api_key_envs=key_variables(self._config),
+            )
         if agent.command:
             return partial(self._run_command, agent)
         return partial(self._new_loop().run, instructions=agent.instructions)

@@ -78,7 +78,7 @@ async def open_host(
 
 def _check_options(args: argparse.Namespace) -> None:
     if args.model is None and args.config is None and not args.agents:
-        args.refuse("one of the arguments --config --agents is required")
+        args.refuse("one of these is required: --config, --agents")
     for option in ("model", "session"):
         if getattr(args, option) == "":
             raise UsageError(f"--{option} must not be empty")

@@ -10,42 +10,95 @@ from collections import Counter
 import attrs
 import trio
 
-from nursery_guard import Session, SpawnRefusedError, start_subagent, wait_any
+from nursery_guard import (
+    Capacity,
+    Session,
+    SessionLocal,
+    SpawnRefusedError,
+    Subagent,
+    open_session,
+    spawn_subagent,
+    start_subagent,
+    wait_any,
+)
 from nursery_guard._cli.common import UsageError, add_config_options, config_from
 from nursery_guard._cli.watching import add_trace_options, open_observers
 from nursery_guard.config import Config
 
 _PULSE_SECONDS = 0.05
+_NOT_THE_STANDARD_LIBRARY = frozenset({"site-packages", "__pycache__"})
+_SURVEY_ARGUMENTS = ("folder", "config", "breadth", "tree", "depth")
+
+_left_out = SessionLocal[frozenset[str]]("folder names left out", default=frozenset())
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder",
         nargs="?",
-        default=sysconfig.get_path("stdlib"),
         metavar="DIR",
         help="the folder to survey (default: Python's standard library)",
+    )
+    parser.add_argument(
+        "--deadlock",
+        action="store_true",
+        help="instead, run a tree that deadlocks under one semaphore and finishes here",
     )
     add_config_options(parser)
     add_trace_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.deadlock:
+        if any(getattr(args, name) is not None for name in _SURVEY_ARGUMENTS):
+            raise UsageError("--deadlock runs a fixed tree, so it takes no DIR, config or limit")
+        trio.run(_compare_supervisors, args)
+        return 0
     config = config_from(args)
+    folder = sysconfig.get_path("stdlib") if args.folder is None else args.folder
     try:
-        os.scandir(args.folder).close()
+        os.scandir(folder).close()
     except OSError as error:
-        raise UsageError(f"cannot survey {args.folder!r}: {error.strerror}") from None
-    trio.run(_demo, args, config)
+        raise UsageError(f"cannot survey {folder!r}: {error.strerror}") from None
+    trio.run(_survey_and_report, args, config, folder)
     return 0
 
 
-async def _demo(args: argparse.Namespace, config: Config) -> None:
+async def _compare_supervisors(args: argparse.Namespace) -> None:
+    # Imported here, so that the other commands start without them.
+    from trio.testing import wait_all_tasks_blocked
+
+    from nursery_guard.testing import NaiveSupervisor, two_parents
+
+    print("Two level-2 parents start together. Each then waits for a level-3 child.")
+    print("\nUnder one semaphore with 2 slots:")
+    naive = NaiveSupervisor(2)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(two_parents, naive.spawn, "root")
+        await wait_all_tasks_blocked()  # the scenario has no timer or I/O that could wake a task
+        waits = naive.describe_waits()
+        nursery.cancel_scope.cancel()
+    for wait in waits:
+        print(f"  {wait}")
+    print("Deadlock: every task is blocked." if waits else "It finished.")
+
+    print("\nUnder nursery_guard with 2 permits, which a parent gives up while it waits:")
+    async with (
+        open_observers(args, sys.stdout) as observers,
+        open_session(id="root", capacity=Capacity(total=2), observers=observers) as root,
+    ):
+        finished = await two_parents(spawn_subagent, root)
+    print(f"Finished: {', '.join(finished)}")
+
+
+async def _survey_and_report(args: argparse.Namespace, config: Config, folder: str) -> None:
     async with (
         open_observers(args, sys.stdout) as observers,
         config.open_session(observers=observers) as root,
     ):
-        totals = await survey(root, args.folder)
+        if args.folder is None:
+            _left_out.set(root, _NOT_THE_STANDARD_LIBRARY)
+        totals = await survey(root, folder)
     print(f"Total: {totals['files']} files, {totals['lines']} lines", end="")
     print(f" ({totals['unreadable']} could not be read)" if totals["unreadable"] else "")
 
@@ -54,23 +107,32 @@ async def survey(session: Session, top: str) -> Counter[str]:
     """Hand each subfolder to a subagent, and on a refusal do what its message says."""
     totals: Counter[str] = Counter()
     children = []
-    mine = [top]
-    while mine:
+    own_work = [top]
+    while own_work:
         session.heartbeat()
-        for folder in await trio.to_thread.run_sync(_scan, mine.pop(), totals, _Pulse(session)):
-            while True:
-                try:
-                    name = os.path.basename(folder)
-                    children.append(start_subagent(session, survey, folder, name=name))
-                    break
-                except SpawnRefusedError as refusal:
-                    if not refusal.retryable:
-                        mine.append(folder)
-                        break
-                await wait_any(session.children)
+        subfolders = await trio.to_thread.run_sync(_scan, own_work.pop(), totals, _Pulse(session))
+        for folder in subfolders:
+            if os.path.basename(folder) in _left_out.get(session.root):
+                continue
+            child = await _delegate(session, folder)
+            if child is None:
+                own_work.append(folder)
+            else:
+                children.append(child)
     for child in children:
         totals += await child.result()
     return totals
+
+
+async def _delegate(session: Session, folder: str) -> Subagent[Counter[str]] | None:
+    """Start a subagent for the folder. Return None if waiting cannot make room for it."""
+    while True:
+        try:
+            return start_subagent(session, survey, folder, name=os.path.basename(folder))
+        except SpawnRefusedError as refusal:
+            if not refusal.retryable:
+                return None
+        await wait_any(session.children)
 
 
 @attrs.define

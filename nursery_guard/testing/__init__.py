@@ -2,6 +2,7 @@
 
 from nursery_guard._util.exports import publish
 from nursery_guard.testing._checks import DeadlockDetected, assert_no_leaks, detect_deadlock
+from nursery_guard.testing._counterexample import NaiveSupervisor, two_parents
 from nursery_guard.testing._schedules import run_seeded, run_seeds
 from nursery_guard.testing._scripted import ModelRequest, ScriptedModel
 from nursery_guard.testing._steps import Call, Cut, Hang, HttpError, Reply
@@ -16,6 +17,7 @@ __all__ = [
     "HttpError",
     "InjectedError",
     "ModelRequest",
+    "NaiveSupervisor",
     "Node",
     "Reply",
     "ScriptedModel",
@@ -26,6 +28,7 @@ __all__ = [
     "run_seeded",
     "run_seeds",
     "trees",
+    "two_parents",
 ]
 
 publish(__name__)

@@ -128,3 +128,32 @@ def test_ctrl_c_ends_it_cleanly(tmp_path):
     assert (process.returncode, err) == (130, "nursery-guard: interrupted\n")
     assert "sub cancelled" in out
     assert out.endswith("Slots still held: 0\n")
+
+
+def test_the_default_folder_leaves_out_what_is_not_the_standard_library(run, tmp_path, monkeypatch):
+    for name in ("json", "json/__pycache__", "__pycache__", "site-packages", "site-packages/x"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "f").write_text("line\n")
+    monkeypatch.setattr(demo.sysconfig, "get_path", {"stdlib": str(tmp_path)}.get)
+    assert run("demo")[1].endswith("Total: 1 files, 1 lines\n")
+    assert run("demo", "--depth", 1)[1].endswith("Total: 1 files, 1 lines\n")
+    assert run("demo", tmp_path)[1].endswith("Total: 5 files, 5 lines\n")
+
+
+def test_the_deadlock_demo_shows_the_cycle_and_then_the_finished_tree(run, tmp_path):
+    status, out, err = run("demo", "--deadlock", "--trace", tmp_path / "trace.jsonl")
+    naive, ours = out.split("Under nursery_guard")
+    assert (status, err) == (0, "")
+    assert "root.1 holds a slot, and waits for root.1.1" in naive
+    assert "root.1.1 waits for a slot, held by root.1 and root.2" in naive
+    assert "Deadlock" in naive
+    assert ours.count("parent completed") == ours.count("child completed") == 2
+    assert ours.endswith("Slots still held: 0\nFinished: L2, L2, L3, L3\n")
+    assert "root.2.1" in (tmp_path / "trace.jsonl").read_text()
+
+
+@pytest.mark.parametrize("extra", [["."], ["--breadth", 1], ["--config", "c.toml"]])
+def test_the_deadlock_demo_refuses_what_it_would_ignore(run, extra):
+    status, out, err = run("demo", "--deadlock", *extra)
+    assert (status, out) == (1, "")
+    assert "--deadlock runs a fixed tree" in err

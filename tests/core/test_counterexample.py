@@ -4,18 +4,48 @@ import contextlib
 
 import pytest
 import trio
+import trio.testing
 from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 from nursery_guard import Limits, SpawnRefusedError, open_session, spawn_subagent
-from nursery_guard.testing import DeadlockDetected, assert_no_leaks, run_seeded, run_seeds, trees
-from tests.naive import NaiveSupervisor, two_parents
+from nursery_guard.testing import (
+    DeadlockDetected,
+    NaiveSupervisor,
+    assert_no_leaks,
+    run_seeded,
+    run_seeds,
+    trees,
+    two_parents,
+)
 
 
 def test_the_classic_case_deadlocks_there():
     for seed in range(10):
         with pytest.raises(DeadlockDetected, match="in spawn"):
-            run_seeded(two_parents, NaiveSupervisor(2).spawn, None, seed=seed)
+            run_seeded(two_parents, NaiveSupervisor(2).spawn, "root", seed=seed)
+
+
+def test_one_slot_more_is_enough_for_it_there():
+    naive = NaiveSupervisor(3)
+    assert run_seeded(two_parents, naive.spawn, "root", seed=0) == ["L2", "L2", "L3", "L3"]
+    assert naive.describe_waits() == []
+
+
+async def test_the_naive_supervisor_says_who_waits_for_whom():
+    naive = NaiveSupervisor(2)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(two_parents, naive.spawn, "root")
+        await trio.testing.wait_all_tasks_blocked()
+        assert naive.describe_waits() == [
+            "root waits for root.1 and root.2",
+            "root.1 holds a slot, and waits for root.1.1",
+            "root.1.1 waits for a slot, held by root.1 and root.2",
+            "root.2 holds a slot, and waits for root.2.1",
+            "root.2.1 waits for a slot, held by root.1 and root.2",
+        ]
+        nursery.cancel_scope.cancel()
+    assert naive.describe_waits() == []
 
 
 def test_the_classic_case_completes_here():
@@ -55,7 +85,7 @@ def height(node):
 
 def deadlocks_naively(tree, cap=2):
     try:
-        run_seeded(fan_out, None, NaiveSupervisor(cap).spawn, tree, [], seed=0)
+        run_seeded(fan_out, "root", NaiveSupervisor(cap).spawn, tree, [], seed=0)
     except DeadlockDetected:
         return True
     return False

@@ -14,10 +14,9 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard.approval import Answer, Answered, Asked, ask_to_start, set_approver
-from nursery_guard.testing import DeadlockDetected, assert_no_leaks
+from nursery_guard.testing import DeadlockDetected, NaiveSupervisor, assert_no_leaks, two_parents
 from tests.explorer.explore import explore, replay
 from tests.helpers import of_kind
-from tests.naive import NaiveSupervisor, two_parents
 
 BOUND = 500_000
 ALLOW = Answer.ALLOW_ONCE
@@ -44,7 +43,7 @@ def check_ends(root, seen):
 
 def test_the_naive_supervisor_deadlocks():
     async def scenario(cancels):
-        await two_parents(NaiveSupervisor(2).spawn, None)
+        await two_parents(NaiveSupervisor(2).spawn, "root")
 
     found = explore(scenario, bound=BOUND)
     assert isinstance(found.error, DeadlockDetected)

@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -79,6 +80,13 @@ class Home:
     def opencode_config(self):
         return self.project / "opencode.json"
 
+    @contextlib.contextmanager
+    def opencode_settings(self):
+        """Change them in the block."""
+        settings = json.loads(self.opencode_config.read_text())
+        yield settings
+        self.opencode_config.write_text(json.dumps(settings))
+
 
 @contextlib.contextmanager
 def offline_home(script):
@@ -131,3 +139,10 @@ def other_processes():
             if words and int(folder.name) not in (1, os.getpid()):
                 found.append(words.replace("\0", " ").strip())
     return found
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"it never came true, beside {other_processes()}"
+        time.sleep(0.05)

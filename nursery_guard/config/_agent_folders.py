@@ -115,6 +115,9 @@ def _read_file(file: Path, top: Path, found: Findings) -> Iterator[tuple[str, Ag
         found.faults.append(str(error))
         return
     if keys is None:
+        if not body.strip():
+            found.warnings.append("is empty, and is skipped")
+            return
         if file != top and (file.stem.isupper() or file.stem.lower() == "readme"):
             return
         found.warnings.append("does not begin with front matter, so the agent has all access")

@@ -46,6 +46,9 @@ def split_front_matter(text: str) -> tuple[dict[str, Any] | None, str]:
     front = text[opening.end() : closing.start()]
     if len(front) > MAX_LENGTH:
         raise ValueError(f"the front matter is longer than the limit of {MAX_LENGTH:,} characters")
+    # YAML takes neither as an indent, and a restriction that lost its indent would be skipped.
+    front = front.replace("\t", "    ").replace("\N{NO-BREAK SPACE}", " ")
+    front = "\n".join(line.rstrip() for line in front.split("\n"))
     try:
         return _as_yaml(front) or _key_by_key(front), text[closing.end() :]
     except _TooDeep:
@@ -54,7 +57,7 @@ def split_front_matter(text: str) -> tuple[dict[str, Any] | None, str]:
 
 def _as_yaml(text: str) -> dict[str, Any] | None:
     try:
-        document = yaml.load(text.replace("\t", "    "), _TextLoader)
+        document = yaml.load(text, _TextLoader)
     except (yaml.YAMLError, ValueError, OverflowError):  # the last two are from bad escapes
         return None
     return document if isinstance(document, dict) else None

@@ -79,6 +79,7 @@ def rules(*triples):
         ("permissionMode: plan", "read network"),
         ("tools:\n  write: false\n  edit: false\n  bash: False", "read network"),
         ("tools:\n\tbash: false", "read write network"),
+        ("permission:\n\xa0\xa0bash:\xa0deny ", "read write network"),
         ("tools: {read: true}", ALL),
         ("tools: {write: true, edit: false}", ALL),
         ("tools: {'*': false, grep: true}", "read"),
@@ -177,12 +178,15 @@ def test_what_is_no_agent_is_skipped(tmp_path, caplog):
     assert caplog.messages == [f"{tmp_path}: there is no agent here"]
 
 
-def test_a_bare_file_and_a_repeated_name_draw_warnings(tmp_path, caplog):
-    write(tmp_path, {"a.md": "Only a body.", "b.md": "---\nname: a\n---\nLater."})
-    assert load_agents(tmp_path)["a"].instructions == "Later."
+def test_a_bare_file_an_empty_file_and_a_repeated_name_draw_warnings(tmp_path, caplog):
+    write(tmp_path, {"a.md": "Only a body.", "b.md": "---\nname: a\n---\nLater.", "c.md": "\n"})
+    assert load_agents(tmp_path) == {
+        "a": AgentConfig(access=set(ALL.split()), instructions="Later.")
+    }
     assert [message.removeprefix(f"{tmp_path}/") for message in caplog.messages] == [
         "a.md: does not begin with front matter, so the agent has all access",
         f"b.md: replaces the agent of the same name in {tmp_path / 'a.md'}",
+        "c.md: is empty, and is skipped",
     ]
 
 

@@ -1,15 +1,29 @@
-"""Named agents, and what each may touch."""
+"""Named agents, and what each may touch.
 
-import weakref
+Access decides which agents and tools a model is offered, and whose work it may read. It does not
+confine the Python code of an agent.
+"""
+
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from nursery_guard import NurseryGuardError, Session, Subagent
-from nursery_guard._util.checks import ACCESS, check_access, check_callable, check_text, check_type
+from nursery_guard import Budget, NurseryGuardError, Session, SessionLocal, Subagent
+from nursery_guard._util.checks import (
+    ACCESS,
+    check_access,
+    check_callable,
+    check_seconds,
+    check_text,
+    check_type,
+)
+from nursery_guard._util.interrupts import await_user, call_user, protected
 from nursery_guard._util.text import one_line
 from nursery_guard.approval import ask_to_start
+from nursery_guard.notices._messages import refuse_messages_if_marked
+from nursery_guard.notices._outcome import text_of
+from nursery_guard.notices._tree_thread import check_tree_thread
 
 __all__ = ["AccessError", "Agent", "Agents", "UnknownAgentError", "access_of", "presets"]
 
@@ -26,13 +40,28 @@ class AccessError(NurseryGuardError):
 
 @attrs.frozen
 class Agent:
-    """`run(session, prompt)` does the work. `access` is of read, write, shell and network."""
+    """A named role that a model can hand work to.
+
+    Example:
+        ```python
+        Agent("critic", "Finds faults in a draft.", loop.run, budget=lambda: Budget(usd=0.50))
+        ```
+    """
 
     name: str
+    """What a model calls it."""
     description: str
+    """What it is good for. A model chooses by this."""
     run: AgentFn
+    """`async run(session, prompt) -> str`, which does the work."""
     access: frozenset[str] = attrs.field(default=frozenset(), converter=check_access, kw_only=True)
+    """Any of "read", "write", "shell" and "network"."""
     model: str | None = attrs.field(default=None, kw_only=True)
+    """The model of its sessions, which chooses their `Capacity` pool."""
+    timeout: float | None = attrs.field(default=None, kw_only=True)
+    """The seconds that each run may take. If its starter gives a timeout too, the shorter holds."""
+    budget: Callable[[], Budget | None] | None = attrs.field(default=None, kw_only=True)
+    """Makes the budget for each new subagent and its subtree. A resume keeps that budget."""
 
     def __attrs_post_init__(self) -> None:
         check_text("name", self.name)
@@ -40,6 +69,10 @@ class Agent:
         check_callable("run", self.run)
         if self.model is not None:
             check_text("model", self.model)
+        if self.timeout is not None:
+            check_seconds("timeout", self.timeout)
+        if self.budget is not None:
+            check_callable("budget", self.budget)
 
     @property
     def read_only(self) -> bool:
@@ -48,7 +81,12 @@ class Agent:
 
 
 def presets(run: AgentFn, *, model: str | None = None) -> list[Agent]:
-    """The usual four roles, all with the same way to run."""
+    """Make the usual four roles, all with the same way to run and the same model.
+
+    Returns:
+        `researcher` (network), `explore` (read), `coder` (read, write and shell) and `scribe`
+        (read and write).
+    """
     roles = [
         ("researcher", "Looks things up outside the project, and cites its sources.", {"network"}),
         ("explore", "Searches and reads the project's files, and reports on them.", {"read"}),
@@ -58,24 +96,40 @@ def presets(run: AgentFn, *, model: str | None = None) -> list[Agent]:
     return [Agent(name, about, run, access=access, model=model) for name, about, access in roles]
 
 
-_access: weakref.WeakKeyDictionary[Session, frozenset[str]] = weakref.WeakKeyDictionary()
+# Each access that a session has been given, with the number of the run from which it holds. One
+# value would not do: a resume as another agent can be queued behind a run that is still at work.
+_access_from_run = SessionLocal[tuple[tuple[int, frozenset[str]], ...]]("access", ())
 
 
 def access_of(session: Session) -> frozenset[str]:
-    """The access of the nearest agent at or above this session, or all if there is none."""
-    if session in _access:
-        return _access[session]
-    return frozenset(ACCESS) if session.parent is None else access_of(session.parent)
+    """Return what a session may touch.
+
+    The root has every access. An agent has its own, from the moment that it is admitted, and
+    keeps it when it is resumed. Any other session has its parent's, and none has more than that.
+    """
+    history = _access_from_run.get(session)
+    inherited = frozenset(ACCESS) if session.parent is None else access_of(session.parent)
+    for first_run, access in reversed(history):
+        if first_run <= session.run:
+            return access & inherited
+    return inherited
+
+
+def _give_access(session: Session, access: frozenset[str]) -> None:
+    history = _access_from_run.get(session)
+    if not history or history[-1][1] != access:
+        _access_from_run.set(session, (*history, (session.run, access)))
 
 
 class Agents(Mapping[str, Agent]):
-    """The agents that a tree may start, by name. A later one replaces an earlier namesake."""
+    """The agents that a tree may start, by name. A later agent replaces an earlier namesake."""
 
     def __init__(self, agents: Iterable[Agent] = ()) -> None:
         self._agents: dict[str, Agent] = {}
         self.add(*agents)
 
     def add(self, *agents: Agent) -> None:
+        """Add agents, for example ones that run on a loop which needed the toolset first."""
         for agent in agents:
             check_type("each of agents", agent, Agent)
             self._agents[agent.name] = agent
@@ -90,7 +144,7 @@ class Agents(Mapping[str, Agent]):
         return len(self._agents)
 
     def available(self, parent: Session, *, read_only: bool = False) -> list[Agent]:
-        """Those whose access is within the parent's own."""
+        """List the agents that `start` would accept: those whose access is within the parent's."""
         own = access_of(parent)
         within = [agent for agent in self.values() if agent.access <= own]
         return [agent for agent in within if agent.read_only or not read_only]
@@ -99,35 +153,69 @@ class Agents(Mapping[str, Agent]):
         """Whether the reader may see that agent's work, which can quote whatever it could read."""
         return "read" in access_of(reader) or (name in self and "read" not in self[name].access)
 
+    @protected
     async def start(
         self, parent: Session, name: str, prompt: str, *, read_only: bool = False, **options: Any
     ) -> Subagent[str]:
-        """Start an agent in the background, through `ask_to_start`, which takes the options.
+        """Start an agent in the background. If this is cancelled, nothing has started.
 
-        If this is cancelled, nothing has started.
+        Args:
+            parent: The session whose subagent it will be.
+            name: Which agent.
+            prompt: Its job. The first line may give a reason to pass a limit.
+            read_only: Refuse an agent that has write or shell access.
+            **options: For `nursery_guard.approval.ask_to_start`, such as `timeout` or `resume`.
+
+        Raises:
+            UnknownAgentError: No agent has that name.
+            AccessError: The agent has access that the parent lacks, or that `read_only` forbids.
+            SpawnRefusedError: A limit says no.
         """
+        check_type("parent", parent, Session)
+        check_tree_thread(parent, "a session")
         agent = self._choose(parent, name, read_only)
 
+        @protected  # or Ctrl-C could lose a result on its way out
         async def run(session: Session, task: str) -> str:
-            _access[session] = agent.access
-            result = await agent.run(session, task)
-            check_type(f"the result of agent {agent.name!r}", result, str)
-            return result
+            result = await await_user(agent.run, session, task)
+            if not issubclass(type(result), str):
+                kind = type(result).__name__
+                raise TypeError(f"the result of agent {agent.name!r} must be a str, not a {kind}")
+            return text_of(result)
 
-        return await ask_to_start(parent, run, prompt, name=name, model=agent.model, **options)
+        options = _with_own_limits(agent, options)
+        child = await ask_to_start(parent, run, prompt, name=name, model=agent.model, **options)
+        # No task has run since the admission, so none has seen the child without these.
+        _give_access(child.session, agent.access)
+        refuse_messages_if_marked(child, agent.run)
+        return child
 
     def _choose(self, parent: Session, name: str, read_only: bool) -> Agent:
         check_type("name", name, str)
         valid = self.available(parent, read_only=read_only)
         names = ", ".join(agent.name for agent in valid)
         advice = f"Choose from: {names}." if valid else "There is none to choose. Do it yourself."
-        if (agent := self.get(name)) is None:
+        if name not in self:
             raise UnknownAgentError(f"No agent is called {one_line(name, 60)!r}. {advice}")
-        if beyond := ", ".join(sorted(agent.access - access_of(parent))):
+        agent = self[name]
+        beyond = ", ".join(sorted(agent.access - access_of(parent)))
+        if beyond:
             raise AccessError(f"Agent {name!r} has access that you lack ({beyond}). {advice}")
-        if agent not in valid:
+        if read_only and not agent.read_only:
             raise AccessError(
                 f"Agent {name!r} can change things, so it cannot be delegated to. "
                 f"Run it with the task tool instead, or delegate to another. {advice}"
             )
         return agent
+
+
+def _with_own_limits(agent: Agent, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a start, with the agent's own timeout and budget among them."""
+    options = dict(given)
+    if agent.timeout is not None:
+        timeout = options.get("timeout")
+        options["timeout"] = agent.timeout if timeout is None else min(timeout, agent.timeout)
+    is_new = options.get("resume") is None
+    if agent.budget is not None and is_new and options.get("budget") is None:
+        options["budget"] = call_user(agent.budget)
+    return options

@@ -15,12 +15,15 @@ import trio
 from nursery_guard import State, Subagent
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.ids import new_id
+from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.text import describe, one_line
+from nursery_guard._util.threads import run_blocking
 from nursery_guard.notices import Notice
-from nursery_guard.notices._inbox import STATUSES
+from nursery_guard.notices._outcome import STATUSES, outcome_of, text_of
 from nursery_guard.store import Delegation, Status, Store
 
 Summariser = Callable[[str], Awaitable[tuple[str, str]]]
+"""`async (result) -> (title, summary)`, for a delegation's record and notice."""
 
 SAVE_EVERY = 1
 """The fewest seconds between two saves of partial work."""
@@ -44,6 +47,7 @@ def headings(text: str) -> dict[str, Any]:
     return {"title": title, "description": one_line(summary, 150)}
 
 
+@protected
 @attrs.define(eq=False)
 class Keeper:
     store: Store
@@ -53,75 +57,77 @@ class Keeper:
     created: bool = False
     disk_error: str | None = None
     """Why the last save failed, if it did."""
+    began: float = attrs.Factory(trio.current_time)
     changed: trio.Event = attrs.Factory(trio.Event)
-    ended: trio.Event = attrs.Factory(trio.Event)
+    """There is something new to save."""
+    urgent: trio.Event = attrs.Factory(trio.Event)
+    """It is to be saved without the usual pause."""
     registered: trio.Event = attrs.Factory(trio.Event)
     announced: trio.Event = attrs.Factory(trio.Event)
 
     def change(self, **fields: Any) -> None:
         self.record = attrs.evolve(self.record, **fields)
 
-    async def register(self, kept: dict[str, "Keeper"]) -> None:
+    def hurry(self) -> None:
+        """Save now. A child that begins to stop may be in a process that is about to be killed."""
+        self.changed.set()
+        self.urgent.set()
+
+    async def register(self, in_memory: dict[str, "Keeper"]) -> None:
         """Find an id that neither memory nor the disk has, and write the first file."""
         while not self.registered.is_set():
             self.change(id=new_id())
-            if kept.setdefault(self.record.id, self) is self:
+            if in_memory.setdefault(self.record.id, self) is self:
                 if isinstance(await self._save(), FileExistsError):
-                    del kept[self.record.id]
+                    del in_memory[self.record.id]
                 else:
                     self.registered.set()
 
     async def follow(self) -> None:
         """Save partial work as it is reported, and then the end."""
-        self.child.on_end(self.ended.set)
-        self.child.on_end(lambda: self.changed.set())
+        self.child.on_end(self.hurry)
         while True:
             await self.changed.wait()
-            self.changed = trio.Event()
-            if self.ended.is_set():
+            if self.child.state.ended:
                 break
-            self._take_partial(Status.RUNNING)
+            self.changed, self.urgent = trio.Event(), trio.Event()
+            self.body = text_of(self.child.partial)
+            self.change(status=Status.RUNNING, partial=True)
             await self._save()
             with trio.move_on_after(SAVE_EVERY if self.body else 0):
-                await self.ended.wait()
+                await self.urgent.wait()
+        await self._save_end()
 
-        status = _ENDS[self.child.state]
-        try:
-            self.body = self.child.result_nowait()
-            self.change(status=status, partial=False, **headings(self.body))
-        except Exception as error:
-            self._take_partial(status)
-            self.change(error=one_line(describe(error), 300))
-        self.change(completed=datetime.now(UTC))
+    async def _save_end(self) -> None:
+        outcome = outcome_of(self.child)
+        self.body = outcome.text
+        self.change(status=_ENDS[self.child.state], completed=datetime.now(UTC))
+        if outcome.error is None:
+            self.change(partial=False, **headings(self.body))
+        else:
+            self.change(partial=True, error=one_line(describe(outcome.error), 300))
         await self._save()
-
-    def _take_partial(self, status: Status) -> None:
-        if self.child.partial is not None:
-            try:
-                self.body = str(self.child.partial)
-            except Exception:
-                logger.exception("the partial work of %s could not be made text", self.record.id)
-        self.change(status=status, partial=True)
 
     async def summarise(self, summariser: Summariser) -> None:
         """The result is already saved, so nothing that goes wrong here can lose it."""
         try:
             with trio.fail_after(SUMMARISE_WITHIN):
-                title, summary = await summariser(self.body)
+                title, summary = await await_user(summariser, self.body)
             check_type("a summariser's title", title, str)
             check_type("a summariser's summary", summary, str)
         except Exception:
             logger.exception("the summariser failed on %s", self.record.id)
             return
+        title, summary = text_of(title), text_of(summary)
         if title.strip():
             self.change(title=one_line(title, 30), description=one_line(summary, 150))
             await self._save()
 
-    async def _save(self) -> OSError | None:
+    async def _save(self) -> Exception | None:
         write = self.store.save if self.created else self.store.create
         try:
-            await trio.to_thread.run_sync(write, self.record, self.body)
-        except OSError as error:
+            await run_blocking(write, self.record, self.body)
+        except Exception as error:  # not only OSError: a thread may fail to start, too
             self.disk_error = f"It could not be saved, and is held in memory only: {error}"
             if not isinstance(error, FileExistsError):
                 logger.error("delegation %s could not be saved: %s", self.record.id, error)

@@ -22,7 +22,7 @@ async def recap(listing: Listing, others: Sequence[Subagent[Any]], store: Store)
     lines = [
         *_section("Running", running),
         *_section("Unread; get each with delegation_read", unread),
-        *_section("Damaged", listing.damaged),
+        *_section("Unreadable", listing.damaged),
         *_section("The plan; get all of it with plan_read", await _plan_lines(store)),
     ]
     return "\n".join(lines) or "Nothing is running or unread, and there is no plan."
@@ -35,11 +35,12 @@ async def _plan_lines(store: Store) -> list[str]:
         return [f"It could not be read: {error}"]
     if plan is None:
         return []
-    done, current = sum(task.checked for task in plan.tasks), plan.current
+    done = sum(task.checked for task in plan.tasks)
+    current = f"{plan.current.id} {plan.current.content}" if plan.current else "none is marked"
     return [
         f"Goal: {plan.goal}",
         f"Status: {plan.status}, phase {plan.phase}, {done} of {len(plan.tasks)} tasks done",
-        f"Current task: {f'{current.id} {current.content}' if current else 'none is marked'}",
+        f"Current task: {current}",
     ]
 
 

@@ -1,43 +1,51 @@
 """Delegate, read, list and stop."""
 
-import logging
 import math
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack
 from datetime import UTC, datetime
 
 import attrs
 import trio
 
-from nursery_guard import RootSession, Session, events
+from nursery_guard import RootSession, Session, State, events
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
-from nursery_guard._util.ids import is_below, parent_id
-from nursery_guard.agents import AccessError, Agents
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.threads import run_blocking
+from nursery_guard.agents import Agents
 from nursery_guard.approval._words import split_prompt
+from nursery_guard.delegations._delegated import Delegated
 from nursery_guard.delegations._keeper import Keeper, Summariser, headings
 from nursery_guard.delegations._recap import recap
+from nursery_guard.delegations._work import emit_name
 from nursery_guard.notices import inbox_of
+from nursery_guard.notices._tree_thread import check_tree_thread
 from nursery_guard.store import Delegation, Listing, Status, Store
 
-logger = logging.getLogger("nursery_guard")
 
-
-@asynccontextmanager
-async def _waiting_until(session: Session, deadline: float) -> AsyncIterator[None]:
-    """With the deadline inside the wait, a timeout queues for the permit like any other end."""
-    async with session.waiting():
-        with trio.move_on_at(deadline) as scope:
-            yield
-    if scope.cancelled_caught:
-        raise TimeoutError("the delegation is still running")
-
-
-def _is_for(reader: Session, record: Delegation) -> bool:
-    return reader.parent is None or parent_id(record.session) == reader.id
-
-
+@protected
 class Delegations:
-    """The delegations of one root session. All its file work is done in threads."""
+    """The delegations of one root session: read-only background agents whose results are stored.
+
+    All file work is done in threads. If the disk will not take a result, it is logged, kept in
+    memory and delivered from there, and the `error` of its record and of its notice says so.
+    While the tree is open, each method raises `RuntimeError` in any thread but the tree's.
+
+    Args:
+        root: The tree.
+        agents: Those that can be delegated to.
+        store: The default is the store for the root's id. So to find earlier work, give the same
+            `id` to `open_session`.
+        timeout: The seconds that each delegation may take, or None for no limit.
+        summariser: `async (result) -> (title, summary)`, to replace those that are taken from the
+            result's first lines. It runs once the result is saved, and has 30 seconds.
+
+    Example:
+        ```python
+        delegations = Delegations(root, Agents(presets(run)))
+        id = await delegations.delegate(root, "researcher", "Why are there tides?")
+        record, result = await delegations.read(root, id)
+        ```
+    """
 
     def __init__(
         self,
@@ -57,19 +65,37 @@ class Delegations:
         if summariser is not None:
             check_callable("summariser", summariser)
         self.store = Store(session=root.id) if store is None else store
+        """Where the results and the plan are kept."""
         self._root, self._agents = root, agents
         self._timeout, self._summariser = timeout, summariser
-        self._kept: dict[str, Keeper] = {}
+        self._in_memory: dict[str, Keeper] = {}
         """By id: those that are open, and those that the disk would not take."""
         self._open: dict[str, Keeper] = {}
-        """By the child's session id."""
+        """By the child's session id, which is all that an event gives."""
         self._observing = ExitStack()
 
     async def delegate(self, parent: Session, agent: str, prompt: str) -> str:
-        """Start a read-only agent in the background. Its file exists when this returns its id.
+        """Start a read-only agent in the background, as an ordinary subagent under every limit.
 
-        If this is cancelled after the start, the work goes on, and is announced like any other.
+        What it gives to `heartbeat` is saved as partial work, at most once a second, and stays
+        however it ends. Its result is saved before its notice reaches the parent's inbox, and an
+        abort waits for that write. If this call is cancelled after the start, the work goes on,
+        and is announced like any other.
+
+        Args:
+            parent: The session whose subagent it will be.
+            agent: The name of an agent that has neither write nor shell access.
+            prompt: The whole job. The first line may give a reason to pass a limit.
+
+        Returns:
+            Its id, which is three words. Its file exists by then.
+
+        Raises:
+            UnknownAgentError: No agent has that name.
+            AccessError: The agent can change things, or has access that the parent lacks.
+            SpawnRefusedError: A limit says no.
         """
+        self._check_thread()
         child = await self._agents.start(
             parent, agent, prompt, read_only=True, timeout=self._timeout
         )
@@ -90,15 +116,22 @@ class Delegations:
         return keeper.record.id
 
     def _hear(self, event: events.Event) -> None:
-        starts = isinstance(event, events.StateChanged) and event.previous == "queued"
-        reports = isinstance(event, events.Progress) and event.partial is not None
-        if (starts or reports) and (keeper := self._open.get(event.session_id)):
+        keeper = self._open.get(event.session_id)
+        if keeper is None or event.run != keeper.child.session.run:
+            return
+        if isinstance(event, events.Progress) and event.partial is not None:
             keeper.changed.set()
+        elif isinstance(event, events.StateChanged):
+            if event.state is State.STOPPING:
+                keeper.hurry()
+            elif event.previous is State.QUEUED:
+                keeper.changed.set()
 
     async def _keep(self, parent: Session, keeper: Keeper) -> None:
         try:
             with trio.CancelScope(shield=True):  # an abort must not lose the partial work
-                await keeper.register(self._kept)
+                await keeper.register(self._in_memory)
+                emit_name(keeper.child, keeper.record.id)
                 await keeper.follow()
             if self._summariser is not None and keeper.record.status is Status.COMPLETE:
                 await keeper.summarise(self._summariser)
@@ -107,98 +140,98 @@ class Delegations:
             if not self._open:
                 self._observing.close()
             if keeper.disk_error is None:
-                self._kept.pop(keeper.record.id, None)
-            if keeper.child.state.ended:
+                self._in_memory.pop(keeper.record.id, None)
+            if keeper.record.status.ended:
                 inbox_of(parent).post(keeper.notice())
             keeper.announced.set()
 
     async def read(
         self, reader: Session, id: str, *, timeout: float | None = None
     ) -> tuple[Delegation, str]:
-        """Wait for its end, and give its record and its result or partial work. Its parent's or the
-        root's read marks it as read.
+        """Wait for a delegation's end, even if another process runs it, and get its result.
 
-        Cancelling this leaves it running, and unread. So does `timeout`, with a `TimeoutError`.
+        A read by its parent or by the root marks it as read. The reader then gets no notice of
+        it. Cancelling this leaves it running, and unread.
+
+        Args:
+            reader: The session that asks.
+            id: With `ref:` before it or without.
+            timeout: The most seconds to wait.
+
+        Returns:
+            Its record, and its result or else its partial work.
+
+        Raises:
+            TimeoutError: It is still running after `timeout`, and runs on.
+            AccessError: Its agent can read files, and the reader cannot.
+            UnknownDelegationError: Nothing has that id.
+            InvalidNameError: That is not an id.
+            DeadlockError: It cannot end before the reader does.
         """
-        check_type("id", id, str)
         if timeout is not None:
             check_seconds("timeout", timeout)
-        deadline = math.inf if timeout is None else trio.current_time() + timeout
-        keeper = self._kept.get(id.removeprefix("ref:"))
-        if keeper is not None:
-            self._check_access(reader, keeper.record)
-        if keeper is not None and not keeper.announced.is_set():
-            async with _waiting_until(reader, deadline):
-                await keeper.child.wait()  # which knows whether this wait could ever end
-                await keeper.announced.wait()
-        if keeper is not None and keeper.disk_error:
+        work = await self._find(id)
+        work.check_reader(self._agents, reader)
+        if not work.ended:
+            seconds = math.inf if timeout is None else timeout
+            await work.wait_within(reader, trio.move_on_after(seconds))
+        if not work.ended:
+            raise TimeoutError("the delegation is still running")
+        await work.mark_read(reader)
+        return work.record, work.body
+
+    async def stop(self, caller: Session, id: str) -> Delegation:
+        """Cancel a descendant's work, and return its record once the partial work is saved.
+
+        A delegation that has ended is left as it is. Cancelling this does not take the stop back.
+
+        Raises:
+            AccessError: It is not below the caller, or it runs in another process.
+            UnknownDelegationError: Nothing has that id.
+            InvalidNameError: That is not an id.
+        """
+        work = await self._find(id)
+        work.cancel(caller)
+        if work.ended:
             await trio.lowlevel.checkpoint()
-            if _is_for(reader, keeper.record):
-                keeper.change(unread=False)
-            record, body = keeper.shown(), keeper.body
         else:
-            record, body = await self._read_stored(reader, id, deadline)
-        inbox_of(reader).dismiss(record.id)
-        return record, body
+            await work.wait_within(caller, trio.CancelScope())
+        return work.record
 
-    async def _read_stored(
-        self, reader: Session, id: str, deadline: float
-    ) -> tuple[Delegation, str]:
-        record, body = await trio.to_thread.run_sync(self.store.read, id)
-        self._check_access(reader, record)
-        if not record.status.ended:
-            async with _waiting_until(reader, deadline):
-                while not record.status.ended:  # another process has it, and cannot call us
-                    await trio.sleep(1)
-                    record, body = await trio.to_thread.run_sync(self.store.read, id)
-        if not _is_for(reader, record):
-            return record, body
-        try:
-            await trio.to_thread.run_sync(self.store.mark_read, id)
-        except OSError as error:
-            logger.error("delegation %s could not be marked as read: %s", record.id, error)
-            return record, body
-        return attrs.evolve(record, unread=False), body
-
-    def _check_access(self, reader: Session, record: Delegation) -> None:
-        if not self._agents.may_show(record.agent, reader):
-            raise AccessError(f"Delegation {record.id} may quote files, and you lack read access.")
+    async def _find(self, id: str) -> Delegated:
+        self._check_thread()
+        check_type("id", id, str)
+        keeper = self._in_memory.get(id.removeprefix("ref:"))
+        if keeper is None:
+            return Delegated(self.store, *await run_blocking(self.store.read, id))
+        if keeper.announced.is_set():
+            await trio.lowlevel.checkpoint()
+        return Delegated(self.store, keeper.shown(), keeper.body, keeper)
 
     async def list(self) -> Listing:
-        """Every delegation of this root session, from any process, oldest first."""
+        """List every delegation of this root session, from any process, oldest first.
+
+        If the machine cannot read the store just now, the listing has what is held in memory,
+        and its `damaged` says why it has no more.
+        """
+        self._check_thread()
         try:
-            stored = await trio.to_thread.run_sync(self.store.list)
+            stored = await run_blocking(self.store.list)
         except OSError as error:
-            stored = Listing(delegations=(), damaged=(str(error),))
+            stored = Listing(damaged=(f"The store cannot be read just now: {error}",))
         records = {record.id: record for record in stored.delegations}
-        records |= {id: keeper.shown() for id, keeper in self._kept.items() if keeper.disk_error}
+        for id, keeper in self._in_memory.items():
+            if keeper.disk_error:
+                records[id] = keeper.shown()
         ordered = sorted(records.values(), key=lambda record: record.started)
         return attrs.evolve(stored, delegations=tuple(ordered))
 
-    async def stop(self, caller: Session, id: str) -> Delegation:
-        """Cancel a descendant's work, and give its record once the partial work is saved.
-
-        One that has ended is left as it is. Cancelling this does not take the stop back.
-        """
-        check_type("id", id, str)
-        keeper = self._kept.get(id.removeprefix("ref:"))
-        if keeper is None:
-            record, _ = await trio.to_thread.run_sync(self.store.read, id)
-            if not record.status.ended:
-                raise AccessError(f"Delegation {record.id} runs in another process. Stop it there.")
-            return record
-        if not keeper.announced.is_set():
-            if not is_below(keeper.child.id, caller.id):
-                raise AccessError(f"Delegation {keeper.record.id} is not yours to stop.")
-            keeper.child.cancel()
-            async with caller.waiting():
-                await keeper.announced.wait()
-        await trio.lowlevel.checkpoint()
-        return keeper.shown()
-
     async def recap(self, session: Session) -> str:
-        """A short text for after a compaction: what runs, what is unread, and the plan."""
+        """Write a short text for after a compaction: what runs, what is unread, and the plan."""
         others = [child for child in session.children if child.id not in self._open]
         listing = await self.list()
-        shown = [d for d in listing.delegations if self._agents.may_show(d.agent, session)]
+        shown = [each for each in listing.delegations if self._agents.may_show(each.agent, session)]
         return await recap(attrs.evolve(listing, delegations=tuple(shown)), others, self.store)
+
+    def _check_thread(self) -> None:
+        check_tree_thread(self._root, "Delegations")

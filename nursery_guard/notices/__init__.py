@@ -1,9 +1,10 @@
-"""Telling a parent that background work has ended."""
+"""News for a session: the end of its background work, and messages from its parent."""
 
 from nursery_guard._util.exports import publish
 from nursery_guard.notices._format import Notice, NoticeError, parse_notices
 from nursery_guard.notices._inbox import Inbox, inbox_of
+from nursery_guard.notices._messages import MessageError, send
 
-__all__ = ["Inbox", "Notice", "NoticeError", "inbox_of", "parse_notices"]
+__all__ = ["Inbox", "MessageError", "Notice", "NoticeError", "inbox_of", "parse_notices", "send"]
 
 publish(__name__)

@@ -20,22 +20,43 @@ class NoticeError(NurseryGuardError):
 
 @attrs.frozen(kw_only=True)
 class Notice:
-    """News of one task, or of all of them if `type` is "all-complete". `str()` writes it."""
+    """One piece of news for a model. `str()` writes it as a `<task-notification>` block.
+
+    Each field that is not None becomes a tag. Values are escaped as in XML, so no text can close
+    a tag or forge a notice.
+    """
 
     type: str | None = None
+    """None for the end of a task. Or else "all-complete", "message" or "undelivered"."""
     task_id: str | None = None
+    """The id by which the reader knows the task."""
     status: str | None = None
+    """How it ended. The library writes "completed", "failed", "stopped" and "timeout"."""
     summary: str | None = None
+    """The result in one line."""
     title: str | None = None
+    """A delegation's title."""
     description: str | None = None
+    """The job, in the words of whoever started it."""
     error: str | None = None
+    """What went wrong."""
     artifact: str | None = None
+    """The path of the file that holds the result."""
     retrieval: str | None = None
+    """The tool call that gets the whole result."""
     remaining: int | None = None
+    """How many tasks were still open."""
+    message: str | None = None
+    """What the parent sent. If it is undelivered, its first words."""
+    partial: str | None = None
+    """The end of the work so far, of a task whose call was cancelled."""
 
     @property
     def ended(self) -> bool:
-        """Whether it reports the end of a task, in our words or another tool's."""
+        """Whether it reports the end of a task.
+
+        Other tools' statuses count too: "complete", "error", "cancelled" and "killed".
+        """
         return self.task_id is not None and (self.status or "").lower() in _ENDS
 
     def __str__(self) -> str:
@@ -65,7 +86,13 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def parse_notices(text: str) -> list[Notice]:
-    """Every whole notice in a text that may hold other words too."""
+    """Find every whole notice in a text that may hold other words too.
+
+    Tags that are not known are skipped, and so is a block with neither a task id nor a type.
+
+    Raises:
+        NoticeError: The text has more than 20 million characters.
+    """
     check_type("text", text, str)
     if len(text) > MAX_CHARACTERS:
         raise NoticeError(f"the text is longer than the limit of {MAX_CHARACTERS:,} characters")
@@ -85,6 +112,7 @@ def _fields(body: str) -> dict[str, Any]:
             value = body[opened.end() : tag.start()].strip().replace("\r\n", "\n")
             fields.setdefault(_FIELDS[tag[2]], _ENTITY.sub(_unescape, value))
             opened = None
-    if re.fullmatch("[0-9]{1,18}", remaining := fields.pop("remaining", "")):
+    remaining = fields.pop("remaining", "")
+    if re.fullmatch("[0-9]{1,18}", remaining):
         fields["remaining"] = int(remaining)
     return fields

@@ -1,98 +1,170 @@
 """Where the notices for one session wait until it is ready for them."""
 
-import weakref
+import itertools
 from typing import Any
 
 import attrs
 import trio
 
-from nursery_guard import Session, State, Subagent
+from nursery_guard import Session, SessionLocal, Subagent
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.notices._format import Notice
-
-STATUSES = {
-    State.COMPLETED: "completed",
-    State.FAILED: "failed",
-    State.CANCELLED: "stopped",
-    State.TIMED_OUT: "timeout",
-}
+from nursery_guard.notices._mailbox import Mailbox, Message
+from nursery_guard.notices._outcome import STATUSES, outcome_of
+from nursery_guard.notices._tree_thread import check_tree_thread
 
 
+@attrs.frozen
+class _Pending:
+    notice: Notice
+    counted: bool
+    """Whether it closed an open task. Only such a notice can lead to an all-complete."""
+
+
+@protected
 class Inbox:
-    """Get one with `inbox_of`."""
+    """The notices and messages that a session has yet to take. Get one with `inbox_of`.
+
+    While the tree is open, each method raises `RuntimeError` in any thread but the tree's.
+    """
 
     def __init__(self, session: Session) -> None:
-        self._session = weakref.ref(session)
+        # Not the session itself: the inbox serves all its runs, and must not keep one alive.
+        self._root = session.root
         self._open = 0
-        self._pending: list[tuple[Notice, bool]] = []
-        """Each with whether it is about a subagent. A monitor's end completes nothing."""
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._ends: dict[str | None, list[int]] = {}
+        """By task id: which of the pending notices `dismiss` would drop."""
+        self._mailbox = Mailbox()
         self._news = trio.lowlevel.ParkingLot()
 
     @property
     def open(self) -> int:
-        """How many watched subagents have yet to be announced."""
+        """How many watched or expected subagents are yet to be announced. Monitors do not count."""
         return self._open
 
     def watch(self, child: Subagent[Any], task_id: str | None = None, **tags: str) -> None:
-        """Announce the child's end here, with any further tags. That collects its failure."""
+        """Announce the end of a child that you started yourself. That collects its failure.
+
+        Args:
+            child: A subagent or a monitor.
+            task_id: What the notice calls it. The default is the child's id.
+            **tags: Further fields of the `Notice`, such as `description`.
+        """
+        self._check_thread()
+        check_type("child", child, Subagent)
+        fields: dict[str, Any] = {"task_id": task_id or child.id, **tags}
+        notice = Notice(**fields)
         counted = not child.session.is_monitor
-        notice = Notice(task_id=task_id or child.id, **tags)  # type: ignore[arg-type]
         self._open += counted
 
+        @protected
         def announce() -> None:
-            try:
-                outcome = {"summary": one_line(str(child.result_nowait() or ""), 150)}
-            except Exception as error:
-                outcome = {"error": one_line(describe(error), 300)}
-            self._post(attrs.evolve(notice, status=STATUSES[child.state], **outcome), counted)  # type: ignore[arg-type]
+            self._add_end(with_outcome(notice, child), counted=counted)
 
         child.on_end(announce)
 
     def expect(self) -> None:
-        """Count a task whose end you will `post` yourself."""
+        """Count a task as open, whose end you will `post` yourself, even if you are cancelled."""
+        self._check_thread()
         self._open += 1
 
     def post(self, notice: Notice) -> None:
-        """Announce the end of a task that was expected."""
+        """Announce the end of a task that was expected.
+
+        Raises:
+            RuntimeError: No task is open.
+        """
+        self._check_thread()
+        check_type("notice", notice, Notice)
         if not self._open:
             raise RuntimeError("no task is open: call expect() once for each post()")
-        self._post(notice, counted=True)
-
-    def _post(self, notice: Notice, counted: bool) -> None:
-        self._open -= counted
-        self._pending.append((attrs.evolve(notice, remaining=self._open), counted))
-        self._news.unpark_all()
+        self._add_end(notice, counted=True)
 
     def dismiss(self, task_id: str) -> None:
-        """Drop the task's notice, because its result has been read."""
-        self._pending = [each for each in self._pending if each[0].task_id != task_id]
+        """Drop any pending notice of that task's end, because its result has been read."""
+        self._check_thread()
+        for number in self._ends.pop(task_id, ()):
+            del self._pending[number]
 
     def drain(self) -> list[Notice]:
-        """Take the pending notices, followed by an all-complete if they leave nothing open."""
-        pending, self._pending = self._pending, []
-        notices = [notice for notice, _ in pending]
-        if not self._open and any(counted for _, counted in pending):
+        """Take all that is pending, without waiting.
+
+        Returns:
+            The parent's messages, then the other notices, each oldest first. If a subagent's end
+            is among them and no task is open, an all-complete comes last.
+        """
+        self._check_thread()
+        pending = list(self._pending.values())
+        self._pending.clear()
+        self._ends.clear()
+        notices = [Notice(type="message", message=each.text) for each in self._mailbox.take()]
+        notices += [each.notice for each in pending]
+        if not self._open and any(each.counted for each in pending):
             notices.append(Notice(type="all-complete"))
         return notices
 
     async def receive(self) -> list[Notice]:
-        """Wait for a notice, and drain. With none pending and no task open, return nothing.
+        """Wait for a notice or a message, holding no permit, and then `drain`.
 
-        Cancelling this loses no notice.
+        With no task open it does not wait, so an empty list means that nothing more is to come
+        of the session's own work. Cancelling this loses no notice.
+
+        Example:
+            ```python
+            while notices := await inbox_of(session).receive():
+                print(*notices, sep="\\n")
+            ```
         """
+        self._check_thread()
         await trio.lowlevel.checkpoint()
-        while self._open and not self._pending and (session := self._session()):
-            async with session.waiting():
-                if self._open and not self._pending:  # entering was a checkpoint
+        while self._must_wait():
+            async with self._root.waiting():  # which marks the calling task's session
+                if self._must_wait():  # entering was a checkpoint
                     await self._news.park()
         return self.drain()
 
+    def _must_wait(self) -> bool:
+        return self._open > 0 and not self._pending and not self._mailbox.due()
 
-_inboxes: weakref.WeakKeyDictionary[Session, Inbox] = weakref.WeakKeyDictionary()
+    def _check_thread(self) -> None:
+        check_tree_thread(self._root, "an inbox")
+
+    def _add(self, notice: Notice, *, counted: bool = False) -> int:
+        number = next(self._numbers)
+        self._pending[number] = _Pending(notice, counted)
+        self._news.unpark_all()
+        return number
+
+    def _add_end(self, notice: Notice, *, counted: bool) -> None:
+        self._open -= counted
+        number = self._add(attrs.evolve(notice, remaining=self._open), counted=counted)
+        self._ends.setdefault(notice.task_id, []).append(number)
+
+    def _put_message(self, message: Message) -> None:
+        self._mailbox.put(message)
+        self._news.unpark_all()
 
 
+def with_outcome(notice: Notice, child: Subagent[Any]) -> Notice:
+    """Fill in how the child has ended."""
+    outcome = outcome_of(child)
+    notice = attrs.evolve(notice, status=STATUSES[child.state])
+    if outcome.error is None:
+        return attrs.evolve(notice, summary=one_line(outcome.text, 150))
+    return attrs.evolve(notice, error=one_line(describe(outcome.error), 300))
+
+
+_inbox = SessionLocal[Inbox]("inbox", factory=Inbox)
+
+
+@protected
 def inbox_of(session: Session) -> Inbox:
-    """The session's own inbox, for the ends of its direct children."""
-    if session not in _inboxes:
-        _inboxes[session] = Inbox(session)
-    return _inboxes[session]
+    """Return the session's inbox, for the ends of its direct children and its parent's messages.
+
+    A resumed run has the same inbox, with whatever notices the earlier runs did not take.
+    """
+    return _inbox.get(session)

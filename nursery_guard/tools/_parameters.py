@@ -1,17 +1,23 @@
 """A function's parameters as a JSON schema, and a model's JSON as its arguments."""
 
+import copy
 import inspect
 import json
 import math
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import attrs
 import cattrs
 
+from nursery_guard._util.adapters import adapter_for, faults_in_words, is_record
+from nursery_guard._util.interrupts import call_user
 from nursery_guard._util.text import encodable, escape, one_line
+
+if TYPE_CHECKING:
+    import pydantic
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -42,24 +48,36 @@ for _kind in _JSON_TYPES:
 _converter.register_structure_hook_func(_is_list, _list)
 
 
-def _schema(kind: Any) -> dict[str, Any]:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Annotated:
-        about = " ".join(part for part in parts if isinstance(part, str))
-        return _schema(parts[0]) | ({"description": about} if about else {})
-    if origin in (typing.Union, types.UnionType) and parts[1:] == (types.NoneType,):
-        return _schema(parts[0])
-    if origin is Literal and all(isinstance(part, str) for part in parts):
-        return {"type": "string", "enum": list(parts)}
-    if origin is list:
-        return {"type": "array", "items": _schema(parts[0])}
-    return {"type": _JSON_TYPES[kind]}
-
-
 @attrs.frozen
 class Parameter:
+    name: str
     kind: Any
     required: bool
+    schema: dict[str, Any]
+    adapter: "pydantic.TypeAdapter[Any] | None" = None
+    """Only if it holds a record, so that plain tools do without pydantic."""
+
+    def parse(self, value: object) -> object:
+        """Raises a ValueError that names the fault."""
+        if self.adapter is not None:
+            return self._parse_record(self.adapter, value)
+        try:
+            return _converter.structure(value, self.kind)
+        except Exception:  # cattrs raises a bare Exception for a Literal
+            raise ValueError(f"{self.name} must be {_in_words(self.schema)}") from None
+
+    def _parse_record(self, adapter: "pydantic.TypeAdapter[Any]", value: object) -> object:
+        import pydantic
+
+        try:
+            text = json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError, RecursionError):
+            raise ValueError(f"{self.name} must be plain JSON, with finite numbers") from None
+        try:
+            # As JSON, since only then does strict mode take an object for a dataclass.
+            return call_user(adapter.validate_json, text, strict=True)
+        except pydantic.ValidationError as error:
+            raise ValueError(escape(faults_in_words(error, under=self.name))) from None
 
 
 def parameters_of(fn: Callable[..., object]) -> dict[str, Parameter]:
@@ -67,26 +85,69 @@ def parameters_of(fn: Callable[..., object]) -> dict[str, Parameter]:
     parameters = list(inspect.signature(fn, eval_str=True).parameters.values())
     if not parameters:
         raise TypeError(f"fn must take the session as its first argument, and {fn!r} takes none")
-    for each in parameters[1:]:
-        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
-            raise TypeError(f"parameter {each.name!r} of a tool must be one that is passed by name")
-        try:
-            _schema(each.annotation)
-        except (KeyError, TypeError):
-            raise TypeError(
-                f"parameter {each.name!r} of a tool must be annotated as str, int, float, bool, "
-                "a Literal of strings or a list of those, with `| None` or without"
-            ) from None
-    return {p.name: Parameter(p.annotation, p.default is p.empty) for p in parameters[1:]}
+    return {each.name: _parameter(each) for each in parameters[1:]}
+
+
+def _parameter(given: inspect.Parameter) -> Parameter:
+    name, kind, required = given.name, given.annotation, given.default is given.empty
+    if given.kind not in (given.POSITIONAL_OR_KEYWORD, given.KEYWORD_ONLY):
+        raise TypeError(f"parameter {name!r} of a tool must be one that is passed by name")
+    has_record = _holds_a_record(kind)
+    try:
+        schema = _schema(kind, name)
+    except (KeyError, IndexError, TypeError) as error:
+        raise TypeError(
+            f"parameter {name!r} of a tool must be annotated as str, int, float, bool, a Literal "
+            "of strings, a dataclass, a TypedDict, a pydantic model or a list of those, "
+            f"with `| None` or without{f'. {error}' if has_record else ''}"
+        ) from None
+    return Parameter(name, kind, required, schema, adapter_for(kind) if has_record else None)
+
+
+def _holds_a_record(kind: object) -> bool:
+    return is_record(kind) or any(map(_holds_a_record, typing.get_args(kind)))
+
+
+def _schema(kind: Any, name: str) -> dict[str, Any]:
+    """What a record refers to is under "$defs", named for the parameter so that none can clash."""
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        about = " ".join(part for part in parts if isinstance(part, str))
+        return _schema(parts[0], name) | ({"description": about} if about else {})
+    if origin in (typing.Union, types.UnionType) and parts[1:] == (types.NoneType,):
+        return _schema(parts[0], name)
+    if origin is Literal and all(isinstance(part, str) for part in parts):
+        return {"type": "string", "enum": list(parts)}
+    if origin is list:
+        items = _schema(parts[0], name)
+        definitions = {"$defs": items.pop("$defs")} if "$defs" in items else {}
+        return {"type": "array", "items": items, **definitions}
+    if is_record(kind):
+        return adapter_for(kind).json_schema(ref_template=f"#/$defs/{name}_{{model}}")
+    return {"type": _JSON_TYPES[kind]}
 
 
 def schema_of(parameters: Mapping[str, Parameter]) -> dict[str, Any]:
-    return {
+    """A new copy each time, which the caller may change."""
+    properties, definitions = {}, {}
+    for name, parameter in parameters.items():
+        properties[name] = _copy_of(parameter)
+        for model, definition in properties[name].pop("$defs", {}).items():
+            definitions[f"{name}_{model}"] = definition
+    schema = {
         "type": "object",
-        "properties": {name: _schema(each.kind) for name, each in parameters.items()},
+        "properties": properties,
         "required": [name for name, each in parameters.items() if each.required],
         "additionalProperties": False,
     }
+    return schema | {"$defs": definitions} if definitions else schema
+
+
+def _copy_of(parameter: Parameter) -> dict[str, Any]:
+    """Schemas are made for every request, and most are flat, so most need no deep copy."""
+    schema = parameter.schema
+    is_flat = all(isinstance(value, str) for value in schema.values())
+    return dict(schema) if is_flat else copy.deepcopy(schema)
 
 
 def arguments_for(parameters: Mapping[str, Parameter], given: object) -> dict[str, Any]:
@@ -105,9 +166,9 @@ def arguments_for(parameters: Mapping[str, Parameter], given: object) -> dict[st
     for name, parameter in parameters.items():
         if name in given:
             try:
-                arguments[name] = _converter.structure(given[name], parameter.kind)
-            except Exception:  # cattrs raises a bare Exception for a Literal
-                faults.append(f"{name} must be {_in_words(_schema(parameter.kind))}")
+                arguments[name] = parameter.parse(given[name])
+            except ValueError as fault:
+                faults.append(str(fault))
         elif parameter.required:
             faults.append(f"{name} is missing")
     if faults:

@@ -5,11 +5,13 @@ import re
 import attrs
 
 from nursery_guard import Session
+from nursery_guard._util.interrupts import protected
 from nursery_guard.plan import PlanError, read_plan, save_plan
 from nursery_guard.store import Store
 from nursery_guard.tools._tool import Tool, ToolError
 
 
+@protected
 @attrs.frozen
 class PlanTools:
     store: Store

@@ -1,112 +1,151 @@
-"""What a model can name by an id, other than delegations: tasks, monitors and long results."""
+"""The tasks and monitors that models have started, by the ids that they were given."""
 
+import re
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import trio
 
 from nursery_guard import Session, State, Subagent
 from nursery_guard._util.ids import new_id, parent_id
-from nursery_guard._util.text import describe
-from nursery_guard.tools import _rendering
-from nursery_guard.tools._tool import ToolResult
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.text import describe, one_line
+from nursery_guard.delegations._work import Report, Work, emit_name
+from nursery_guard.notices import inbox_of
+from nursery_guard.notices._outcome import outcome_of, text_of
 
 MOST_KEPT = 500
-"""Beyond this many, the oldest that has ended is forgotten, so that memory stays bounded."""
+"""Of tasks that have ended. A new task then takes the place of the oldest, to bound memory."""
+
+_ANY_ID = re.compile(r"(task-|text-)?[a-z]+-[a-z]+-[a-z]+")
 
 
-@attrs.define(eq=False)
-class Task:
-    """A subagent or a monitor."""
+def looks_like_an_id(text: str) -> bool:
+    """Whether it has the form of a task's id, a long result's or a delegation's."""
+    return _ANY_ID.fullmatch(text) is not None
 
-    runs: list[Subagent[Any]]
-    """The latest run, after any whose results had not been shown when it was resumed."""
-    shown: bool = False
-    overran: float | None = None
-    """The timeout of the foreground call that stopped the latest run, if one did."""
+
+class Task(Work):
+    """A subagent or a monitor, whose results are in memory only."""
+
+    def __init__(self, id: str, run: Subagent[Any]) -> None:
+        self.id = id
+        self.agent = None if run.session.is_monitor else run.name
+        self.overran: float | None = None
+        """The timeout of the foreground call that stopped the latest run, if one did."""
+        self._runs = [run]
+        """The latest run, after any whose results had not been read when it was resumed."""
+        self._began = trio.current_time()
+        self._read = False
+
+    @property
+    def runs(self) -> Sequence[Subagent[Any]]:
+        return self._runs
 
     @property
     def latest(self) -> Subagent[Any]:
-        return self.runs[-1]
+        return self._runs[-1]
 
     @property
     def ended(self) -> bool:
-        return all(run.state.ended for run in self.runs)
+        return all(run.state.ended for run in reversed(self._runs))
 
     def is_child_of(self, session: Session) -> bool:
         return parent_id(self.latest.id) == session.id
 
-    async def wait(self) -> None:
-        """Until every run has ended. Cancelling this leaves them running."""
-        while not self.ended:
-            await next(run for run in self.runs if not run.state.ended).wait()
+    def add_run(self, run: Subagent[Any]) -> None:
+        if self.ended:
+            self._began = trio.current_time()
+        if self._read:
+            self._runs.clear()
+        self._runs.append(run)
+        self._read, self.overran = False, None
 
-    async def wait_or_withdraw(self, run: Subagent[Any]) -> None:
-        """Cancelling this cancels the run and sees it out. A resume that never began is dropped."""
-        try:
-            await run.wait()
-        finally:
-            if not run.state.ended:
-                if run.state is State.QUEUED and run is not self.runs[0]:
-                    self.runs.remove(run)
-                run.cancel()
-                with trio.CancelScope(shield=True):
-                    await run.wait()
+    def drop_if_not_begun(self, run: Subagent[Any]) -> None:
+        """Forget a resume that is being withdrawn, and leave the task as it was before."""
+        if run.state is State.QUEUED and run is not self._runs[0]:
+            self._runs.remove(run)
 
-    def resumed(self, run: Subagent[Any]) -> None:
-        earlier = [each for each in self.runs if not (self.shown and each.state.ended)]
-        self.runs, self.shown, self.overran = [*earlier, run], False, None
+    def tags(self, description: str) -> dict[str, Any]:
+        """What each of its notices has."""
+        retrieval = f'task_wait(task_id="{self.id}")'
+        return {"description": one_line(description, 150), "retrieval": retrieval}
 
-    def answer(self, id: str, offset: int = 0, *, to_parent: bool = True) -> ToolResult:
-        if not self.ended:
-            return _rendering.running(id, STILL_RUNNING)
-        *earlier, (why, text) = (self._outcome(run, id) for run in self.runs)
-        if earlier:
-            before = (f"An earlier run: {' '.join(filter(None, each))}" for each in earlier)
-            text = "\n\n".join([*before, f"The last run: {text}"])
-        if why is None:
-            answer = _rendering.completed(id, text, offset)
+    def age(self) -> float:
+        return trio.current_time() - self._began
+
+    def partial(self) -> str:
+        return text_of((self.current_run() or self.latest).partial)
+
+    def report(self) -> Report:
+        *earlier, last = map(self._report_of, self._runs)
+        if not earlier:
+            return last
+        parts = [" ".join(filter(None, ("An earlier run:", r.fault, r.text))) for r in earlier]
+        return Report("\n\n".join([*parts, f"The last run: {last.text}"]), last.fault)
+
+    def _report_of(self, run: Subagent[Any]) -> Report:
+        outcome = outcome_of(run)
+        if outcome.error is None:
+            fault = None
+        elif run.state is State.FAILED:  # even a refusal here is the subagent's, not the caller's
+            fault = f"The subagent failed with {describe(outcome.error)}"
+        elif run is self.latest and self.overran is not None:
+            fault = (
+                f"It was stopped, because a foreground task may take {self.overran:g} seconds "
+                "at most, queueing included. Give it less to do, or use background=true."
+            )
         else:
-            answer = _rendering.failed(id, why, text, offset)
-        self.shown |= to_parent
-        return answer
+            fault = text_of(outcome.error).replace(f"({run.id})", f"({self.id})")
+        return Report(outcome.text, fault)
 
-    def _outcome(self, run: Subagent[Any], id: str) -> tuple[str | None, str]:
-        """Why it did not complete, if it did not, and its result or partial work."""
-        try:
-            value, why = run.result_nowait(), None
-        except Exception as error:
-            value = run.partial
-            if run.state is State.FAILED:  # even a refusal here is the subagent's, not the caller's
-                why = f"The subagent failed with {describe(error)}"
-            elif run is self.latest and self.overran is not None:
-                why = (
-                    f"It was stopped, because a foreground task may take {self.overran:g} seconds "
-                    "at most, queueing included. Give it less to do, or use background=true."
-                )
-            else:
-                why = str(error).replace(f"({run.id})", f"({id})")  # the id that the model knows
-        return why, "" if value is None else str(value)
+    async def wait_until_saved(self) -> None:
+        """There is nothing to save."""
+
+    async def mark_read(self, reader: Session) -> None:
+        if self.is_child_of(reader):
+            self._read = True
+            inbox_of(reader).dismiss(self.id)
 
 
-STILL_RUNNING = "It is still running. Carry on with other work, wait again, or use task_stop."
+class Registry:
+    """Adding a task takes the same time, however many are running."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, Task] = {}
+        self._ended: OrderedDict[str, None] = OrderedDict()
+        """The ids of those that may be forgotten, in the order of their ends."""
+
+    def get(self, id: str) -> Task | None:
+        return self._tasks.get(id)
+
+    def add(self, run: Subagent[Any]) -> Task:
+        if len(self._ended) >= MOST_KEPT:
+            oldest, _ = self._ended.popitem(last=False)
+            del self._tasks[oldest]
+        id = _new_task_id()
+        while id in self._tasks:
+            id = _new_task_id()
+        task = Task(id, run)
+        self._follow(task, run)
+        emit_name(run, id)
+        return task
+
+    def add_resume(self, task: Task, run: Subagent[Any]) -> None:
+        task.add_run(run)
+        self._follow(task, run)
+
+    def _follow(self, task: Task, run: Subagent[Any]) -> None:
+        @protected
+        def note_end() -> None:
+            if task.ended and task.id in self._tasks:
+                self._ended[task.id] = None
+
+        self._tasks[task.id] = task
+        self._ended.pop(task.id, None)
+        run.on_end(note_end)
 
 
-@attrs.frozen
-class LongResult:
-    """Of a host's tool. Only its caller reads on, since others may lack the access."""
-
-    owner_id: str
-    text: str
-    ended: bool = True
-
-
-class Kept(dict[str, Task | LongResult]):
-    def add(self, item: Task | LongResult) -> str:
-        if len(self) >= MOST_KEPT:
-            self.pop(next((id for id, old in self.items() if old.ended), ""), None)
-        # A fourth word, so that none can be a delegation's id.
-        while (id := f"{'task' if isinstance(item, Task) else 'text'}-{new_id()}") in self:
-            pass
-        self[id] = item
-        return id
+def _new_task_id() -> str:
+    return f"task-{new_id()}"  # with a fourth word, so that it cannot be a delegation's id

@@ -1,10 +1,14 @@
 """How work is shown to a model: inside our tags, as text, and a page at a time."""
 
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
-from nursery_guard.tools._tool import ToolError, ToolResult
+from nursery_guard.delegations._work import Work
+from nursery_guard.tools._tool import TaskState, ToolError, ToolResult
 
 PAGE = 20_000
 """Characters."""
+GLIMPSE = 2_000
+"""Characters, from the end of work that is unfinished."""
 
 
 def page(id: str, text: str, offset: int) -> tuple[str, str]:
@@ -20,25 +24,44 @@ def page(id: str, text: str, offset: int) -> tuple[str, str]:
     )
 
 
-def running(id: str, advice: str) -> ToolResult:
-    return ToolResult(
-        f'<task id="{id}" state="running">\n<task_result>{advice}</task_result>\n</task>'
-    )
+def glimpse(partial: str, keys: Keys) -> str:
+    text = keys.hide(partial)  # before a cut can halve a key
+    return text if len(text) <= GLIMPSE else "…" + text[-GLIMPSE:]
 
 
-def completed(id: str, result: str, offset: int = 0, note: str | None = None) -> ToolResult:
-    return ToolResult(_task(id, "completed", "task_result", "", result, offset) + _line(note))
+def running(id: str, words: str) -> ToolResult:
+    return _task(id, "running", escape(words))
 
 
-def failed(id: str, why: str, partial: str, offset: int = 0) -> ToolResult:
-    lead = escape(one_line(why, 1000)) + ("\nIts work so far, unfinished:\n" if partial else "")
-    return ToolResult(_task(id, "error", "task_error", lead, partial, offset), is_error=True)
+def progress(work: Work, advice: str, keys: Keys) -> ToolResult:
+    """Show work that has not ended."""
+    facts = f"Age: {work.age():,.0f} s."
+    if work.runs:
+        run = work.current_run()
+        used = work.runs[0].session.statistics().subtree
+        state = "ending" if run is None else run.state
+        facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, ${used.usd:,.6g}."
+    lines = [advice, facts]
+    partial = glimpse(work.partial(), keys)
+    if partial:
+        lines += ["Its latest work, unfinished:", partial]
+    return running(work.id, "\n".join(lines))
 
 
-def _task(id: str, state: str, tag: str, lead: str, text: str, offset: int) -> str:
-    shown, more = page(id, text, offset)
-    return f'<task id="{id}" state="{state}">\n<{tag}>{lead}{escape(shown)}</{tag}>\n</task>{more}'
+def ending(work: Work, offset: int, keys: Keys) -> ToolResult:
+    """Show one page of work that has ended."""
+    report = work.report()
+    shown, more = page(work.id, keys.hide(report.text), offset)
+    if report.fault is None:
+        note = f"\n{escape(report.note)}" if report.note else ""
+        return _task(work.id, "completed", escape(shown), more + note)
+    lead = one_line(keys.hide(report.fault), 1000)
+    if report.text:
+        lead += "\nIts work so far, unfinished:\n"
+    return _task(work.id, "error", escape(lead + shown), more)
 
 
-def _line(note: str | None) -> str:
-    return f"\n{escape(note)}" if note else ""
+def _task(id: str, state: TaskState, inside: str, after: str = "") -> ToolResult:
+    tag = "task_error" if state == "error" else "task_result"
+    text = f'<task id="{id}" state="{state}">\n<{tag}>{inside}</{tag}>\n</task>{after}'
+    return ToolResult(text, is_error=state == "error", task_id=id, state=state)

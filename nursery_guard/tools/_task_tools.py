@@ -1,39 +1,59 @@
 """The tools that start, await and stop work. A model reads their docstrings and annotations."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Annotated
+import contextvars
+import functools
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Annotated, Any
 
 import attrs
 import trio
 
 from nursery_guard import Session, Subagent
-from nursery_guard._util.ids import is_below
+from nursery_guard._util.ids import parent_id
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
 from nursery_guard.agents import AgentFn, Agents
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
+from nursery_guard.delegations._work import Work
 from nursery_guard.notices import inbox_of
-from nursery_guard.store import InvalidNameError, Status, UnknownDelegationError
-from nursery_guard.tools import _rendering
+from nursery_guard.notices._messages import send_as, too_late
+from nursery_guard.store import InvalidNameError, UnknownDelegationError
+from nursery_guard.tools import _long_results, _rendering
+from nursery_guard.tools._foreground import ForegroundCall
 from nursery_guard.tools._parameters import quoted
-from nursery_guard.tools._registry import STILL_RUNNING, Kept, LongResult, Task
+from nursery_guard.tools._registry import Registry, Task, looks_like_an_id
+from nursery_guard.tools._resumes import counted_resume
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
 
 TaskId = Annotated[str, "The id of a task, a delegation or a monitor."]
 Prompt = Annotated[str, "The whole job. The agent sees nothing else of this conversation."]
 
+reply_by: contextvars.ContextVar[float] = contextvars.ContextVar("reply_by")
+"""The time by which the call in hand must answer. `Toolset.call` sets it for each call."""
+
 _STARTED = "It has started. A notice will tell you of its end, so do not poll."
-_UNKNOWN = (InvalidNameError, UnknownDelegationError)
+_STILL_RUNNING = "It is still running. Carry on with other work, wait again, or use task_stop."
+_MESSAGE_CAME = "It is still running. Your wait was cut short, because a message has come for you."
+_STILL_STOPPING = (
+    "It was told to stop, and is still stopping. It keeps its slot until it has. "
+    "Carry on with other work."
+)
+_SENT = "Sent. It gets the message at its next turn. If it ends first, a notice will tell you."
 
 
+@protected
 @attrs.frozen
 class WorkTools:
     agents: Agents
     delegations: Delegations
     watchers: Mapping[str, AgentFn]
     config: Config
-    kept: Kept = attrs.Factory(Kept)
+    keys: Keys
+    registry: Registry = attrs.Factory(Registry)
 
     def tools(self) -> list[Tool]:
         fns: list[Callable[..., Awaitable[str | ToolResult]]] = [
@@ -43,6 +63,7 @@ class WorkTools:
             self.delegate,
             self.delegation_read,
             self.delegation_list,
+            self.task_send,
         ]
         if self.watchers:
             fns.append(self.monitor)
@@ -60,45 +81,42 @@ class WorkTools:
         background: Annotated[bool, "Return at once, and get a notice when it ends."] = False,
     ) -> ToolResult:
         """Run a subagent on a job, and get its result."""
+        id = _bare(task_id)
+        is_resume = looks_like_an_id(id)
+        if is_resume:
+            start = functools.partial(self._resume, session, subagent_type, prompt, id)
+        else:
+            start = functools.partial(self._start, session, subagent_type, prompt)
+
         if background:
-            id, task = await self._start(session, subagent_type, prompt, task_id)
-            _watch(session, task.latest, id, description)
-            return _rendering.running(id, _STARTED)
+            result = _in_background(session, await start(), description)
+        else:
+            timeout = self.config.task_timeout
+            call = ForegroundCall(session, description, self.keys, timeout, reply_by.get())
+            result = await call.run(start)
 
-        seconds, started = self.config.task_timeout, None
-        async with session.waiting():
-            with _deadline(seconds) as deadline:
-                id, task = started = await self._start(session, subagent_type, prompt, task_id)
-                run = task.latest
-                await task.wait_or_withdraw(run)
-        if started is None or (deadline.cancelled_caught and run not in task.runs):
-            raise ToolError(
-                f"It could not begin within {seconds:g} seconds, so this prompt was dropped. "
-                "Wait for your other work to end, or do this yourself."
-            )
-        if task.latest is not run:  # a parallel call has resumed it again
-            task = Task([run])
-        if deadline.cancelled_caught:
-            task.overran = seconds
-        return task.answer(id)
+        if is_resume or not id:
+            return result
+        note = f"{quoted(id)} is not an id that you were given, so a new task was started."
+        return attrs.evolve(result, text=f"{result.text}\n{note} Its id is {result.task_id}.")
 
-    async def _start(self, session: Session, agent: str, prompt: str, id: str) -> tuple[str, Task]:
-        if not id:
-            task = Task([await self.agents.start(session, agent, prompt)])
-            return self.kept.add(task), task
-        if not isinstance(earlier := self.kept.get(id), Task):
+    async def _start(self, session: Session, agent: str, prompt: str) -> Task:
+        return self.registry.add(await self.agents.start(session, agent, prompt))
+
+    async def _resume(self, session: Session, agent: str, prompt: str, id: str) -> Task:
+        task = self.registry.get(id)
+        if task is None:
             raise ToolError(
                 f"There is no task {quoted(id)} to continue. Leave task_id out to start a new one."
             )
-        before = earlier.latest
-        if before.session.is_monitor or not earlier.is_child_of(session):
+        if task.agent is None or not task.is_child_of(session):
             raise ToolError(f"{id} is not a subagent of your own. Leave task_id out to start one.")
-        if before.name != agent:  # or what it has seen would pass to an agent with other access
-            raise ToolError(f"To continue {id}, give its own subagent_type, {before.name!r}.")
-        earlier.resumed(await self.agents.start(session, agent, prompt, resume=before))
-        self.kept.pop(id, None)
-        self.kept[id] = earlier  # as the newest
-        return id, earlier
+        if task.agent != agent:  # or what it has seen would pass to an agent with other access
+            raise ToolError(f"To continue {id}, give its own subagent_type, {task.agent!r}.")
+        with counted_resume(session, self.config.max_resumes):
+            run = await self.agents.start(session, agent, prompt, resume=task.latest)
+        self.registry.add_resume(task, run)
+        return task
 
     async def delegate(self, session: Session, prompt: Prompt, agent: str) -> ToolResult:
         """Start a read-only agent in the background. Its result is saved, for delegation_read."""
@@ -119,17 +137,17 @@ class WorkTools:
         child = await ask_to_monitor(
             session, self.watchers[watcher], description, name=watcher, timeout=timeout
         )
-        id = self.kept.add(Task([child]))
-        _watch(session, child, id, description)
-        return _rendering.running(id, _STARTED)
+        return _in_background(session, self.registry.add(child), description)
 
-    # Waiting, reading and stopping
+    # Waiting, reading, steering and stopping
 
     async def task_wait(
         self,
         session: Session,
         task_id: TaskId,
-        timeout: Annotated[float | None, "In seconds. After it, the task runs on."] = None,
+        timeout: Annotated[
+            float | None, "In seconds. After it you see the progress, and the task runs on."
+        ] = None,
     ) -> ToolResult:
         """Wait for background work to end, and get its result."""
         return await self._wait(session, task_id, 0, _seconds(timeout, self.config.task_timeout))
@@ -141,59 +159,65 @@ class WorkTools:
         offset: Annotated[int, "The character to start at."] = 0,
     ) -> ToolResult:
         """Get a delegation's result, a page at a time. Waits if it is still running."""
-        if isinstance(long := self.kept.get(id), LongResult) and long.owner_id == session.id:
-            return ToolResult("".join(_rendering.page(id, long.text, offset)))
+        text = _long_results.find(session, _bare(id))
+        if text is not None:
+            return ToolResult("".join(_rendering.page(_bare(id), text, offset)))
         return await self._wait(session, id, offset, self.config.task_timeout)
 
     async def _wait(self, session: Session, id: str, offset: int, most: float | None) -> ToolResult:
-        id = id.removeprefix("ref:")
-        if isinstance(task := self.kept.get(id), Task):
-            if not (
-                task.latest.session.is_monitor or self.agents.may_show(task.latest.name, session)
-            ):
-                raise ToolError(f"Task {id} may quote files, and you lack read access.")
-            if not task.ended:
-                async with session.waiting():  # outside the deadline, to queue for the permit again
-                    with _deadline(most):
-                        await task.wait()
-            answer = task.answer(id, offset, to_parent=task.is_child_of(session))
-            if task.ended:
-                inbox_of(session).dismiss(id)
-            return answer
-        try:
-            return await self._read_delegation(session, id, offset, most)
-        except _UNKNOWN:
-            raise _unknown(id) from None
+        work = await self._find(id)
+        work.check_reader(self.agents, session)
+        if work.ended:
+            return await self._show(session, work, offset, _STILL_RUNNING)
 
-    async def _read_delegation(
-        self, session: Session, id: str, offset: int, most: float | None
+        began = trio.current_time()
+        deadline = min(reply_by.get(), math.inf if most is None else began + most)
+        scope = trio.CancelScope(deadline=deadline)
+        with inbox_of(session)._mailbox.interrupting(scope, work.id) as wait:
+            await work.wait_within(session, scope)
+        advice = _MESSAGE_CAME if wait.interrupted else _STILL_RUNNING
+        result = await self._show(session, work, offset, advice)
+        # A monitor may never end, so polling it must not be free.
+        may_end = work.ended or work.agent is not None
+        return attrs.evolve(result, waited=deadline > began and may_end and not wait.at_once)
+
+    async def task_send(
+        self,
+        session: Session,
+        task_id: TaskId,
+        message: Annotated[str, "A correction or a new fact, in at most 10,000 characters."],
     ) -> ToolResult:
-        try:
-            record, text = await self.delegations.read(session, id, timeout=most)
-        except TimeoutError:
-            return _rendering.running(id, STILL_RUNNING)
-        if record.status is Status.COMPLETE:
-            return _rendering.completed(id, text, offset, note=record.error)
-        why = f"It ended with the status {record.status}. {record.error or ''}"
-        why = why.replace(f"({record.session})", f"({id})")  # the id that the model knows
-        return _rendering.failed(id, why, text, offset)
-
-    async def task_stop(self, session: Session, task_id: TaskId) -> str:
-        """Stop background work that you or your subagents started, and all that it started."""
-        id = task_id.removeprefix("ref:")
-        if isinstance(task := self.kept.get(id), Task):
-            if not is_below(task.latest.id, session.id):
-                raise ToolError(f"{id} is not yours to stop: you can stop only your descendants.")
-            for run in tuple(task.runs):
-                run.cancel()
-            for run in tuple(task.runs):
-                await run.wait()
+        """Send a message to a subagent of your own while it works. This does not wait for it."""
+        work = await self._find(task_id)
+        if isinstance(work, Task) and work.agent is not None:
+            instead = f'To resume it with the message, call task with task_id="{work.id}".'
         else:
-            try:
-                await self.delegations.stop(session, id)
-            except _UNKNOWN:
-                raise _unknown(id) from None
-        return (await self._wait(session, id, 0, 0)).text  # a parallel call may have resumed it
+            instead = "Only a task can be resumed, so start it afresh with the message."
+        if not work.runs and not work.ended:
+            raise ToolError(f"Not sent: {work.id} runs in another process.")
+        if work.runs and parent_id(work.runs[0].id) != session.id:
+            raise ToolError(f"Not sent: {work.id} is not a subagent of your own.")
+        run = work.listening_run()
+        if run is None:
+            raise too_late(work.id, instead, stopping=work.current_run() is not None)
+        send_as(run, message, task_id=work.id, instead=instead)
+        return _rendering.running(work.id, _SENT)
+
+    async def task_stop(self, session: Session, task_id: TaskId) -> ToolResult:
+        """Stop background work that you or your subagents started, and all that it started."""
+        work = await self._find(task_id)
+        work.cancel(session)
+        stopped = tuple(work.runs)
+        # The caller keeps its permit. A child that will not stop might never hand it back.
+        with session.throttled("task_stop"), trio.move_on_at(reply_by.get()):
+            with trio.move_on_after(session.stop_grace):
+                await _until_ended(stopped)
+            if work.current_run() is None and not work.ended:
+                await work.wait_until_saved()
+        work.check_reader(self.agents, session)
+        was_resumed = work.listening_run() is not None  # by a parallel call
+        advice = _STILL_RUNNING if was_resumed else _STILL_STOPPING
+        return attrs.evolve(await self._show(session, work, 0, advice), is_error=False)
 
     async def delegation_list(self, session: Session) -> str:
         """List the delegations, those from before a restart too, and which are unread."""
@@ -204,27 +228,47 @@ class WorkTools:
             for each in reversed(listing.delegations)
             if self.agents.may_show(each.agent, session)
         ]
-        lines += [f"Damaged: {message}" for message in listing.damaged]
+        lines += [f"Unreadable: {message}" for message in listing.damaged]
         return escape("\n".join(lines)) or "There are no delegations."
 
+    async def _find(self, given: str) -> Work:
+        id = _bare(given)
+        try:
+            return self.registry.get(id) or await self.delegations._find(id)
+        except (InvalidNameError, UnknownDelegationError):
+            raise ToolError(
+                f"Nothing has the id {quoted(id)}. Use one that an earlier call gave you, "
+                "or find it with delegation_list."
+            ) from None
 
-def _watch(session: Session, child: Subagent[str], id: str, description: str) -> None:
-    retrieval = f'task_wait(task_id="{id}")'
-    inbox_of(session).watch(child, id, description=one_line(description, 150), retrieval=retrieval)
+    async def _show(self, reader: Session, work: Work, offset: int, advice: str) -> ToolResult:
+        """Show the result, or if there is none yet, the progress and the advice."""
+        if not work.ended:
+            return _rendering.progress(work, advice, self.keys)
+        result = _rendering.ending(work, offset, self.keys)
+        await work.mark_read(reader)
+        return result
 
 
-def _deadline(seconds: float | None) -> trio.CancelScope:
-    return trio.CancelScope() if seconds is None else trio.move_on_after(seconds)
+def _in_background(session: Session, task: Task, description: str) -> ToolResult:
+    inbox_of(session).watch(task.latest, task.id, **task.tags(description))
+    return _rendering.running(task.id, _STARTED)
+
+
+async def _until_ended(runs: Sequence[Subagent[Any]]) -> None:
+    """Unlike `Subagent.wait`, this leaves the caller's permit alone."""
+    for run in runs:
+        ended = trio.Event()
+        run.on_end(ended.set)
+        await ended.wait()
+
+
+def _bare(id: str) -> str:
+    """An id as a plan cites it is accepted too."""
+    return id.strip().removeprefix("ref:")
 
 
 def _seconds(given: float | None, default: float | None) -> float | None:
     if given is not None and given < 0:
         raise ToolError("timeout must be 0 or more seconds.")
     return default if given is None else given
-
-
-def _unknown(id: str) -> ToolError:
-    return ToolError(
-        f"Nothing has the id {quoted(id)}. Use one that an earlier call gave you, "
-        "or find it with delegation_list."
-    )

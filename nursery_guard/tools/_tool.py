@@ -3,12 +3,15 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
 
 import attrs
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._util.checks import check_access, check_callable, check_text
+from nursery_guard._util.checks import check_access, check_callable, check_seconds, check_text
 from nursery_guard.tools._parameters import parameters_of
+
+TaskState = Literal["running", "completed", "error"]
 
 
 class ToolError(NurseryGuardError):
@@ -17,15 +20,57 @@ class ToolError(NurseryGuardError):
 
 @attrs.frozen
 class ToolResult:
+    """What a call of a tool gave. Two are equal if a model could not tell them apart."""
+
     text: str
+    """What the model is to read."""
     is_error: bool = False
+    """Whether the call, or the work that it shows, has failed."""
+    task_id: str | None = attrs.field(default=None, kw_only=True, eq=False)
+    """The task, delegation or monitor that it shows, if it shows one."""
+    state: TaskState | None = attrs.field(default=None, kw_only=True, eq=False)
+    """The state of that work, as in `<task state="...">`: "running", "completed" or "error"."""
+    waited: bool = attrs.field(default=False, kw_only=True, eq=False)
+    """Whether the call did nothing but wait for work that was running, even if it timed out.
+
+    A loop need not count such a turn. This is false for a timeout of 0, for work that had already
+    ended, and for a monitor that is still going, since a model could repeat those for ever.
+    """
 
 
 class Tool:
-    """`async fn(session, ...) -> str` as a tool, for sessions that have all of `access`.
+    """An async function as a tool for models.
 
-    The name, description and schema come from the function's name, docstring and annotations.
+    The schema comes from the annotations of all parameters but the first. Each may be `str`,
+    `int`, `float`, `bool` or a `Literal` of strings; a dataclass, a TypedDict or a pydantic model,
+    which need pydantic; or a `list` of any of these; with `| None` or without.
     `Annotated[str, "words"]` describes a parameter.
+
+    The function reports a fault to the model by raising `ToolError`. Any other exception is
+    logged, and the model is told its type and text.
+
+    Args:
+        fn: `async fn(session, ...)`, which returns a `str` or a `ToolResult`.
+        access: What a session must have, all of it, to be offered the tool and to call it. With
+            neither "write" nor "shell", MCP clients are told that the tool is read-only.
+        name: The default is the function's name.
+        description: The default is the function's docstring.
+        timeout: After these seconds a call is cancelled, and the model is told so. Until then its
+            session does not count as silent. A slow tool with no timeout must call
+            `session.heartbeat()`.
+
+    Raises:
+        TypeError: `fn` is not async, or has a parameter of some other type.
+        ValueError: The name is one that some provider would refuse, or there is no description.
+
+    Example:
+        ```python
+        async def tide(session: Session, port: Annotated[str, "Such as Brest."]) -> str:
+            return await almanac.next_high_tide(port)
+
+
+        Tool(tide, description="Get the next high tide.", access={"network"}, timeout=30)
+        ```
     """
 
     def __init__(
@@ -35,13 +80,23 @@ class Tool:
         access: Iterable[str],
         name: str | None = None,
         description: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         check_callable("fn", fn)
         if not any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))):
             raise TypeError(f"fn must be an async function, not {fn!r}")
-        self.fn, self.access = fn, check_access(access)
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+        self.fn = fn
+        """The function that a call runs."""
+        self.access = check_access(access)
+        """What a session needs in order to call it."""
         self.name: str = getattr(fn, "__name__", "") if name is None else name
+        """What a model calls it."""
         self.description = (inspect.getdoc(fn) or "") if description is None else description
+        """What a model is told of it."""
+        self.timeout = timeout
+        """The seconds that a call may take, or None."""
         check_text("name", self.name)
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name):  # what every provider accepts
             raise ValueError(f"name must be up to 64 letters, digits, _ and -, not {self.name!r}")

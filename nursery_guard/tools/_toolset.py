@@ -1,29 +1,31 @@
 """Which tools a session is offered, in which shape, and the dispatcher."""
 
 import inspect
-import logging
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import attrs
 import trio
 
-from nursery_guard import NurseryGuardError, RootSession, Session
-from nursery_guard._util.checks import check_callable, check_text, check_type
+from nursery_guard import RootSession, Session
+from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
+from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import describe, encodable, one_line
+from nursery_guard._util.text import encodable, one_line
 from nursery_guard.agents import Agent, AgentFn, Agents, access_of
 from nursery_guard.config import Config
 from nursery_guard.config._config import key_variables
 from nursery_guard.delegations import Delegations, Summariser
+from nursery_guard.notices._tree_thread import check_tree_thread
 from nursery_guard.store import Store
-from nursery_guard.tools import _rendering
-from nursery_guard.tools._parameters import arguments_for, quoted, schema_of
+from nursery_guard.tools import _long_results, _rendering
+from nursery_guard.tools._dispatch import dispatch
+from nursery_guard.tools._hints import hints_for_hosts, hints_for_ours
+from nursery_guard.tools._parameters import quoted, schema_of
 from nursery_guard.tools._plans import PlanTools
-from nursery_guard.tools._registry import LongResult
-from nursery_guard.tools._task_tools import WorkTools
-from nursery_guard.tools._tool import Tool, ToolError, ToolResult
-
-logger = logging.getLogger("nursery_guard")
+from nursery_guard.tools._task_tools import WorkTools, reply_by
+from nursery_guard.tools._tool import Tool, ToolResult
 
 Shape = Literal["openai", "anthropic", "mcp"]
 _SCHEMA_KEYS = {"openai": "parameters", "anthropic": "input_schema", "mcp": "inputSchema"}
@@ -32,8 +34,33 @@ _CHOICES = {"task": "subagent_type", "delegate": "agent", "monitor": "watcher"}
 _PAGED = ("task", "task_wait", "task_stop", "delegation_read")
 
 
+@protected
 class Toolset:
-    """The tools of one tree: ours and the host's `tools`, or those of them named in `only`."""
+    """All that the models of one tree need in order to delegate: schemas, and a dispatcher.
+
+    Args:
+        root: The tree. Limits come from here, so open it from the same config.
+        agents: Those that models may start. The config's `[agents]` are not read here.
+        config: Gives `task_timeout`, `delegation_timeout` and `max_resumes`, and a `ModelLoop`'s
+            settings.
+        store: Where delegations and the plan are kept, as for `Delegations`.
+        summariser: As for `Delegations`.
+        tools: Tools of your own, beside the library's.
+        watchers: What the `monitor` tool can start, by name. Each is
+            `async (session, description) -> str`, and a model reads its docstring.
+        only: The names of the tools to keep, for example for a small model.
+
+    Raises:
+        ValueError: Two tools have one name, or `only` has a name that no tool has.
+
+    Example:
+        ```python
+        toolset = Toolset(root, presets(run))
+        reply = await ask_the_model(messages, tools=toolset.schemas(root))
+        for call in reply.tool_calls:
+            result = await toolset.call(root, call.name, call.arguments)
+        ```
+    """
 
     def __init__(
         self,
@@ -53,15 +80,19 @@ class Toolset:
             check_text("each name in watchers", name)
             check_callable("each of watchers", watcher)
         self.config = config
-        self._keys = Keys(key_variables(config))
+        """The settings that it was given."""
         self.agents = agents if isinstance(agents, Agents) else Agents(agents)
+        """The agents that models may start. More can be added at any time."""
         self.delegations = Delegations(
             root, self.agents, store, timeout=config.delegation_timeout, summariser=summariser
         )
-        work = WorkTools(self.agents, self.delegations, self._watchers, config)
-        self._kept = work.kept
+        """The service behind `delegate`, `delegation_read` and `delegation_list`."""
+        self._root = root
+        self._keys = Keys(key_variables(config))
+        work = WorkTools(self.agents, self.delegations, self._watchers, config, self._keys)
+        self._ours = (*work.tools(), *PlanTools(self.delegations.store).tools())
         self._tools: dict[str, Tool] = {}
-        for tool in (*work.tools(), *PlanTools(self.delegations.store).tools(), *tools):
+        for tool in (*self._ours, *tools):
             check_type("each of tools", tool, Tool)
             if self._tools.setdefault(tool.name, tool) is not tool:
                 raise ValueError(f"there is already a tool called {tool.name!r}")
@@ -74,25 +105,40 @@ class Toolset:
                 raise ValueError(f"only must be of {', '.join(self._tools)}, not {name}") from None
 
     def schemas(self, session: Session, shape: Shape = "openai") -> list[dict[str, Any]]:
-        """The tools to offer this session, as that API takes them."""
+        """Describe the tools that this session can use, as an API takes them.
+
+        A session is not offered a tool that it lacks the access for, nor on the last level any
+        that starts something.
+
+        Args:
+            session: Whose tools.
+            shape: "openai", "anthropic" or "mcp". The last has MCP's annotations too.
+        """
         if shape not in _SCHEMA_KEYS:
             raise ValueError(f"shape must be one of {', '.join(_SCHEMA_KEYS)}, not {shape!r}")
-        schemas = []
-        for tool in self._offered(session):
-            description, schema = tool.description, schema_of(tool._parameters)
-            if tool.name in _CHOICES:
-                choices = self._choices(session, tool.name)
-                schema["properties"][_CHOICES[tool.name]]["enum"] = list(choices)
-                menu = [f"- {name}: {about}" for name, about in choices.items() if about]
-                description = "\n".join([description, *menu])
-            if tool.name == "task" and session.depth > 1:
-                description += f"\n{_place(session)}"
-            entry = {"name": tool.name, "description": description, _SCHEMA_KEYS[shape]: schema}
-            schemas.append({"type": "function", "function": entry} if shape == "openai" else entry)
-        return schemas
+        entries = [self._entry(session, tool, shape) for tool in self._offered(session)]
+        if shape == "openai":
+            return [{"type": "function", "function": entry} for entry in entries]
+        return entries
+
+    def _entry(self, session: Session, tool: Tool, shape: Shape) -> dict[str, Any]:
+        lines, schema = [tool.description], schema_of(tool._parameters)
+        is_ours = tool in self._ours
+        if is_ours and tool.name in _CHOICES:
+            choices = self._choices(session, tool.name)
+            schema["properties"][_CHOICES[tool.name]]["enum"] = list(choices)
+            lines += [f"- {name}: {about}" for name, about in choices.items() if about]
+        if tool.name == "task" and session.depth > 1:
+            lines.append(_place(session))
+        entry = {"name": tool.name, "description": "\n".join(lines), _SCHEMA_KEYS[shape]: schema}
+        if shape == "mcp" and is_ours:
+            entry["annotations"] = hints_for_ours(tool.name, self.agents.available(session))
+        elif shape == "mcp":
+            entry["annotations"] = hints_for_hosts(tool)
+        return entry
 
     def instructions(self, session: Session) -> str:
-        """For the system prompt: the session's place in the tree, and what is left as of now."""
+        """Write a few sentences for the system prompt: the session's level, and what is left."""
         words, limits, stats = [_place(session)], session.limits, session.statistics()
         if session.depth > 1:
             words.append("Only your last message reaches the agent that started you.")
@@ -106,56 +152,80 @@ class Toolset:
         return " ".join(words)
 
     async def call(
-        self, session: Session, name: str, arguments: str | Mapping[str, Any] | None = None
+        self,
+        session: Session,
+        name: str,
+        arguments: str | Mapping[str, Any] | None = None,
+        *,
+        reply_within: float | None = None,
     ) -> ToolResult:
-        """Run a model's call, with its arguments as JSON or parsed. Any fault is in the result.
+        """Run a model's call of a tool.
 
-        Cancelling this cancels a foreground task and sees it out. Background work runs on.
+        Cancelling this stops a foreground task and sees it out. The session's inbox then has a
+        notice with the task's id and its partial work. Background work runs on.
+
+        Args:
+            session: The session whose model made the call.
+            name: The tool's name.
+            arguments: As JSON, or parsed.
+            reply_within: Seconds, for a caller that gives up on slow calls. A foreground task that
+                is still running by then goes on in the background, free of `task_timeout`, and the
+                result has its id. Waits end by then too. This cuts short neither a question to
+                the person nor a tool of your own.
+
+        Returns:
+            What to tell the model, with API keys hidden. A refusal, a bad argument, an unknown
+            tool or id, and an exception in a tool all come back as text that says what to do,
+            with `is_error` set.
+
+        Raises:
+            RuntimeError: The caller is not in the tree's thread.
         """
         check_type("session", session, Session)
         check_type("name", name, str)
+        if reply_within is not None:
+            check_seconds("reply_within", reply_within)
+        check_tree_thread(self._root, "a toolset")
         await trio.lowlevel.checkpoint()
-        try:
-            result = await self._run(session, name, arguments)
-        except NurseryGuardError as error:
-            result = ToolResult(error.message, is_error=True)
-        except Exception as error:
-            logger.exception("the tool %s failed", name)
-            result = ToolResult(f"{name} failed: {one_line(describe(error), 1000)}", is_error=True)
-        text = self._keys.hide(result.text)  # before a page can cut one in two
-        if len(text) > _rendering.PAGE and name not in _PAGED:
-            text = "".join(_rendering.page(self._kept.add(LongResult(session.id, text)), text, 0))
-        return ToolResult(encodable(text), result.is_error)
-
-    async def _run(self, session: Session, name: str, given: object) -> ToolResult:
-        # One that is not offered for lack of depth is still run, to get the refusal's advice.
+        # A tool that is not offered for lack of depth is still run, to get the refusal's advice.
         tool = self._tools.get(name)
         if tool is None or not tool.access <= access_of(session):
             fault = "There is no tool" if tool is None else "You lack the access for the tool"
             offered = ", ".join(each.name for each in self._offered(session)) or "none"
-            raise ToolError(f"{fault} {quoted(name)}. Your tools are: {offered}.")
+            words = f"{fault} {quoted(name)}. Your tools are: {offered}."
+            return self._fit_to_show(session, name, ToolResult(words, is_error=True))
+        seconds = math.inf if reply_within is None else reply_within
+        token = reply_by.set(trio.current_time() + seconds)
         try:
-            arguments = arguments_for(tool._parameters, given)
-        except ValueError as error:
-            takes = ", ".join(tool._parameters) or "no arguments"
-            raise ToolError(
-                f"Bad arguments: {error}. Nothing was done. Call again; {name} takes {takes}."
-            ) from None
-        result = await tool.fn(session, **arguments)
-        if isinstance(result, ToolResult):
-            return result
-        check_type("a tool's result", result, str)
-        return ToolResult(result)
+            result = await dispatch(tool, session, arguments)
+        finally:
+            reply_by.reset(token)
+        return self._fit_to_show(session, name, result)
+
+    def _fit_to_show(self, session: Session, name: str, result: ToolResult) -> ToolResult:
+        text = self._keys.hide(result.text)  # before a page can cut a key in two
+        if len(text) > _rendering.PAGE and name not in _PAGED:
+            text = "".join(_rendering.page(_long_results.keep(session, text), text, 0))
+        return attrs.evolve(result, text=encodable(text))
+
+    def _park(self, session: Session, text: str) -> str | None:
+        """Keep a result that is leaving the session's context, and return an id to read it by.
+
+        Without the tool `delegation_read` nothing could read it, and this returns None.
+        """
+        if "delegation_read" not in self._tools:
+            return None
+        return _long_results.keep(session, text)
 
     def _offered(self, session: Session) -> list[Tool]:
-        starters = {
-            name for name in _CHOICES if name in self._tools and self._choices(session, name)
-        }
-        useless = set(_CHOICES) - starters
-        if not (starters or session.children):
-            useless |= {"task_wait", "task_stop"}
+        ours = {tool.name for tool in self._ours}
+        starters = ours & _CHOICES.keys() & self._tools.keys()
+        useless = {name for name in starters if not self._choices(session, name)}
+        if useless == starters and not session.children:
+            useless |= {"task_wait", "task_stop", "task_send"}
         access = access_of(session)
-        return [t for t in self._tools.values() if t.access <= access and t.name not in useless]
+        allowed = [tool for tool in self._tools.values() if tool.access <= access]
+        return [tool for tool in allowed if tool.name not in useless]
 
     def _choices(self, session: Session, tool: str) -> dict[str, str]:
         """What this session could start with that tool, by name, each with its description."""

@@ -218,7 +218,7 @@ async def test_old_tasks_are_forgotten_but_never_a_running_one(tree, monkeypatch
         for _ in range(10):
             await toolset.call(root, "task", task("x"))
         gc.collect()
-        assert len(sessions) == 3
+        assert len(sessions) == 3 + 1  # the running one takes no place of those that have ended
         assert not (await toolset.call(root, "task_stop", {"task_id": id})).is_error
 
 

@@ -40,7 +40,7 @@ FETCH = Tool(fetch, access={"network"})
 async def test_the_three_shapes_say_the_same(tree):
     async with tree(watchers={"log": obey}) as (root, toolset):
         openai, anthropic, ours = (toolset.schemas(root, s) for s in ("openai", "anthropic", "mcp"))
-    assert {each["name"] for each in ours} == {*OURS.split(), "monitor"}
+    assert {each["name"] for each in ours} == {*OURS.split(), "task_send", "monitor"}
     for a, b, c in zip(openai, anthropic, ours, strict=True):
         assert a["type"] == "function"
         assert a["function"]["parameters"] == b["input_schema"] == c["inputSchema"]
@@ -55,6 +55,7 @@ async def test_the_three_shapes_say_the_same(tree):
     assert takes == {
         "task": ([*first, "task_id", "background"], first),
         "task_wait": (["task_id", "timeout"], ["task_id"]),
+        "task_send": (["task_id", "message"], ["task_id", "message"]),
         "task_stop": (["task_id"], ["task_id"]),
         "delegate": (["prompt", "agent"], ["prompt", "agent"]),
         "delegation_read": (["id", "offset"], ["id"]),

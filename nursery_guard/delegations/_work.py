@@ -1,0 +1,112 @@
+"""The one way to wait for, stop and read what a model knows by an id.
+
+Tasks, monitors and delegations differ only in where their result is kept.
+"""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import trio
+
+from nursery_guard import Session, State, Subagent, events
+from nursery_guard._util.ids import is_below
+from nursery_guard.agents import AccessError, Agents
+
+
+@attrs.frozen
+class Report:
+    """What work that has ended has to show, before it is put into tags."""
+
+    text: str
+    """The result, or the partial work if there is a `fault`."""
+    fault: str | None = None
+    """Why it did not complete, in words for a model."""
+    note: str | None = None
+    """What went wrong around a result that is whole."""
+
+
+class Work(abc.ABC):
+    id: str
+    agent: str | None
+    """None for a monitor."""
+
+    @property
+    @abc.abstractmethod
+    def runs(self) -> Sequence[Subagent[Any]]:
+        """Those that this process has, in the order in which they take their turns."""
+
+    @property
+    @abc.abstractmethod
+    def ended(self) -> bool:
+        """Whether `report` is ready."""
+
+    @abc.abstractmethod
+    def age(self) -> float:
+        """In seconds."""
+
+    @abc.abstractmethod
+    def partial(self) -> str:
+        """The latest work so far."""
+
+    @abc.abstractmethod
+    def report(self) -> Report: ...
+
+    @abc.abstractmethod
+    async def wait_until_saved(self) -> None:
+        """What is left to wait for once the runs have ended."""
+
+    @abc.abstractmethod
+    async def mark_read(self, reader: Session) -> None:
+        """Note that the reader has the report, and so needs no notice."""
+
+    def current_run(self) -> Subagent[Any] | None:
+        return next((run for run in self.runs if not run.state.ended), None)
+
+    def listening_run(self) -> Subagent[Any] | None:
+        """The first run that could still read a message."""
+        live = (run for run in self.runs if not run.state.ended)
+        return next((run for run in live if run.state is not State.STOPPING), None)
+
+    def check_reader(self, agents: Agents, reader: Session) -> None:
+        if self.agent is not None and not agents.may_show(self.agent, reader):
+            raise AccessError(f"The work of {self.id} may quote files, and you lack read access.")
+
+    async def wait(self) -> None:
+        """Wait for the end. Cancelling this leaves the work running."""
+        while not self.ended:
+            run = self.current_run()
+            if run is None:
+                await self.wait_until_saved()
+            else:
+                await run.wait()  # which knows whether this wait could ever end
+
+    async def wait_within(self, waiter: Session, scope: trio.CancelScope) -> None:
+        """Wait for the end, or until the scope is cancelled.
+
+        The scope is inside the wait, so that a timeout queues for the permit like any other end.
+        """
+        async with waiter.waiting():
+            with scope:
+                await self.wait()
+
+    def cancel(self, caller: Session) -> None:
+        """Tell every run to stop. Work that has ended is left as it is."""
+        if self.ended:
+            return
+        if not self.runs:
+            raise AccessError(f"{self.id} runs in another process. Stop it there.")
+        if not is_below(self.runs[0].id, caller.id):
+            raise AccessError(
+                f"{self.id} is not yours to stop: you can stop only your descendants."
+            )
+        for run in tuple(self.runs):
+            run.cancel()
+
+
+def emit_name(child: Subagent[Any], id: str) -> None:
+    """Tell the observers what a model will call this child."""
+    session = child.session
+    if session.observed:
+        session.emit(events.Named(session_id=session.id, run=session.run, task_id=id))

@@ -1,0 +1,48 @@
+"""What a run has to show, as plain text, whatever the user's objects do when they are looked at."""
+
+import logging
+from typing import Any
+
+import attrs
+
+from nursery_guard import State, Subagent
+from nursery_guard._util.text import describe
+
+logger = logging.getLogger("nursery_guard")
+
+STATUSES = {
+    State.COMPLETED: "completed",
+    State.FAILED: "failed",
+    State.CANCELLED: "stopped",
+    State.TIMED_OUT: "timeout",
+}
+"""A notice's word for each end."""
+
+
+def text_of(value: object) -> str:
+    """`str(value)`, or "" for None. It never raises, and never gives a subclass of `str`."""
+    if value is None:
+        return ""
+    try:
+        text: Any = value if issubclass(type(value), str) else str(value)
+    except BaseException as error:  # whatever it is, the caller has work to finish
+        kind = type(value).__name__
+        logger.error("a %s could not be made text: %s", kind, describe(error))
+        return f"[a {kind} that could not be shown]"
+    return str.__str__(text)
+
+
+@attrs.frozen
+class Outcome:
+    text: str
+    """The result, or the partial work if there is an `error`."""
+    error: Exception | None = None
+
+
+def outcome_of(child: Subagent[Any]) -> Outcome:
+    """How a run has ended. This collects its failure."""
+    try:
+        value = child.result_nowait()
+    except Exception as error:
+        return Outcome(text_of(child.partial), error)
+    return Outcome(text_of(value))

@@ -1,0 +1,64 @@
+"""Running one call of a tool, and turning whatever comes of it into a plain result."""
+
+import logging
+
+import attrs
+import trio
+
+from nursery_guard import NurseryGuardError, Session
+from nursery_guard._util.interrupts import await_user
+from nursery_guard._util.text import describe, one_line
+from nursery_guard.notices._outcome import text_of
+from nursery_guard.tools._parameters import arguments_for
+from nursery_guard.tools._tool import Tool, ToolError, ToolResult
+
+logger = logging.getLogger("nursery_guard")
+
+
+async def dispatch(tool: Tool, session: Session, given: object) -> ToolResult:
+    """No `Exception` leaves this, and the result holds no object of the tool's."""
+    try:
+        return _plain(await _call(tool, session, given))
+    except Exception as error:
+        cause = _only_cause(error)
+        if issubclass(type(cause), NurseryGuardError):
+            return ToolResult(text_of(cause), is_error=True)
+        logger.exception("the tool %s failed", tool.name)
+        return ToolResult(f"{tool.name} failed: {one_line(describe(error), 1000)}", is_error=True)
+
+
+async def _call(tool: Tool, session: Session, given: object) -> object:
+    try:
+        arguments = arguments_for(tool._parameters, given)
+    except ValueError as error:
+        takes = ", ".join(tool._parameters) or "no arguments"
+        raise ToolError(
+            f"Bad arguments: {error}. Nothing was done. Call again; {tool.name} takes {takes}."
+        ) from None
+    if tool.timeout is None:
+        return await await_user(tool.fn, session, **arguments)
+    with session.throttled("tool"), trio.move_on_after(tool.timeout):
+        return await await_user(tool.fn, session, **arguments)
+    raise ToolError(
+        f"{tool.name} was stopped, because it may take {tool.timeout:g} seconds at most. "
+        "It may have done part of its work."
+    )
+
+
+def _plain(result: object) -> ToolResult:
+    if not isinstance(result, ToolResult):
+        return ToolResult(_text(result))
+    return attrs.evolve(result, text=_text(result.text), is_error=bool(result.is_error))
+
+
+def _text(result: object) -> str:
+    if not issubclass(type(result), str):
+        raise TypeError(f"a tool's result must be a str, not a {type(result).__name__}")
+    return text_of(result)
+
+
+def _only_cause(error: BaseException) -> BaseException:
+    """A nursery inside a tool wraps even a `ToolError` in a group."""
+    while type(error) is ExceptionGroup and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error

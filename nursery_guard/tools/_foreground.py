@@ -1,0 +1,116 @@
+"""One `task` call that waits for its subagent, and each way in which that wait can end."""
+
+import math
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import trio
+
+from nursery_guard import Session, Subagent
+from nursery_guard._util.keys import Keys
+from nursery_guard.notices import Notice, inbox_of
+from nursery_guard.notices._inbox import with_outcome
+from nursery_guard.notices._outcome import text_of
+from nursery_guard.tools import _rendering
+from nursery_guard.tools._registry import Task
+from nursery_guard.tools._tool import ToolError, ToolResult
+
+_GOES_ON = (
+    "It is taking a while, so it goes on in the background. A notice will tell you of its end, "
+    "or you can wait for it with task_wait."
+)
+_CALL_CANCELLED = "Your call was cancelled, so the task was stopped. Give its task_id to go on."
+
+
+@attrs.define
+class ForegroundCall:
+    session: Session
+    description: str
+    keys: Keys
+    timeout: float | None
+    """After these seconds the run is stopped."""
+    reply_by: float
+    """At this time it is left to go on in the background, if that comes first."""
+    _announced: bool = False
+    """Whether the caller's inbox has a notice of this run, or is going to."""
+
+    async def run(self, start: Callable[[], Awaitable[Task]]) -> ToolResult:
+        """Cancelling this stops the run, leaves a notice of it, and sees it out."""
+        deadline = math.inf if self.timeout is None else trio.current_time() + self.timeout
+        task = None
+        try:
+            # Deadlines are inside the wait, so that they queue for the permit like any other end.
+            async with self.session.waiting():
+                with trio.move_on_at(deadline):
+                    task = await start()
+                if task is None:
+                    raise self._never_began()
+                run = task.latest
+                overran = await self._attend(task, run, deadline)
+        except BaseException:
+            if task is not None:  # it may have ended, with the caller in the queue for its permit
+                self._announce_cancel(task, run)
+            raise
+
+        if not run.state.ended:
+            return _rendering.progress(task, _GOES_ON, self.keys)
+        if overran and run not in task.runs:
+            raise self._never_began()
+        if task.latest is not run:  # a parallel call has resumed it again, and will show the rest
+            return self._show(Task(task.id, run), overran)
+        result = self._show(task, overran)
+        await task.mark_read(self.session)
+        return result
+
+    async def _attend(self, task: Task, run: Subagent[Any], deadline: float) -> bool:
+        """Wait for the run, and return whether it had to be stopped for taking too long."""
+        try:
+            with trio.move_on_at(min(deadline, self.reply_by)):
+                await run.wait()
+        except BaseException:
+            task.drop_if_not_begun(run)
+            self._announce_cancel(task, run)  # now, since its cleanup may outlast the next call
+            await _see_out(run)
+            raise
+        if run.state.ended:
+            return False
+        if self.reply_by < deadline:
+            inbox_of(self.session).watch(run, task.id, **task.tags(self.description))
+            self._announced = True
+            return False
+        task.drop_if_not_begun(run)
+        await _see_out(run)
+        return True
+
+    def _show(self, task: Task, overran: bool) -> ToolResult:
+        if overran:
+            task.overran = self.timeout
+        return _rendering.ending(task, 0, self.keys)
+
+    def _announce_cancel(self, task: Task, run: Subagent[Any]) -> None:
+        """The caller was never given the id, so without this the work would be lost to it."""
+        if self._announced or run not in task.runs:
+            return
+        self._announced = True
+        notice = Notice(task_id=task.id, **task.tags(self.description))
+        if run.state.ended:
+            notice = with_outcome(notice, run)
+        else:
+            notice = attrs.evolve(notice, status="stopped", error=_CALL_CANCELLED)
+        if notice.status != "completed":
+            partial = _rendering.glimpse(text_of(run.partial), self.keys)
+            notice = attrs.evolve(notice, partial=partial or None)
+        inbox_of(self.session)._add_end(notice, counted=False)
+
+    def _never_began(self) -> ToolError:
+        return ToolError(
+            f"It could not begin within {self.timeout:g} seconds, so this prompt was dropped. "
+            "Wait for your other work to end, or do this yourself."
+        )
+
+
+async def _see_out(run: Subagent[Any]) -> None:
+    run.cancel()
+    with trio.CancelScope(shield=True):
+        await run.wait()

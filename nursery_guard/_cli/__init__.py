@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._cli import check, delegations, demo, mcp, plan, run, view
+from nursery_guard._cli import check, delegations, demo, mcp, plan, quota, run, view
 from nursery_guard._cli.common import UsageError
 from nursery_guard._util.extras import MissingExtraError
 from nursery_guard._util.text import printable
@@ -20,6 +20,7 @@ _COMMANDS = {
     "check": check,
     "delegations": delegations,
     "plan": plan,
+    "quota": quota,
 }
 
 

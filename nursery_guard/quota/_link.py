@@ -1,0 +1,183 @@
+"""The gate of a quota that lives in a store, and the one task that talks to that store.
+
+No request ever does I/O. It changes the gate, and the task then sends the gate's whole state. So
+one message is under way at a time, and leaving a request never waits.
+"""
+
+import logging
+import math
+from collections.abc import Mapping
+
+import trio
+
+from nursery_guard._util.interrupts import protected
+from nursery_guard.quota import _rules
+from nursery_guard.quota._backend import Apply, Backend, StoreLost
+from nursery_guard.quota._books import QuotaGate
+from nursery_guard.quota._error import QuotaError
+from nursery_guard.quota._rate import Rate
+from nursery_guard.quota._rules import PER_USD, Settings, State, Verdict
+
+WISHES_PER_LINE = 8
+"""Enough for a distant store to keep a line moving, and few enough that processes take turns."""
+
+# In seconds.
+HEARTBEAT = 1
+"""Well under the rules' `WISH_LIFE` and `REGROUP`, which both count on it."""
+POLL = 0.02
+"""While another process has what is wanted. It grows with their number, to spare the store."""
+RETRY = 0.25
+LAST_WORD = 10
+"""How long closing waits for a lost store, if spending is yet to be reported."""
+LONGEST_PAUSE = 24 * 3600
+"""How far a pause may outlive the process that began it."""
+
+logger = logging.getLogger("nursery_guard")
+
+
+class SharedGate(QuotaGate):
+    def __init__(
+        self, name: str, rates: Mapping[str, Rate], usd: float | None, store: Backend, lease: float
+    ) -> None:
+        super().__init__(name, rates, usd)
+        self._store = store
+        self._lease = lease
+        self._changed = trio.Event()
+        self._freed_by: str | None = None
+        self._own_pauses: dict[str, float] = {}
+        """Others' pauses are not sent back, since each trip would make them longer."""
+        self._is_lost = False
+        self._closed_at = math.inf
+
+    def pause(self, provider: str, seconds: float) -> None:
+        until = trio.current_time() + seconds
+        self._own_pauses[provider] = max(until, self._own_pauses.get(provider, until))
+        super().pause(provider, seconds)
+
+    def close(self) -> None:
+        self._closed_at = trio.current_time()
+        super().close()
+
+    def _admit(self, now: float, freed_by: str | None) -> float:
+        self._turn_away_if_over()
+        self._freed_by = freed_by or self._freed_by
+        self._changed.set()
+        return math.inf
+
+    @protected
+    async def keep_in_touch(self, task_status: trio.TaskStatus[None]) -> None:
+        """Talk to the store until the gate is closed. Only the first contact can fail."""
+        with trio.CancelScope() as scope:
+            while True:
+                try:
+                    async with self._store.connect(self.name) as apply:
+                        if not scope.shield:
+                            await self._exchange(apply, self._lease)
+                            scope.shield = True  # requests that are unwinding still need us
+                            task_status.started()
+                        await self._talk(apply)
+                        return
+                except QuotaError as error:
+                    if not scope.shield:
+                        raise QuotaError(str(error)) from None
+                    if not self._weather(error):
+                        return
+                await trio.sleep(RETRY)
+
+    async def _talk(self, apply: Apply) -> None:
+        while not self.closed:
+            self._changed = trio.Event()
+            verdict = await self._exchange(apply, self._lease)
+            if not self._changed.is_set():
+                with trio.move_on_after(self._quiet_for(verdict)):
+                    await self._changed.wait()
+        await self._exchange(apply, lease=0)
+
+    async def _exchange(self, apply: Apply, lease: float) -> Verdict:
+        now = trio.current_time()
+        self.book_open_charges()
+        pauses = {
+            provider: min(until - now, LONGEST_PAUSE)
+            for provider, until in self._own_pauses.items()
+            if until > now
+        }
+        exchange = self.compose(self.offers(now, WISHES_PER_LINE), lease, pauses)
+        freed_by, self._freed_by = self._freed_by, None
+
+        state, verdict = await apply(exchange.message)
+
+        if self._is_lost:
+            self._is_lost = False
+            logger.info("the quota store %s is back", self._store.label)
+        self._follow_pauses(state)
+        self.take_in(exchange, state, verdict, freed_by)
+        if lease and state["settings"] != self.settings:
+            raise QuotaError(self._disagreement(state))
+        self._turn_away_if_over()
+        self._set_alarm(now, room_at=math.inf)
+        return verdict
+
+    def _follow_pauses(self, state: State) -> None:
+        now = trio.current_time()
+        for provider, ends in state["pauses"].items():
+            until, pace = now + ends - state["clock"], self.pace_of(provider)
+            # Every answer repeats a pause, late by the time that it took to come.
+            if until > pace.paused_until + RETRY or pace.paused_until < now - RETRY:
+                pace.follow_pause(until)
+
+    def _quiet_for(self, verdict: Verdict) -> float:
+        """The seconds until the next message, if nothing changes here."""
+        if verdict["granted"] and self.lines:
+            return 0
+        seconds = min(HEARTBEAT, self._lease / 3, verdict.get("wait", math.inf))
+        if verdict["crowded"] and self.state is not None:
+            processes = len(_rules.live_processes(self.state))
+            seconds = min(seconds, POLL * max(1, processes / 4))
+        return seconds
+
+    def _weather(self, error: QuotaError) -> bool:
+        """Deal with a failed message. Returns whether to try again."""
+        may_return = isinstance(error, StoreLost)
+        if not may_return:
+            self.turn_away(lambda ticket: QuotaError(str(error)))
+        elif not self._is_lost and not self.closed:
+            self._is_lost = True
+            logger.warning("requests will wait until their store is back: %s", error)
+        if not self.closed:
+            return True
+        if not self.unreported:
+            return False
+        if may_return and trio.current_time() < self._closed_at + LAST_WORD:
+            return True
+        logger.warning("$%g of spending was not recorded: %s", self.unreported / PER_USD, error)
+        return False
+
+    def _disagreement(self, state: State) -> str:
+        others = _rules.live_processes(state).values()
+        labels = ", ".join(sorted({process["standing"]["label"] for process in others}))
+        seconds = math.ceil(max(process["expires"] for process in others) - state["clock"])
+        return (
+            f"the quota {self.name!r} in {self._store.label} is in use by {labels} with other "
+            f"settings: {_differences(state['settings'], self.settings)}. Give every process the "
+            f"same settings, or use another name. If that run has died, try again in {seconds} s."
+        )
+
+
+def _differences(theirs: Settings, ours: Settings) -> str:
+    there, here = _flatten(theirs), _flatten(ours)
+    return "; ".join(
+        f"{key} is {there.get(key, 'not set')} there and {here.get(key, 'not set')} here"
+        for key in sorted(there | here)
+        if there.get(key) != here.get(key)
+    )
+
+
+def _flatten(settings: Settings) -> dict[str, str]:
+    flat = {
+        f"rates[{key!r}].{field}": str(value) if isinstance(value, bool) else f"{value:.15g}"
+        for key, limits in settings["rates"].items()
+        for field, value in limits.items()
+    }
+    if "cap" in settings:
+        flat["usd"] = f"{settings['cap'] / PER_USD:.15g}"
+    return flat

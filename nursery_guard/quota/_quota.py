@@ -1,0 +1,195 @@
+"""The public face of a quota."""
+
+import math
+import os
+import threading
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager
+from decimal import Decimal
+from types import MappingProxyType
+
+import trio
+
+from nursery_guard import Session
+from nursery_guard._util.checks import check_int, check_seconds, check_text, check_type
+from nursery_guard._util.exceptions import raise_as_it_is
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.threads import check_thread
+from nursery_guard.quota._books import LocalGate, QuotaGate
+from nursery_guard.quota._link import SharedGate
+from nursery_guard.quota._place import Place
+from nursery_guard.quota._rate import Rate, check_positive
+from nursery_guard.quota._statistics import QuotaStatistics
+from nursery_guard.quota._stores import store_at
+
+
+@protected
+class Quota:
+    """The gate that model requests go through. `open_quota` makes one.
+
+    It can serve any number of trees in its own trio thread. From any other thread, its methods
+    raise `RuntimeError`.
+    """
+
+    def __init__(self, gate: QuotaGate) -> None:
+        self._gate = gate
+        self._thread = threading.get_ident()
+
+    def __repr__(self) -> str:
+        return f"<Quota {self._gate.name!r}>"
+
+    def request(
+        self, session: Session, model: str, *, tokens: int = 0, usd: float = 0
+    ) -> AbstractAsyncContextManager[None]:
+        """Hold a lease for one request to a model, for an `async with` block.
+
+        Entering waits, in order, until the request fits the session's budgets, the quota's cap,
+        the model's rate and any pause. The session keeps its permit meanwhile, and is not silent.
+        What the session charges inside the block settles the estimate.
+
+        An estimate that is left at 0 is made for you, from what the model's requests have been
+        charged lately. Until one has been charged, that is $1 and 100,000 tokens of a budget.
+
+        Leaving never waits. A cancel gives back the lease, or the place in line.
+
+        Args:
+            session: The session that makes the request, and pays for it.
+            model: The model that is really called, such as "acme/big".
+            tokens: The estimate in tokens, input and output together.
+            usd: The estimate in dollars.
+
+        Raises:
+            BudgetExhaustedError: A budget or the cap is used up, or became so during the wait.
+            DeadlockError: The caller is already inside a request. Inside the block, any wait that
+                would give up the permit raises this too.
+            QuotaError: The store has become unusable. One that is only out of reach is waited for.
+            RuntimeError: The quota is closed.
+
+        Example:
+            ```python
+            async with quota.request(session, "acme/big", tokens=3_000, usd=0.02):
+                reply = await client.ask(prompt)
+                session.charge(usd=reply.usd, tokens=reply.tokens)
+            ```
+        """
+        check_type("session", session, Session)
+        check_text("model", model)
+        check_int("tokens", tokens, low=0)
+        _check_dollars(usd)
+        self._check_usable()
+        place = Place(session, model, self, pools=False)
+        return place.request_costing(float(usd) or None, tokens or None)
+
+    def pause(self, provider: str, seconds: float) -> None:
+        """Let no request go to a provider for a while, in any process. Call it after a 429.
+
+        Afterwards its requests resume one at a time, at jittered gaps that shrink. Another pause
+        soon after slows them down again, so the pace settles just under the provider's real limit.
+
+        Args:
+            provider: The text before a model's first slash.
+            seconds: From now. A longer pause that is under way is not shortened.
+
+        Raises:
+            RuntimeError: The quota is closed.
+        """
+        check_text("provider", provider)
+        if provider.find("/") > 0:
+            raise ValueError(f"provider must be the text before a model's first '/': {provider!r}")
+        check_seconds("seconds", seconds)
+        self._check_usable()
+        self._gate.pause(provider, seconds)
+
+    def statistics(self) -> QuotaStatistics:
+        """Take a snapshot, without waiting for the store. This works after closing, too."""
+        check_thread(self._thread, "A quota")
+        return self._gate.statistics()
+
+    def _check_usable(self) -> None:
+        check_thread(self._thread, "A quota")
+        self._gate.check_open()
+
+
+@protected
+def open_quota(
+    rates: Mapping[str, Rate] = MappingProxyType({}),
+    *,
+    store: str | os.PathLike[str] | None = None,
+    name: str = "default",
+    usd: float | None = None,
+    lease: float = 30,
+) -> AbstractAsyncContextManager[Quota]:
+    """Open a `Quota`, for an `async with` block around the trees that use it.
+
+    Processes with the same `store` and `name` share the rates, the pauses and the cap. Spending is
+    kept in the store, so a later run goes on from it. A run may change the settings once no other
+    process has the quota open.
+
+    While the store is out of reach, requests wait, with one warning in the log. Leaving the block,
+    cancelled or not, reports the last spending, and gives a lost store ten seconds to return.
+
+    Args:
+        rates: By model, or by provider. One applies to a model: its own, else its provider's. A
+            provider's rate is shared by all those of its models that have none of their own.
+        store: None for this process alone, the path of an SQLite file for one machine, or a
+            `valkey://` or `redis://` URL for many (`valkeys://` or `rediss://` for TLS). A URL
+            needs the `valkey` extra.
+        name: Tells this quota from others in the same store.
+        usd: A cap on all that is ever charged inside this quota's requests.
+        lease: The seconds after which the leases of a process that has died come back. A live
+            process renews its own, however long a request takes.
+
+    Raises:
+        QuotaError: On entering, if the store cannot be reached, is not a quota store, was written
+            by a newer version, or is in use with other settings.
+
+    Example:
+        ```python
+        rates = {"acme": Rate(requests_per_minute=500, tokens_per_minute=200_000)}
+        async with open_quota(rates, store="quota.db", usd=20) as quota:
+            ...
+        ```
+    """
+    check_type("rates", rates, Mapping)
+    for key, rate in rates.items():
+        check_text("each key of rates", key)
+        check_type(f"rates[{key!r}]", rate, Rate)
+    check_text("name", name)
+    if usd is not None:
+        _check_dollars(usd)
+        usd = float(usd)
+    check_positive("lease", lease)
+    if store is None:
+        return _open_local(LocalGate(name, rates, usd))
+    return _open_shared(SharedGate(name, rates, usd, store_at(store), lease))
+
+
+@protected_asynccontextmanager
+async def _open_local(gate: LocalGate) -> AsyncIterator[Quota]:
+    await trio.lowlevel.checkpoint()
+    try:
+        yield Quota(gate)
+    finally:
+        gate.close()
+
+
+@protected_asynccontextmanager
+async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
+    error: BaseException | None = None
+    async with trio.open_nursery() as nursery:
+        try:
+            await nursery.start(gate.keep_in_touch)
+            yield Quota(gate)
+        except BaseException as raised:  # the nursery would wrap it in a group
+            error = raised
+        nursery.cancel_scope.shield = True
+        gate.close()
+    if error is not None:
+        raise_as_it_is(error)
+
+
+def _check_dollars(usd: object) -> None:
+    if isinstance(usd, bool) or not isinstance(usd, int | float | Decimal):
+        raise TypeError(f"usd must be a number, not {usd!r}")
+    if not math.isfinite(usd) or usd < 0:
+        raise ValueError(f"usd must be finite and not negative, not {usd}")

@@ -1,0 +1,106 @@
+"""Quotas on a Valkey or Redis server: one hash for each, changed only by `rules.lua`."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from importlib import resources
+from typing import cast
+from urllib.parse import urlsplit
+
+import coredis
+import trio
+from coredis.exceptions import RedisError
+from coredis.retry import NoRetryPolicy
+
+from nursery_guard._util.exceptions import leaves
+from nursery_guard._util.text import encodable
+from nursery_guard.quota import _rules
+from nursery_guard.quota._backend import PATIENCE, Apply, StoreLost, check_format, parse_state
+from nursery_guard.quota._error import QuotaError
+from nursery_guard.quota._rules import FORMAT, Message, State, Verdict
+
+PREFIX = "nursery_guard:quota:"
+RULES = resources.files(__package__).joinpath("rules.lua").read_text(encoding="utf-8")
+
+_APPLY = f"""{RULES}
+local format, stored = unpack(redis.call("HMGET", KEYS[1], "format", "state"))
+if format and format ~= "{FORMAT}" then
+  return {{format, "", ""}}
+end
+local time = redis.call("TIME")
+local wall = time[1] + time[2] / 1e6
+local state, verdict = step(stored and cjson.decode(stored), cjson.decode(ARGV[1]), wall)
+stored = encode(state)
+redis.call("HSET", KEYS[1], "format", "{FORMAT}", "state", stored)
+return {{"{FORMAT}", stored, encode(verdict)}}
+"""
+
+_SCHEMES = {"valkey": "redis", "valkeys": "rediss", "redis": "redis", "rediss": "rediss"}
+
+
+class ValkeyBackend:
+    def __init__(self, url: str) -> None:
+        self._url, self.label = _parse(url.strip())
+
+    @contextlib.asynccontextmanager
+    async def connect(self, name: str) -> AsyncIterator[Apply]:
+        async with self._client() as client:
+            script = client.register_script(_APPLY)
+
+            async def apply(message: Message) -> tuple[State, Verdict]:
+                text = json.dumps(message, ensure_ascii=False).encode(errors="replace")
+                with trio.fail_after(PATIENCE):
+                    answer: object = await script(keys=[PREFIX + encodable(name)], args=[text])
+                version, state, verdict = cast(list[str], answer)
+                check_format(self.label, version)
+                return parse_state(self.label, state), json.loads(verdict)
+
+            yield apply
+
+    async def read(self) -> dict[str, State]:
+        states: dict[str, State] = {}
+        async with self._client() as client:
+            with trio.fail_after(PATIENCE):
+                wall = (await client.time()).timestamp()
+                async for key in client.scan_iter(match=f"{PREFIX}*", count=10_000):
+                    version, text = await client.hmget(key, ["format", "state"])
+                    check_format(self.label, version)
+                    state = parse_state(self.label, text or "")
+                    states[key.removeprefix(PREFIX)] = _rules.advance(state, wall)
+        return states
+
+    @contextlib.asynccontextmanager
+    async def _client(self) -> AsyncIterator[coredis.Redis[str]]:
+        """The caller does the retrying, on a new connection, with a newer message."""
+        try:
+            pool = coredis.ConnectionPool.from_url(
+                self._url, decode_components=True, decode_responses=True
+            )
+            async with coredis.Redis(
+                connection_pool=pool, decode_responses=True, retry_policy=NoRetryPolicy()
+            ) as client:
+                yield client
+        except Exception as raised:
+            error = next(leaves(raised))  # the client's own task group wraps it
+            if isinstance(error, QuotaError):
+                raise error from None
+            if not isinstance(error, RedisError | OSError | trio.TooSlowError):
+                raise
+            why = str(error) or f"no answer in {PATIENCE} s"
+            raise StoreLost(f"cannot use the quota store {self.label}: {why}") from None
+
+
+def _parse(url: str) -> tuple[str, str]:
+    """The URL as coredis takes it, and as a message may show it."""
+    with contextlib.suppress(ValueError):  # urlsplit's own messages quote the text
+        parts = urlsplit(url)
+        database = parts.path.strip("/") or "0"
+        # A raw "/", "?" or "#" in a password would make the start of it look like the host.
+        is_whole = "@" not in parts.query + parts.fragment and database.isdecimal()
+        if parts.scheme in _SCHEMES and parts.hostname and parts.port != 0 and is_whole:
+            label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            return parts._replace(scheme=_SCHEMES[parts.scheme]).geturl(), label
+    raise ValueError(
+        "store must be a path, or a URL such as valkey://:password@host:6379/0. "
+        "Write any '/', '?', '#' or '@' in the password as %2F, %3F, %23 or %40."
+    )

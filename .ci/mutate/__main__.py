@@ -5,6 +5,7 @@ list. Each mutant gets a forked process, which runs the tests that reach its lin
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import mmap
@@ -189,15 +190,11 @@ def swap(function, mutant):
     code = compile(mutant.source, str(mutant.path), "exec")
     for name in mutant.function.split("."):
         code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
-    function.__code__ = code
     # Trio keeps Ctrl-C protection by code object, so the new one needs it again.
-    for line in mutant.source.splitlines()[code.co_firstlineno - 1 :]:
-        if not line.lstrip().startswith("@"):
-            break
-        if line.endswith("enable_ki_protection"):
-            trio.lowlevel.enable_ki_protection(function)
-        elif line.endswith("disable_ki_protection"):
-            trio.lowlevel.disable_ki_protection(function)
+    protection = trio._core._ki._CODE_KI_PROTECTION_STATUS_WMAP
+    with contextlib.suppress(KeyError):
+        protection[code] = protection[function.__code__]
+    function.__code__ = code
 
 
 def targets():

@@ -4,16 +4,12 @@ An exception is the user's object, and any attribute of it may raise. Nothing he
 """
 
 import contextlib
-import logging
-import traceback
 from collections.abc import Callable
 
 import trio
 
-from nursery_guard._util.exceptions import is_a, traceback_of
-from nursery_guard._util.text import describe
-
-logger = logging.getLogger("nursery_guard")
+from nursery_guard._util.exceptions import is_a
+from nursery_guard._util.logs import log_failure
 
 
 def is_ordinary(exc: BaseException) -> bool:
@@ -34,19 +30,6 @@ def split(
 
 def without_cancelled(exc: BaseException) -> BaseException | None:
     return split(exc, trio.Cancelled)[1]
-
-
-def log_failure(error: BaseException, message: str, subject: object) -> None:
-    """Log the error with its traceback, or with as much of it as can be shown."""
-    frames = traceback_of(error)
-    with contextlib.suppress(Exception):  # from the subject's repr, or from a handler
-        try:
-            traceback.format_exception(error)
-        except Exception:
-            shown = "".join(traceback.format_tb(frames)) + describe(error)
-            logger.error(f"{message}\n%s", subject, shown)
-        else:
-            logger.error(message, subject, exc_info=(type(error), error, frames))
 
 
 def log_lost(who: object, error: BaseException) -> None:

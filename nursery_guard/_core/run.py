@@ -129,7 +129,7 @@ class Run:
     named_as_slow: bool = False
 
     def __str__(self) -> str:
-        return f"{str.__repr__(self.name)} ({self.id})"  # a subclass's own repr could raise
+        return f"{self.name!r} ({self.id})"
 
     @property
     def id(self) -> str:

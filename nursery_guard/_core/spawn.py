@@ -233,6 +233,7 @@ def _start(
         name = _name_of(fn)
     else:
         check_type("name", name, str)
+    name = str.__str__(name)  # the finaliser and trio both show it, and a subclass's repr can raise
     if model is not None:
         check_text("model", model)
     if grant is not None:

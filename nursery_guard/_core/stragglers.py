@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from trio.lowlevel import Task
 
-from nursery_guard._core.failures import logger
+from nursery_guard._util.logs import logger
 from nursery_guard.events import SlowToStop
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import attrs
 
 from nursery_guard._accounting.ledger import Ledger
 from nursery_guard._core.alarms import Alarms
-from nursery_guard._core.failures import log_failure
+from nursery_guard._util.logs import log_failure
 from nursery_guard._util.ownership import wrong_thread
 from nursery_guard.events import Event
 

@@ -1,7 +1,6 @@
 """Starting a subagent or a monitor, and asking the person if a limit is in the way."""
 
 import functools
-import logging
 import math
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
@@ -21,16 +20,16 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
+from nursery_guard._util.interrupts import await_user, call_user, protected
+from nursery_guard._util.logs import log_failure
 from nursery_guard._util.text import one_line
 from nursery_guard.approval._request import Answer, Approver, Request
-from nursery_guard.approval._tree_state import Desk, desk_of
+from nursery_guard.approval._tree_state import ApprovalState, state_of
 from nursery_guard.approval._words import MARKER, split_description, split_prompt
 from nursery_guard.events import Event
 
 T = TypeVar("T")
 Work = Callable[[Session, str], Awaitable[T]]
-
-logger = logging.getLogger("nursery_guard")
 
 _HOW_TO_ASK = {
     "subagent": f'with "{MARKER} <why>" as the first line of the prompt',
@@ -40,7 +39,10 @@ _HOW_TO_ASK = {
 
 @attrs.frozen(kw_only=True)
 class Asked(Event):
-    """A question is about to be put. This session is the asker."""
+    """A question is about to be put to the person. This session is the asker.
+
+    The fields are those of the `Request`.
+    """
 
     gate: str
     count: int
@@ -51,15 +53,25 @@ class Asked(Event):
 
 @attrs.frozen(kw_only=True)
 class Answered(Event):
-    """The question is closed, once for each `Asked`. With no `answer`, the asker was cancelled."""
+    """The question is closed, once for each `Asked`."""
 
     gate: str
+    """The limit that was asked about."""
     answer: Answer | None
+    """The person's answer, or None if the asker was cancelled first."""
     note: str
+    """For a denial, what the model is told of the reason."""
 
 
 class DeniedError(SubagentConcurrencyError):
-    """The request to pass the limit was denied. `note` says why, if anything does."""
+    """The request to pass the limit was denied.
+
+    A denial stands for ten minutes, for that asker, limit and task. After three, it covers any
+    task of that asker.
+
+    Attributes:
+        note: Why, if the person said so, or if nobody could answer. It is also in the message.
+    """
 
     def __init__(self, refusal: SubagentConcurrencyError, note: str) -> None:
         vars(self).update(vars(refusal))
@@ -72,23 +84,51 @@ class DeniedError(SubagentConcurrencyError):
         self.args = (" ".join(filter(None, words)),)
 
 
+@protected
 def set_approver(
     root: RootSession, approver: Approver | None, *, timeout: float | None = 300
 ) -> None:
-    """Choose who judges this tree's requests. No answer within `timeout` is a denial."""
+    """Choose who judges this tree's requests to pass `breadth`, `live` or `monitors`.
+
+    Questions are put one at a time. A queued question is dropped if a slot has come free, or the
+    limit was lifted. An open question holds up no other spawn, and no abort.
+
+    Args:
+        root: The tree's root.
+        approver: An async function from a `Request` to an `Answer`, or to other text, which is a
+            denial with that note. An approver that raises has denied. With None, nobody is asked.
+        timeout: The seconds after which no answer is a denial, or None to wait for ever.
+    """
     check_type("root", root, RootSession)
     if approver is not None:
         check_callable("approver", approver)
     if timeout is not None:
         check_seconds("timeout", timeout)
-    desk = desk_of(root)
-    desk.approver, desk.timeout = approver, timeout
+    state = state_of(root)
+    state.approver, state.timeout = approver, timeout
 
 
+@protected
 async def ask_to_spawn(parent: Session, fn: Work[T], prompt: str, **options: Any) -> T:
     """Like `spawn_subagent(parent, fn, prompt)`, but the prompt may give a reason to pass a limit.
 
+    Under the limit, nobody is asked. At the limit, a prompt whose first line is
+    `Over-limit reason: <why>` goes to the tree's approver. The asker is `waiting` meanwhile. An
+    allowance admits this start alone, and every gate runs again after it, so a start that finds
+    both `breadth` and `live` full asks twice.
+
     Cancelling this withdraws its question, or cancels its child.
+
+    Args:
+        parent: The session that asks.
+        fn: Called as `fn(session, prompt)`, with the reason taken off the prompt.
+        prompt: The child's job, perhaps after a reason.
+        **options: For `spawn_subagent`.
+
+    Raises:
+        DeniedError: The person said no, or did not answer.
+        SpawnRefusedError: A limit said no, and nobody was asked. If a reason would have helped,
+            the message says how to give one.
     """
     check_callable("fn", fn)
     began = False
@@ -97,7 +137,7 @@ async def ask_to_spawn(parent: Session, fn: Work[T], prompt: str, **options: Any
     def run(session: Session, task: str) -> Awaitable[T]:
         nonlocal began
         began = True
-        return fn(session, task)
+        return call_user(fn, session, task)
 
     appeal = _Appeal(parent, "subagent", prompt)
     while True:
@@ -109,6 +149,7 @@ async def ask_to_spawn(parent: Session, fn: Work[T], prompt: str, **options: Any
             await appeal.make(refusal)
 
 
+@protected
 async def ask_to_start(
     parent: Session,
     fn: Work[T],
@@ -117,9 +158,16 @@ async def ask_to_start(
     resume: Subagent[Any] | None = None,
     **options: Any,
 ) -> Subagent[T]:
-    """The same for `start_subagent`, or for `resume_subagent` if given a child to `resume`.
+    """Like `ask_to_spawn`, but start the child in the background, and return its handle.
 
     If this is cancelled, nothing has started.
+
+    Args:
+        parent: The session that asks.
+        fn: Called as `fn(session, prompt)`, with the reason taken off the prompt.
+        prompt: The child's job, perhaps after a reason.
+        resume: A child to give another run, in place of starting a new one.
+        **options: For `start_subagent` or `resume_subagent`.
     """
     appeal = _Appeal(parent, "subagent", prompt)
     if resume is None:
@@ -128,10 +176,20 @@ async def ask_to_start(
     return await appeal.start(resume_subagent, (parent, resume, fn), options)
 
 
+@protected
 async def ask_to_monitor(
     parent: Session, fn: Work[T], description: str, **options: Any
 ) -> Subagent[T]:
-    """The same for `start_monitor`. If this is cancelled, nothing has started."""
+    """Like `ask_to_start`, but for a monitor. If this is cancelled, nothing has started.
+
+    Args:
+        parent: The session that asks.
+        fn: Called as `fn(session, description)`, with the reason taken off the description.
+        description: What to watch for. To give a reason, write
+            `Over-limit reason: <why> | <description>`. It is split at the last bar, and with no
+            bar the text serves as both.
+        **options: For `start_monitor`.
+    """
     appeal = _Appeal(parent, "monitor", description)
     return await appeal.start(start_monitor, (parent, fn), options)
 
@@ -142,7 +200,7 @@ class _Appeal:
     def __init__(self, parent: Session, kind: Literal["subagent", "monitor"], text: str) -> None:
         check_type("parent", parent, Session)
         check_type("prompt" if kind == "subagent" else "description", text, str)
-        self.parent, self.kind, self.desk = parent, kind, desk_of(parent)
+        self.parent, self.kind, self.state = parent, kind, state_of(parent)
         self.reason, self.task = (split_prompt if kind == "subagent" else split_description)(text)
         self.fresh = kind == "subagent"
         """Whether the start counts against `tree`."""
@@ -168,35 +226,36 @@ class _Appeal:
 
     async def make(self, refusal: SubagentConcurrencyError) -> None:
         """Return if the start is worth trying again, and raise if it is not."""
-        if self.desk.approver is None:
+        if self.state.approver is None:
             raise refusal
         if not self.reason:
             how = _HOW_TO_ASK[self.kind]
             refusal.args = (f"{refusal} If it cannot wait, ask the person: call again {how}.",)
             raise refusal
         self._request(refusal)  # what is already denied need not queue
-        async with self.parent.waiting(), self.desk.turn:
+        async with self.parent.waiting(), self.state.turn:
             if (request := self._request(refusal)) is None:
                 return
-            answer, note = await _ask(self.parent, self.desk, request)
+            answer, note = await _ask(self.parent, self.state, request)
             if answer is Answer.ALLOW_ONCE:
                 self.allowed.append(refusal)
             elif answer is Answer.LIFT:
-                self.desk.set_limit(self.parent.root, refusal.gate, None)
+                self.state.set_limit(self.parent.root, refusal.gate, None)
             else:
-                self.desk.deny(request, note)
+                self.state.deny(request, note)
                 raise DeniedError(refusal, note) from None
 
     def _request(self, refusal: SubagentConcurrencyError) -> Request | None:
         """The question as things stand now, if it is still worth asking."""
         parent, gate = self.parent, refusal.gate
         stats, limits = parent.statistics(), parent.limits
-        count, limit = getattr(stats, gate.replace("breadth", "running")), getattr(limits, gate)
+        count = stats.running if gate == "breadth" else getattr(stats, gate)
+        limit = getattr(limits, gate)
         if limit is None or count < limit:
             return None
         if self.fresh and stats.started >= (limits.tree or math.inf):
             return None  # the next try meets that refusal first
-        if self.kind == "subagent" and parent.budget is not None and parent.budget.used_up:
+        if self.kind == "subagent" and any(budget.used_up for budget in parent.budgets):
             self.allowed.append(refusal)  # only to reach the budget's refusal, which is final
             return None
         request = Request(
@@ -209,7 +268,7 @@ class _Appeal:
             asker_id=parent.id,
             path=_path(parent),
         )
-        if (note := self.desk.standing_denial(request)) is not None:
+        if (note := self.state.standing_denial(request)) is not None:
             raise DeniedError(refusal, note) from None
         return request
 
@@ -218,7 +277,7 @@ def _path(session: Session | None) -> list[str]:
     return [] if session is None else [*_path(session.parent), session.name]
 
 
-async def _ask(asker: Session, desk: Desk, request: Request) -> tuple[Answer, str]:
+async def _ask(asker: Session, state: ApprovalState, request: Request) -> tuple[Answer, str]:
     where: dict[str, Any] = {"session_id": asker.id, "run": asker.run, "gate": request.gate}
     if asker.observed:
         count, limit = request.count, request.limit
@@ -227,20 +286,22 @@ async def _ask(asker: Session, desk: Desk, request: Request) -> tuple[Answer, st
         )
     answer, note = None, ""
     try:
-        answer, note = await _hear(desk, request)
+        answer, note = await _hear(state, request)
         return answer, note
     finally:
         if asker.observed:
             asker.emit(Answered(**where, answer=answer, note=note))
 
 
-async def _hear(desk: Desk, request: Request) -> tuple[Answer, str]:
-    with trio.move_on_after(math.inf if desk.timeout is None else desk.timeout):
+async def _hear(state: ApprovalState, request: Request) -> tuple[Answer, str]:
+    with trio.move_on_after(math.inf if state.timeout is None else state.timeout):
         try:
-            reply = Answer.DENY if desk.approver is None else await desk.approver(request)
+            reply = (
+                Answer.DENY if state.approver is None else await await_user(state.approver, request)
+            )
             check_type("an approver's answer", reply, str)
-        except Exception:
-            logger.exception("the approver failed, which is a denial")
+        except Exception as error:
+            log_failure(error, "the approver failed, which is a denial")
             return Answer.DENY, "The person could not be asked."
         for answer in Answer:
             if reply.strip().casefold() == answer.casefold():

@@ -16,8 +16,11 @@ class Answer(enum.StrEnum):
     """What an approver returns. Any other text is a denial, and is passed on to the model."""
 
     ALLOW_ONCE = "Allow once"
+    """That one start goes ahead."""
     LIFT = "No limit this session"
+    """That limit is off until the root closes, or until `reset`."""
     DENY = "Deny"
+    """The start raises `DeniedError`."""
 
 
 def _shown(text: str) -> str:
@@ -30,15 +33,26 @@ def _shown_names(names: Iterable[str]) -> tuple[str, ...]:
 
 @attrs.frozen(kw_only=True)
 class Request:
-    """A request to pass a limit. What a model wrote is cut to one line, with no markup."""
+    """A request to pass a limit, as an approver gets it.
+
+    It is safe to show. What a model wrote is cut to one line of 300 characters, with control
+    characters spelled out, and brackets and quotes swapped for look-alikes.
+    """
 
     kind: Literal["subagent", "monitor"]
+    """What the asker wants one more of."""
     gate: str
+    """The limit in the way: "breadth", "live" or "monitors"."""
     count: int
+    """How many that gate counts now."""
     limit: int
+    """How many it allows."""
     task: str = attrs.field(converter=_shown)
+    """The job of the new subagent or monitor."""
     reason: str = attrs.field(converter=_shown)
+    """Why the asker thinks that it cannot wait."""
     asker_id: str
+    """The id of the session that asks."""
     path: tuple[str, ...] = attrs.field(converter=_shown_names)
     """The names from the root down to the asker, so its length is the asker's depth."""
 
@@ -56,3 +70,4 @@ class Request:
 
 
 Approver = Callable[[Request], Awaitable[str]]
+"""An async function that puts a `Request` to the person, for `set_approver`."""

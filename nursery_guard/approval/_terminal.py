@@ -6,6 +6,7 @@ import textwrap
 
 import trio
 
+from nursery_guard._util.interrupts import protected
 from nursery_guard.approval._request import Answer, Request
 
 _KEYS = {
@@ -19,8 +20,13 @@ _STDIN, _STDERR = 0, 2
 _turn: trio.lowlevel.RunVar[trio.Lock | None] = trio.lowlevel.RunVar("terminal", None)
 
 
+@protected
 async def terminal_approver(request: Request) -> str:
-    """Ask on standard error, and read a line. Denies unless that and the input are a terminal.
+    """An approver that asks on standard error, and reads a line from standard input.
+
+    It takes `1`, `y` or `yes` to allow once, `2` to lift the limit, and `3`, `n`, `no` or nothing
+    to deny. Other words deny with that note. What was typed before the question is ignored. It
+    always denies on Windows, and when either stream is not a terminal.
 
     Cancelling this withdraws the question, and drops what was typed.
     """
@@ -29,7 +35,8 @@ async def terminal_approver(request: Request) -> str:
         return Answer.DENY
     import termios
 
-    _turn.set(turn := _turn.get() or trio.Lock())
+    turn = _turn.get() or trio.Lock()
+    _turn.set(turn)
     async with turn:
         termios.tcflush(_STDIN, termios.TCIFLUSH)  # typed before the question, so not its answer
         _say(f"\n{_wrapped(request.question)}\n{_MENU}")

@@ -1,12 +1,11 @@
 """What approval remembers about one tree."""
 
-import weakref
 from typing import Any
 
 import attrs
 import trio
 
-from nursery_guard import RootSession, Session
+from nursery_guard import RootSession, Session, SessionLocal
 from nursery_guard.approval._request import Approver, Request
 
 DENIALS_STAND = 600
@@ -22,7 +21,7 @@ class _Denial:
 
 
 @attrs.define
-class Desk:
+class ApprovalState:
     approver: Approver | None = None
     timeout: float | None = None
     turn: trio.Lock = attrs.Factory(trio.Lock)
@@ -54,10 +53,11 @@ class Desk:
         root.set_limits(attrs.evolve(root.limits, **change))
 
 
-_desks: weakref.WeakKeyDictionary[RootSession, Desk] = weakref.WeakKeyDictionary()
+_state: SessionLocal[ApprovalState] = SessionLocal("approval")
 
 
-def desk_of(session: Session) -> Desk:
-    if session.root not in _desks:
-        _desks[session.root] = Desk()
-    return _desks[session.root]
+def state_of(session: Session) -> ApprovalState:
+    """The state of the session's tree, for a caller that is about to change it."""
+    state = _state.get(session.root, None) or ApprovalState()
+    _state.set(session.root, state)  # from another thread, this raises before anything changes
+    return state

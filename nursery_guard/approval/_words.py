@@ -47,7 +47,14 @@ _REQUEST = re.compile(
 
 
 def requested_limits(text: str) -> dict[str, int]:
-    """The first count of `subagents` and of `monitors` that a person's text asks for."""
+    """Read how many subagents and monitors a person's text asks for, in English or German.
+
+    A count is up to nine digits, or a word from two to twelve. It stands directly before "agents",
+    "subagents" or "monitors", perhaps with "parallel" between.
+
+    Returns:
+        The first positive count of each, under the keys "subagents" and "monitors", if it has one.
+    """
     check_type("text", text, str)
     # Not unicodedata.normalize, whose time is quadratic in a run of combining marks.
     text = text.casefold().replace("u\u0308", "ü").replace("o\u0308", "ö")

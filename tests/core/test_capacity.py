@@ -1,4 +1,5 @@
 import contextlib
+import math
 from collections import Counter
 
 import pytest
@@ -615,3 +616,19 @@ async def test_a_resumed_run_needs_a_permit_like_any_other():
         resume_subagent(root, first, gauge.work, name="again")
         start_subagent(root, gauge.work, name="other")
     assert (gauge.peak, now()) == (1, 3)
+
+
+@scheduled(count=1)
+async def test_another_queue_can_follow_the_limits_and_pauses(log):
+    capacity, totals = Capacity(total=3, providers={"p": 1}), []
+    capacity.on_resize(lambda: 1 / 0)
+    capacity.on_resize(lambda: totals.append(capacity.total))
+    capacity.resize(total=4)
+    capacity.pause("p", 5)
+    assert (totals, len(log.errors())) == ([4], 1)
+    assert [capacity.pool_for(model) for model in ("p/a", "q/a", None)] == ["p/*", "q/a", None]
+    assert (capacity.paused_until("p"), capacity.paused_until("q")) == (5, -math.inf)
+    with pytest.raises(TypeError, match=r"^fn must be a function"):
+        capacity.on_resize(None)
+    with pytest.raises(TypeError, match=r"^model must be a str"):
+        capacity.pool_for(1)

@@ -171,3 +171,35 @@ def test_ctrl_c_at_any_call_during_a_pause_leaves_nothing_held(every):
             assert (statistics.pools, statistics.paused) == ({}, set())
 
     assert interrupt_everywhere(pause_a_provider, check, every=every) > 400 / every
+
+
+@pytest.mark.parametrize("errors", [[], [KeyError()]])
+@scheduled(count=1)
+async def test_an_exception_that_ctrl_c_overtakes_in_the_permit_queue_is_logged(errors, log):
+
+    async def press(session):
+        await trio.sleep(1)
+        session.heartbeat()
+        await trio.sleep(1)
+
+    def on_progress(event):
+        if isinstance(event, events.Progress):
+            signal.raise_signal(signal.SIGINT)
+
+    async def leave(wait):
+        async with wait:
+            start_subagent(root, press)  # takes the permit
+            if errors:
+                raise errors[0]
+
+    async def lend(session):
+        waits.append(session.waiting())
+        await trio.sleep(10)
+
+    waits = []
+    async with open_session(capacity=Capacity(total=1), observers=[on_progress]) as root:
+        start_subagent(root, lend)
+        await trio.sleep(1)
+        with pytest.raises(KeyboardInterrupt):  # which trio gives to the main task alone
+            await leave(waits[0])
+    assert log.errors() == errors

@@ -7,6 +7,8 @@ import trio
 import trio.testing
 
 from nursery_guard import (
+    Budget,
+    Capacity,
     DeadlockError,
     open_session,
     resume_subagent,
@@ -268,3 +270,96 @@ async def test_a_task_that_outlives_a_nested_root_no_longer_waits_for_the_sessio
         child = start_subagent(root, host)
         await trio.sleep(2)
         assert child.state == "running"
+
+
+async def wait_in_cleanup(session, wait):
+    try:
+        await trio.sleep_forever()
+    finally:
+        with trio.CancelScope(shield=True):
+            await wait()
+
+
+@pytest.mark.parametrize("levels", [0, 1])
+@pytest.mark.parametrize("waits_from", ["its cleanup", "the start"])
+@scheduled
+async def test_a_cycle_through_a_stopping_monitor_raises(waits_from, levels):
+    broken = []
+
+    async def wait_for(name):
+        try:
+            await handles[name].wait()
+        except DeadlockError:
+            broken.append(trio.current_time())
+
+    async def watcher(session):
+        if waits_from == "its cleanup":
+            await wait_in_cleanup(session, lambda: wait_for("other"))
+        with trio.CancelScope(shield=True):
+            await wait_for("other")
+
+    async def owner(session, levels):
+        if levels:
+            return await spawn_subagent(session, owner, levels - 1)
+        start_monitor(session, watcher)
+        return await trio.sleep(1)
+
+    async with open_session() as root:
+        handles = {
+            "owner": start_subagent(root, owner, levels),
+            "other": start_subagent(root, lambda session: wait_for("owner")),
+        }
+    assert broken == [1]
+
+
+@scheduled
+async def test_a_stopping_monitor_that_closes_no_cycle_disturbs_no_wait():
+    async def owner(session):
+        monitor = start_monitor(session, wait_in_cleanup, lambda: sleep(session, 5))
+        await trio.sleep(1)
+        monitor.cancel()
+        await monitor.wait()
+        return trio.current_time()
+
+    async with open_session() as root:
+        background = start_subagent(root, owner)
+        assert await background.result() == 6
+        assert await spawn_subagent(root, owner) == 12
+
+
+@scheduled
+async def test_a_cycle_through_a_line_of_resumes_skips_those_that_are_stopping():
+    async def first(session):
+        await trio.sleep(1)
+        with pytest.raises(DeadlockError):
+            await last.wait()
+        await dropped.wait()
+
+    async with open_session() as root:
+        child = start_subagent(root, first, linked=True)
+        dropped = resume_subagent(root, child, sleep, budget=Budget(usd=1, hard=True))
+        dropped.session.start_soon(wait_in_cleanup, None, lambda: sleep(root, 5))
+        resume_subagent(root, child, sleep)
+        last = resume_subagent(root, child, sleep)
+        dropped.session.charge(usd=1)
+    assert last.state == "completed"
+
+
+@pytest.mark.parametrize("by", ["its timeout", "a scope", "an abort"])
+@scheduled
+async def test_an_exception_that_leaves_a_wait_is_not_lost_in_the_queue(by, log):
+    error = KeyError()
+
+    async def parent(session):
+        with trio.move_on_after(5 if by == "a scope" else 99):
+            async with session.waiting():
+                start_subagent(root, sleep, 10)  # takes the permit
+                raise error
+
+    async with open_session(capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, parent, timeout=5 if by == "its timeout" else None)
+        if by == "an abort":
+            await trio.sleep(1)
+            root.cancel()
+    assert log.errors() == [error]
+    assert child.state == {"its timeout": "timed_out", "a scope": "failed"}.get(by, "cancelled")

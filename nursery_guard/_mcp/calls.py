@@ -9,6 +9,7 @@ import contextvars
 import itertools
 import math
 import secrets
+from collections.abc import Callable
 
 import attrs
 import trio
@@ -18,6 +19,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from nursery_guard import RootSession
 from nursery_guard._mcp.elicitation import FORM, answer_in, can_elicit
+from nursery_guard._util.interrupts import protected
 from nursery_guard.approval import Request, status_line
 from nursery_guard.tools import ToolResult, Toolset
 
@@ -64,11 +66,22 @@ class _Question:
 _origin: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("origin", default=None)
 
 
+@protected
 class Calls:
     """The calls of one client, and the approver that asks it."""
 
-    def __init__(self, root: RootSession, toolset: Toolset) -> None:
-        self._root, self._toolset = root, toolset
+    def __init__(
+        self,
+        root: RootSession,
+        toolset: Toolset,
+        reply_within: float | None,
+        on_dropped: Callable[[ToolResult], None],
+    ) -> None:
+        self._root = root
+        self._toolset = toolset
+        self._reply_within = reply_within
+        self._on_dropped = on_dropped
+        """Takes a result that was ready too late for its request, which had been cancelled."""
         self._client: ServerSession | None = None
         self._question: _Question | None = None
         """Approval puts one at a time."""
@@ -87,15 +100,16 @@ class Calls:
         if params.request_state is None:
             call = _Call(params.name, params.arguments or {})
             self._root.start_soon(self._run, call)
-        elif (resumed := self._resume(params.request_state, params)) is not None:
-            call = resumed
         else:
-            return _UNKNOWN
+            resumed = self._resume(params.request_state, params)
+            if resumed is None:
+                return _UNKNOWN
+            call = resumed
         call.attended = True
         try:
             return await self._attend(call, client)
         except BaseException:
-            call.scope.cancel()
+            self._drop(call)
             raise
         finally:
             call.attended = False
@@ -105,9 +119,19 @@ class Calls:
         _origin.set(call)
         result = _ABANDONED
         with call.scope:
-            result = await self._toolset.call(self._root, call.name, call.arguments)
+            result = await self._toolset.call(
+                self._root, call.name, call.arguments, reply_within=self._reply_within
+            )
         call.result = result
+        if call.scope.cancel_called:
+            self._on_dropped(result)
         self._news.unpark_all()
+
+    def _drop(self, call: _Call) -> None:
+        """No request will take this call's result."""
+        if call.result is not None and not call.scope.cancel_called:
+            self._on_dropped(call.result)
+        call.scope.cancel()
 
     async def _attend(
         self, call: _Call, client: ServerSession
@@ -115,7 +139,8 @@ class Calls:
         reports = itertools.count(1)
         due = trio.current_time() + PROGRESS_EVERY
         while call.result is None:
-            if can_elicit(client) and (question := self._question_for(call)):
+            question = self._question_for(call)
+            if question is not None and can_elicit(client):
                 return self._park(call, question)
             with trio.move_on_at(due) as silence:
                 await self._news.park()
@@ -182,7 +207,7 @@ class Calls:
         """Cancel the call that is parked under this token, and free its question for another."""
         if token in self._parked:
             call, question = self._parked.pop(token)
-            call.scope.cancel()
+            self._drop(call)
             if question.origin is not call or call.result is not None:  # else it goes with the call
                 question.sent = False
                 self._news.unpark_all()

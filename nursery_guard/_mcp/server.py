@@ -1,9 +1,7 @@
 """The toolset, as the handlers of an MCP server."""
 
-import collections
 import functools
 import importlib.metadata
-from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -12,12 +10,11 @@ from mcp.server import Server, ServerRequestContext
 
 from nursery_guard import RootSession
 from nursery_guard._mcp.calls import Calls
-from nursery_guard._mcp.lifetime import reset_when_empty
+from nursery_guard._mcp.delivery import Delivery
+from nursery_guard._mcp.lifetime import reset_when_empty, with_true_advice
+from nursery_guard._util.interrupts import protected
 from nursery_guard.approval import set_approver
-from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import Toolset
-
-MOST_UNDOABLE = 100
 
 _ADVICE = (
     "Notices of background work come with the result of your next call of any of these tools. "
@@ -25,13 +22,17 @@ _ADVICE = (
 )
 
 
-async def serve(root: RootSession, toolset: Toolset, streams: tuple[Any, Any]) -> None:
+@protected
+async def serve(
+    root: RootSession, toolset: Toolset, streams: tuple[Any, Any], reply_within: float | None = None
+) -> None:
     """Serve one client, as the root's agent, until it closes the connection.
 
     That, or cancelling this, cancels the foreground work. The caller ends the rest of the tree.
     """
-    calls = Calls(root, toolset)
-    handlers = _Handlers(root, toolset, calls)
+    delivery = Delivery(root)
+    calls = Calls(root, toolset, reply_within, on_dropped=delivery.not_seen)
+    handlers = _Handlers(root, toolset, calls, delivery)
     set_approver(root, calls.ask, timeout=toolset.config.approval_timeout)
     server = Server(
         "nursery-guard",
@@ -49,12 +50,15 @@ async def serve(root: RootSession, toolset: Toolset, streams: tuple[Any, Any]) -
         nursery.cancel_scope.cancel()
 
 
+@protected
 class _Handlers:
-    def __init__(self, root: RootSession, toolset: Toolset, calls: Calls) -> None:
-        self._root, self._toolset, self._calls = root, toolset, calls
-        self._unseen: list[Notice] = []
-        self._undo: collections.OrderedDict[str, Callable[[], None]] = collections.OrderedDict()
-        """By request id: what to do if the client turns out to have dropped our answer."""
+    def __init__(
+        self, root: RootSession, toolset: Toolset, calls: Calls, delivery: Delivery
+    ) -> None:
+        self._root = root
+        self._toolset = toolset
+        self._calls = calls
+        self._delivery = delivery
 
     async def list_tools(self, ctx: ServerRequestContext, params: object) -> types.ListToolsResult:
         schemas = self._toolset.schemas(self._root, "mcp")
@@ -66,11 +70,15 @@ class _Handlers:
         """Cancelling this cancels the call, and leaves the notices for the next."""
         result = await self._calls.handle(ctx.session, params)
         if isinstance(result, types.InputRequiredResult):
-            self._if_dropped(ctx, functools.partial(self._calls.abandon, str(result.request_state)))
+            abandon = functools.partial(self._calls.abandon, str(result.request_state))
+            self._delivery.answered(ctx.request_id, undo=abandon)
             return result
-        texts = [result.text]
-        if notices := self._take_notices():
-            self._if_dropped(ctx, lambda: self._unseen.extend(notices))
+
+        notices = self._delivery.take_notices()
+        send_again = functools.partial(self._delivery.not_seen, result, notices)
+        self._delivery.answered(ctx.request_id, undo=send_again)
+        texts = [with_true_advice(result)]
+        if notices:
             texts.append("\n".join(map(str, notices)))
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts], is_error=result.is_error
@@ -79,19 +87,4 @@ class _Handlers:
     async def cancelled(
         self, ctx: ServerRequestContext, params: types.CancelledNotificationParams
     ) -> None:
-        """The SDK cancels a request that is open. This is for a cancel that crossed our answer."""
-        if undo := self._undo.pop(str(params.request_id), None):
-            undo()
-
-    def _if_dropped(self, ctx: ServerRequestContext, undo: Callable[[], None]) -> None:
-        self._undo[str(ctx.request_id)] = undo
-        if len(self._undo) > MOST_UNDOABLE:
-            self._undo.popitem(last=False)
-
-    def _take_notices(self) -> list[Notice]:
-        inbox = inbox_of(self._root)
-        notices, self._unseen = [*self._unseen, *inbox.drain()], []
-        ends = [notice for notice in notices if notice.task_id is not None]
-        # An all-complete that was not seen may be out of date, or be there twice.
-        all_complete = [notice for notice in notices if notice.task_id is None and not inbox.open]
-        return ends + all_complete[:1]
+        self._delivery.cancelled(params.request_id)

@@ -14,6 +14,7 @@ from mcp.server.stdio import stdio_server
 
 from nursery_guard import RootSession
 from nursery_guard._mcp.server import serve
+from nursery_guard._util.interrupts import protected
 from nursery_guard.tools import Toolset
 
 T = TypeVar("T")
@@ -22,7 +23,10 @@ FLUSH_WITHIN = 0.5
 """Seconds for the last answers to leave, once the client has closed its side."""
 
 
-async def serve_stdio(root: RootSession, toolset: Toolset) -> None:
+@protected
+async def serve_stdio(
+    root: RootSession, toolset: Toolset, *, reply_within: float | None = None
+) -> None:
     """Serve until the connection closes, then cancel the tree. This keeps both streams for good.
 
     Cancelling this drops any answer that has not been written.
@@ -31,8 +35,11 @@ async def serve_stdio(root: RootSession, toolset: Toolset) -> None:
         stdin, stdout = _claim(0, "r", instead=nothing.fileno()), _claim(1, "w", instead=2)
     with trio.CancelScope() as connection:
         async with stdio_server(_Wire(stdin, connection), _Wire(stdout, connection)) as streams:
-            await serve(root, toolset, streams)
+            await serve(root, toolset, streams, reply_within)
+            # The tree must not wait for the last answers: the client may be about to kill us.
             connection.deadline = trio.current_time() + FLUSH_WITHIN
+            connection.shield = True
+            root.cancel()
     root.cancel()
 
 

@@ -26,6 +26,7 @@ from nursery_guard.commands._dialects import DIALECTS, Dialect
 from nursery_guard.commands._metering import Bill, Meter
 from nursery_guard.commands._output import Output
 from nursery_guard.config import Price
+from nursery_guard.notices._messages import takes_no_messages
 
 MAX_ROW = 20_000_000
 """Bytes. A longer row is skipped: it can only be a tool's output, such as a picture."""
@@ -45,6 +46,7 @@ _conversations = SessionLocal[dict[str, _Conversation]](
 )
 
 
+@takes_no_messages
 @protected
 async def run_coding_agent(
     session: Session,
@@ -137,7 +139,7 @@ async def run_coding_agent(
 
 
 def _warn_of_no_price(session: Session, cli: str) -> None:
-    if any(budget.usd is not None for budget in filter(None, [session.budget])):
+    if any(budget.usd is not None for budget in session.budgets):
         warn_once(
             session,
             f"{cli} reports tokens without their cost, so a budget in dollars cannot stop it while "

@@ -17,6 +17,7 @@ from nursery_guard.commands._guardian import Guardian
 from nursery_guard.commands._output import MAX_OUTPUT, Output
 from nursery_guard.commands._pipes import PipeReader, feed, open_pipe
 from nursery_guard.config._nesting import DEPTH_LEFT, depth_left
+from nursery_guard.notices._messages import refusing_messages, takes_no_messages
 
 logger = logging.getLogger("nursery_guard")
 
@@ -51,6 +52,7 @@ class CommandError(NurseryGuardError):
         self.stderr = stderr
 
 
+@takes_no_messages
 @protected
 async def run_command(
     session: Session,
@@ -151,7 +153,7 @@ async def run_program(
     environment = _environment(levels, cwd)
     grace = GRACE + GRACE_PER_LEVEL * levels
 
-    with ExitStack() as our_ends:
+    with refusing_messages(session), ExitStack() as our_ends:
         try:
             with ExitStack() as their_ends:
                 stdin, their_stdin = open_pipe(our_ends, their_ends, we_write=True)

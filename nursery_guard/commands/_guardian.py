@@ -17,13 +17,15 @@ import trio
 from nursery_guard import Session, SessionLocal
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.threads import run_blocking
+from nursery_guard.config._nesting import DEPTH_LEFT
 
 logger = logging.getLogger("nursery_guard")
 
 SHORT_GRACE = 0.2
 """Seconds from TERM to KILL once the supervisor is dead, or is about to be killed."""
 
-_SCRIPT = str(Path(__file__).with_name("_guardian_main.py"))
+_NAME = "_guardian_main.py"
+_SCRIPT = str(Path(__file__).with_name(_NAME))
 
 _in_a_hurry = SessionLocal[bool]("whether commands get only the short grace", False)
 _stopping = SessionLocal[set["Guardian"]]("the stopping guardians", factory=lambda root: set())
@@ -35,6 +37,22 @@ def hurry_commands(session: Session) -> None:
     _in_a_hurry.set(session.root, True)
     for guardian in _stopping.get(session.root):
         guardian.hurry()
+
+
+def depth_left_by_guardian() -> str | None:
+    """The levels left below the nearest command that this process runs under. For Linux only.
+
+    A guardian has them on its command line, which no program in between can drop.
+    """
+    pid = os.getppid()
+    with contextlib.suppress(OSError):  # there may be no /proc, or no right to look
+        while pid:
+            match os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0"):
+                case [_, "-I", "-S", script, _, _, _, _, levels, *_] if script.endswith(_NAME):
+                    return levels
+            after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2]
+            pid = int(after_name.split()[1])
+    return None
 
 
 class Guardian:
@@ -61,9 +79,12 @@ class Guardian:
         A cancel either comes before the spawn or waits for it, so no process is ever lost here.
         """
         ours, theirs = socket.socketpair()
-        settings = map(str, (theirs.fileno(), os.getpid(), grace, SHORT_GRACE))
+        settings = map(
+            str, (theirs.fileno(), os.getpid(), grace, SHORT_GRACE, environment[DEPTH_LEFT])
+        )
         spawn = functools.partial(
             subprocess.Popen,
+            # The flags give a quick start, which nothing in the user's environment can change.
             [sys.executable, "-I", "-S", _SCRIPT, *settings, *command],
             stdin=streams[0],
             stdout=streams[1],

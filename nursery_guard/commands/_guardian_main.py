@@ -2,7 +2,9 @@
 
 This file is run as a script, once for each command, so it imports as little as it can.
 
-    python _guardian_main.py CHANNEL SUPERVISOR_PID GRACE SHORT_GRACE PROGRAM [ARGUMENT...]
+    python _guardian_main.py CHANNEL SUPERVISOR_PID GRACE SHORT_GRACE DEPTH_LEFT COMMAND...
+
+DEPTH_LEFT is there only for a descendant to find, if it has lost the variable that says the same.
 
 CHANNEL is a socket to the supervisor. The guardian writes lines of a word and a number to it:
 `started PID` or `failed ERRNO`, then `exited RETURNCODE`, and `stuck 0` if it has to give up. Any
@@ -174,7 +176,7 @@ class Watch:
 
 
 def main() -> None:
-    channel, supervisor, grace, short_grace, *command = sys.argv[1:]
+    channel, supervisor, grace, short_grace, _, *command = sys.argv[1:]
     Watch(int(channel), int(supervisor), float(grace), float(short_grace)).run(command)
     os._exit(0)  # the supervisor is waiting, and there is nothing to flush
 

@@ -17,8 +17,9 @@ from nursery_guard import (
 from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
 from nursery_guard.commands import CommandError, _output, run_command
+from nursery_guard.notices import MessageError, send
 from nursery_guard.tools import Toolset
-from tests.commands.programs import python, run, sh, speaking
+from tests.commands.programs import python, run, sh, speaking, until
 from tests.helpers import of_kind
 
 
@@ -218,3 +219,15 @@ async def test_a_key_that_a_program_prints_goes_no_further(variable, monkeypatch
         with pytest.raises(CommandError, match=r"\[API key\]"):
             await spawn_subagent(root, run, "", sh(f"echo ${variable} >&2; exit 1"))
     assert "sk-0123" not in repr(seen)
+
+
+async def test_a_command_takes_no_messages():
+    async def wrapped(session):
+        return await run_command(session, "", sh("echo; exec sleep 300"))
+
+    async with open_session() as root:
+        child = start_subagent(root, wrapped)
+        await until(lambda: child.partial)
+        with pytest.raises(MessageError, match="takes no messages"):
+            send(child, "Hurry.")
+        child.cancel()

@@ -14,7 +14,7 @@ from nursery_guard import (
 from nursery_guard._cli import main
 from nursery_guard.commands import _command, run_command
 from nursery_guard.config import Config, ConfigError
-from tests.commands.programs import STUBBORN, VARIABLE, is_alive, python, sh, until
+from tests.commands.programs import STUBBORN, VARIABLE, is_alive, linux, python, sh, until
 
 
 @pytest.mark.parametrize(
@@ -93,3 +93,11 @@ async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
         await until(lambda: pid.exists() and pid.read_text())
         child.cancel()
     assert not is_alive(pid.read_text())
+
+
+@linux
+async def test_the_depth_left_can_be_found_after_a_program_has_dropped_the_variable():
+    code = "from nursery_guard.commands._guardian import *; print(depth_left_by_guardian())"
+    dropping = sh(f"env -i {shlex.join(python(code))}; true")
+    async with open_session(Limits(depth=4)) as root:
+        assert await spawn_subagent(root, run_command, "", dropping) == "2\n"

@@ -37,12 +37,15 @@ class Person:
 
 
 @asynccontextmanager
-async def connected(folder, protocol, person=None, *, client_options=(), **limits):
+async def connected(
+    folder, protocol, person=None, *, client_options=(), reply_within=None, config=None, **limits
+):
     """`sleeper` takes seconds. `manager` takes "5x2": sleep 5, ask twice for more, sleep 5."""
     started = []
 
     async def sleeper(session, prompt):
         started.append(prompt)
+        session.heartbeat("half asleep")
         await trio.sleep(float(prompt))
         return f"slept {prompt}"
 
@@ -58,7 +61,7 @@ async def connected(folder, protocol, person=None, *, client_options=(), **limit
             child.cancel()
         return "\n".join(answer.text for answer in answers)
 
-    config = Config(limits=Limits(**limits))
+    config = config or Config(limits=Limits(**limits))
     agents = [Agent("sleeper", "Sleeps", sleeper), Agent("manager", "Manages", manager)]
     async with config.open_session() as root:
         toolset = Toolset(root, agents, config=config, store=Store(folder, session="test"))
@@ -69,7 +72,7 @@ async def connected(folder, protocol, person=None, *, client_options=(), **limit
                 create_client_server_memory_streams() as (ours, theirs),
                 trio.open_nursery() as nursery,
             ):
-                nursery.start_soon(serve, root, toolset, theirs)
+                nursery.start_soon(serve, root, toolset, theirs, reply_within)
                 yield ours
                 await ours[1].aclose()
 

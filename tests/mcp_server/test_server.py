@@ -1,6 +1,8 @@
 import pytest
 import trio
 
+from nursery_guard.config import Config
+from nursery_guard.notices import parse_notices
 from tests.helpers import scheduled
 from tests.mcp_server.harness import (
     cancel_request,
@@ -77,7 +79,87 @@ async def test_a_cancel_ends_the_foreground_child_and_nothing_else(tmp_path, pro
         assert server.root.statistics().live == 1
         result = await server.call("task_wait", {"task_id": slow})
         assert "slept 100" in text(result)
-        assert notices(result) == [quick, "all-complete"]
+        first, _cancelled, last = notices(result)
+        assert (first, last) == (quick, "all-complete")
+
+
+@scheduled(count=3)
+async def test_after_a_cancel_the_next_result_has_the_tasks_id_and_its_work(tmp_path, protocol):
+    async with connected(tmp_path, protocol) as server:
+        with trio.move_on_after(2):
+            await server.call("task", job(50))
+        await trio.sleep(0.1)
+        [notice] = parse_notices((await server.call("delegation_list")).content[1].text)
+        assert (notice.status, notice.partial) == ("stopped", "half asleep")
+        assert "slept 1" in text(await server.call("task", job(1, task_id=notice.task_id)))
+
+
+@scheduled(count=20)
+async def test_a_result_that_is_ready_just_as_its_call_is_cancelled_is_not_lost(tmp_path, protocol):
+    async with connected(tmp_path, protocol) as server:
+        with trio.move_on_after(2) as patience:
+            await server.call("task", job(2))
+        await trio.sleep(0.1)
+        assert len(notices(await server.call("delegation_list"))) == patience.cancelled_caught
+
+
+@scheduled(count=1)
+async def test_a_result_that_a_cancel_crossed_can_be_found_again(tmp_path, protocol):
+    async with connected(tmp_path, protocol) as server:
+        id = id_in(await server.call("task", job(1)))
+        for request in range(10):
+            await cancel_request(server.client, request)
+        assert notices(await server.call("tusk")) == [id]
+
+
+@scheduled(count=1)
+async def test_a_client_that_cancels_every_answered_call_gets_a_notice_once(tmp_path, protocol):
+    async def call(*args):
+        result = await server.call(*args)
+        for request in range(20):
+            await cancel_request(server.client, request)
+        return result
+
+    async with connected(tmp_path, protocol) as server:
+        id = id_in(await call("task", job(1, background=True)))
+        seen = [notices(await call("tusk")) for _ in range(4)]
+    assert seen == [[id, "all-complete"], [], [], []]
+
+
+@scheduled(count=2)
+async def test_a_slow_task_answers_in_time_and_goes_on_in_its_slot(tmp_path, protocol):
+    async with connected(tmp_path, protocol, reply_within=20, breadth=1) as server:
+        started = await server.call("task", job(50))
+        assert ('state="running"' in text(started), trio.current_time()) == (True, 20)
+        assert "1 of 1" in text(await server.call("task", job(1)))
+        waited = await server.call("task_wait", {"task_id": id_in(started), "timeout": 999})
+        assert ('state="running"' in text(waited), trio.current_time()) == (True, 40)
+        assert "slept 50" in text(await server.call("task_wait", {"task_id": id_in(started)}))
+        assert server.started == ["50"]
+
+
+@scheduled(count=1)
+async def test_only_the_tools_that_change_nothing_are_marked_read_only(tmp_path, protocol):
+    async with connected(tmp_path, protocol) as server:
+        tools = (await server.client.list_tools()).tools
+    read_only = {tool.name for tool in tools if tool.annotations.read_only_hint}
+    assert read_only == {"task_wait", "delegation_read", "delegation_list", "plan_read"}
+
+
+@scheduled(count=1)
+async def test_a_refusal_says_that_waiting_helps_only_where_it_does(tmp_path, protocol):
+    afresh = "starts afresh once no subagent has run for 10 minutes"
+    async with connected(tmp_path, protocol, tree=1) as server:
+        await server.call("task", job(1))
+        assert afresh in text(await server.call("task", job(1)))
+    async with connected(tmp_path, protocol, config=Config(max_resumes=1)) as server:
+        again = job(1, task_id=id_in(await server.call("task", job(1))))
+        await server.call("task", again)
+        assert afresh in text(await server.call("task", again))
+        await trio.sleep(601)
+        assert "slept 1" in text(await server.call("task", again))
+    async with connected(tmp_path, protocol, depth=1) as server:
+        assert "Waiting will not help" in text(await server.call("task", job(1)))
 
 
 @pytest.mark.parametrize("more_work", [False, True])

@@ -1,13 +1,13 @@
 """The real command, with real agent processes. Each start of it takes seconds, so there are few."""
 
+import itertools
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
-from contextlib import asynccontextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
@@ -19,16 +19,18 @@ from nursery_guard.events import Ended
 from nursery_guard.store import Store, project_name
 from nursery_guard.testing import ScriptedModel
 from nursery_guard.trace import read_trace
+from tests.commands.programs import is_alive, until
 from tests.helpers import PROJECT, of_kind
 from tests.mcp_server.harness import MODES, NEW, OLD, URGENT, Person, id_in, job, text
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
-PAGE = (PROJECT / "docs/mcp.md").read_text(encoding="utf-8")
 AGENT = """
-import os, sys, time
+import os, signal, sys, time
 prompt = sys.stdin.read()
-if prompt != "hang":
+if prompt == "deaf":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+elif prompt != "hang":
     sys.exit(print("about", prompt))
 print("half done by", os.getpid(), flush=True)
 time.sleep(120)
@@ -42,17 +44,19 @@ sys.exit(main())
 
 
 @pytest.fixture
-def documented(tmp_path):
-    """The config file and the client's entry from the manual, with their placeholders filled in."""
-    config = re.search(r"```toml.*?\n(.*?)```", PAGE, re.DOTALL)[1]
+def documented(tmp_path, capsys):
+    """A server, as `--print-config` says to start it."""
     command = json.dumps([sys.executable, "-S", "-c", AGENT])
-    (tmp_path / "nursery-guard.toml").write_text(config.replace('["some-agent", "-p"]', command))
-    entry = re.search(r"```json\n(.*?)```", PAGE, re.DOTALL)[1]
-    entry = entry.replace("/path/to/venv/bin", str(Path(sys.executable).parent))
-    entry = json.loads(entry.replace("/path/to/project", str(tmp_path)))
-    server = StdioServerParameters(**entry["mcpServers"]["nursery-guard"])
-    server.args += ["--store", str(tmp_path / "store"), "--breadth", "1"]
-    return server
+    config = tmp_path / "nursery-guard.toml"
+    config.write_text(f"[agents.researcher]\naccess = ['read']\ncommand = {command}\n")
+    options = ["--config", config, "--workspace", tmp_path, "--store", tmp_path / "store"]
+    assert main(["mcp", *map(str, options), "--breadth", "1", "--print-config", "claude"]) == 0
+    entry = json.loads(capsys.readouterr().out)["mcpServers"]["nursery-guard"]
+    return StdioServerParameters(command=entry["command"], args=entry["args"])
+
+
+def our_part(server):
+    return server.args[server.args.index("mcp") :]
 
 
 @pytest.fixture
@@ -118,13 +122,13 @@ def request(id, method, **params):
 
 
 @asynccontextmanager
-async def stuck_on_both_streams(args):
+async def stuck_on_both_streams(args, prompt="hang", program=PRINTING):
     """A server with work under way, whose client neither reads nor writes any more."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    server = await trio.lowlevel.open_process([sys.executable, "-c", PRINTING, *args], **pipes)
+    server = await trio.lowlevel.open_process([sys.executable, "-c", program, *args], **pipes)
     async with server.stdin, server.stdout, server.stderr:
         try:
-            hang = {"agent": "researcher", "prompt": "hang"}
+            hang = {"agent": "researcher", "prompt": prompt}
             await server.stdin.send_all(b"\xff not JSON\n")
             await server.stdin.send_all(request(0, "tools/call", name="delegate", arguments=hang))
             for id in range(1, 41):  # more answers than a pipe holds
@@ -137,8 +141,8 @@ async def stuck_on_both_streams(args):
 
 async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documented, store):
     async with (
-        stuck_on_both_streams(documented.args) as one,
-        stuck_on_both_streams(documented.args) as other,
+        stuck_on_both_streams(our_part(documented)) as one,
+        stuck_on_both_streams(our_part(documented)) as other,
     ):
         agents = await hanging_agents(store, 2)
         one.send_signal(signal.SIGTERM)
@@ -153,8 +157,49 @@ async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documen
         assert_stopped_and_kept(store, *agent)
 
 
+PATIENT = f"from nursery_guard.commands import _command; _command.GRACE = 300\n{PRINTING}"
+
+
+async def test_ctrl_c_in_a_busy_server_cuts_the_grace_short_and_prints_no_traceback(
+    documented, store
+):
+    async def keep_busy():
+        with suppress(trio.BrokenResourceError):
+            for id in itertools.count(100):
+                await server.stdin.send_all(request(id, "tools/call", name="delegation_list"))
+
+    async with (
+        stuck_on_both_streams(our_part(documented), "deaf", PATIENT) as server,
+        trio.open_nursery() as nursery,
+    ):
+        [agent] = await hanging_agents(store, 1)
+        nursery.start_soon(keep_busy)
+        await trio.sleep(0.05)
+        with trio.fail_after(60):
+            while server.poll() is None:
+                server.send_signal(signal.SIGINT)
+                await trio.sleep(0.02)
+        errors = b"".join([chunk async for chunk in server.stderr])
+    assert (server.returncode, b"Traceback" in errors) == (130, False)
+    assert errors.endswith(b"nursery-guard: interrupted\nstray\n")
+    assert_stopped_and_kept(store, *agent)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("end", ["close", "term", "kill"])
+async def test_no_end_of_the_server_waits_out_a_commands_usual_grace(documented, store, end):
+    async with stuck_on_both_streams(our_part(documented), "deaf", PATIENT) as server:
+        [(id, pid)] = await hanging_agents(store, 1)
+        if end == "close":
+            await server.stdin.aclose()
+        else:
+            server.send_signal({"term": signal.SIGTERM, "kill": signal.SIGKILL}[end])
+        await until(lambda: server.poll() is not None and not is_alive(pid))
+    assert store.read(id)[0].status == ("interrupted" if end == "kill" else "cancelled")
+
+
 def test_a_trace_cannot_share_the_protocols_stream(documented, capsys):
-    assert main([*documented.args, "--trace", "/dev/stdout"]) == 1
+    assert main([*our_part(documented), "--trace", "/dev/stdout"]) == 1
     assert "carries the protocol" in capsys.readouterr().err
 
 
@@ -166,7 +211,7 @@ def test_a_config_is_required(capsys):
 
 def test_a_missing_extra_gives_the_install_command(documented, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp", None)
-    assert main(documented.args) == 1
+    assert main(our_part(documented)) == 1
     assert 'pip install ".[mcp]"' in capsys.readouterr().err
 
 

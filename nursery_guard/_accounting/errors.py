@@ -75,11 +75,15 @@ class TreeLimitError(SpawnRefusedError):
 
     limit: int
 
-    def __init__(self, *, spawner_id: str, started: int, limit: int) -> None:
-        message = (
-            f"Tree limit reached: {started} of {limit} subagents have been started, and finished "
-            "ones still count. Waiting will not help. Do the remaining work yourself."
-        )
+    def __init__(
+        self, *, spawner_id: str, started: int, limit: int, wanted: int | None = None
+    ) -> None:
+        counts = f"{started} of {limit} subagents have been started, and finished ones still count."
+        if wanted is None:
+            advice = "Waiting will not help. Do the remaining work yourself."
+        else:
+            advice = f"This needs {wanted}, so none was begun. Use fewer items, or a higher limit."
+        message = f"Tree limit reached: {counts} {advice}"
         super().__init__(message, "tree", spawner_id, started, limit, retryable=False)
         self.started = started
 

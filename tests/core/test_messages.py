@@ -7,6 +7,7 @@ from nursery_guard import (
     Capacity,
     DeadlockError,
     ResumeError,
+    TreeLimitError,
     current_session,
     open_session,
     resume_subagent,
@@ -71,3 +72,10 @@ async def test_no_session():
 async def test_nothing_to_wait_for():
     with pytest.raises(ValueError, match=r"^children is empty, so there is nothing to wait for$"):
         await wait_any([])
+
+
+def test_a_batch_that_cannot_fit_in_the_tree():
+    assert TreeLimitError(spawner_id="r", started=1, limit=5, wanted=9).message == (
+        "Tree limit reached: 1 of 5 subagents have been started, and finished ones still count. "
+        "This needs 9, so none was begun. Use fewer items, or a higher limit."
+    )

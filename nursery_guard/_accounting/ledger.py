@@ -10,6 +10,8 @@ Invariants:
 
 from __future__ import annotations
 
+from typing import Literal
+
 import attrs
 
 from nursery_guard._accounting.budget import NOTHING, Amount, Covers, check_not_used_up
@@ -96,6 +98,14 @@ class Ledger:
             raise self._too_deep(spawner)  # one that was born cancelled has passed no gate yet
         self._take_slot(spawner, grant, covers, counted=not account.began)
         account.epoch = self.epoch
+
+    def full_gate(self, spawner: Account) -> Literal["breadth", "live"] | None:
+        limits = self.limits
+        if limits.breadth is not None and spawner.running >= limits.breadth:
+            return "breadth"
+        if limits.live is not None and self.live >= limits.live:
+            return "live"
+        return None
 
     def _too_deep(self, spawner: Account) -> DepthLimitError:
         return DepthLimitError(

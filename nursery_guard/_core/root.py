@@ -1,7 +1,7 @@
 """The root session: opening a tree, the host's controls, and the way out."""
 
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack
 
 import attrs
@@ -54,6 +54,7 @@ class RootSession(Session):
         tree.ledger.limits = limits
         if tree.observers and self._run.tasks:
             tree.emit(LimitsChanged(session_id=self.id, limits=limits))
+        tree.announce_room(None)
 
     def reset_started(self) -> None:
         """Begin a new count against `Limits.tree`, as a long-lived host does between jobs.
@@ -102,6 +103,26 @@ class RootSession(Session):
             yield
         finally:
             tree.observers.pop(key, None)
+
+    @protected_contextmanager
+    def watch_room(self, fn: Callable[[Session | None], object]) -> Iterator[None]:
+        """Learn when a full `breadth` or `live` limit may have opened, during a `with` block.
+
+        Unlike an observer, this makes the tree build no events.
+
+        Args:
+            fn: Called as `fn(parent)` when a subagent of `parent` has given up its slot: after its
+                `on_end` callbacks, and before any waiter resumes. Called as `fn(None)` by
+                `set_limits`. An exception is logged.
+        """
+        check_callable("fn", fn)
+        tree, key = self._run.tree, object()
+        tree.check_thread()
+        tree.room_watchers[key] = fn
+        try:
+            yield
+        finally:
+            del tree.room_watchers[key]
 
 
 @attrs.define(eq=False, repr=False)

@@ -490,6 +490,8 @@ class Run:
             callbacks, self.on_end = self.on_end, None
             for callback in callbacks:
                 call_safely(callback)
+        if self.tree.room_watchers and not line and not account.is_monitor:
+            self.tree.announce_room(handle._session._parent)
         if self.waiters:
             self._wake_waiters()
         if parent.monitors and not account.is_monitor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple
 
 import attrs
 import trio
@@ -159,6 +159,10 @@ class Session:
             subtree=account.subtree.usage(),
             epoch=ledger.epoch,
         )
+
+    def full_gate(self) -> Literal["breadth", "live"] | None:
+        """The concurrency limit that would refuse this session another subagent now, if any."""
+        return self._run.tree.ledger.full_gate(self._run.home.account)
 
     def cancel(self) -> None:
         """Cancel this run, its subtree and any runs resumed after it, and return at once.

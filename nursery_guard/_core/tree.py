@@ -18,8 +18,10 @@ from nursery_guard.events import Event
 if TYPE_CHECKING:
     from nursery_guard._core.capacity import Capacity
     from nursery_guard._core.root import RootRun
+    from nursery_guard._core.session import Session
 
 Observer = Callable[[Event], object]
+RoomWatcher = Callable[["Session | None"], object]
 
 
 @attrs.define(eq=False)
@@ -32,6 +34,7 @@ class Tree:
     root: RootRun = attrs.field(init=False)
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
+    room_watchers: dict[object, RoomWatcher] = attrs.Factory(dict)
     alarms: Alarms = attrs.Factory(Alarms)
     thread: int | None = None
     """The thread in which the tree is open, for as long as it is."""
@@ -55,6 +58,13 @@ class Tree:
                     log_failure(error, "observer %r raised an exception, and is dropped", observer)
                     self.observers.pop(key, None)
             self._undelivered.popleft()
+
+    def announce_room(self, parent: Session | None) -> None:
+        for watcher in tuple(self.room_watchers.values()):
+            try:
+                watcher(parent)
+            except BaseException as error:  # whatever it is, it must not split a finaliser
+                log_failure(error, "callback %r raised an exception", watcher)
 
     def alarm(self, deadline: float, ring: Callable[[], None]) -> int:
         assert self.root.nursery is not None

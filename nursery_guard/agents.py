@@ -18,6 +18,7 @@ from nursery_guard._util.checks import (
     check_text,
     check_type,
 )
+from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.interrupts import await_user, call_user, protected
 from nursery_guard._util.text import one_line
 from nursery_guard.approval import ask_to_start
@@ -178,7 +179,7 @@ class Agents(Mapping[str, Agent]):
         @protected  # or Ctrl-C could lose a result on its way out
         async def run(session: Session, task: str) -> str:
             result = await await_user(agent.run, session, task)
-            if not issubclass(type(result), str):
+            if not is_a(result, str):
                 kind = type(result).__name__
                 raise TypeError(f"the result of agent {agent.name!r} must be a str, not a {kind}")
             return text_of(result)

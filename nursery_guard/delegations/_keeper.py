@@ -16,6 +16,7 @@ from nursery_guard import State, Subagent
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.ids import new_id
 from nursery_guard._util.interrupts import await_user, protected
+from nursery_guard._util.logs import log_failure
 from nursery_guard._util.text import describe, one_line
 from nursery_guard._util.threads import run_blocking
 from nursery_guard.notices import Notice
@@ -91,15 +92,21 @@ class Keeper:
             if self.child.state.ended:
                 break
             self.changed, self.urgent = trio.Event(), trio.Event()
-            self.body = text_of(self.child.partial)
-            self.change(status=Status.RUNNING, partial=True)
-            await self._save()
+            await self._save_progress()
             with trio.move_on_after(SAVE_EVERY if self.body else 0):
                 await self.urgent.wait()
         await self._save_end()
 
+    async def _save_progress(self) -> None:
+        body = text_of(self.child.partial, otherwise=self.body)
+        if body == self.body and self.child.state is State.STOPPING:
+            return  # this would only hold up the save of the end
+        self.body = body
+        self.change(status=Status.RUNNING, partial=True)
+        await self._save()
+
     async def _save_end(self) -> None:
-        outcome = outcome_of(self.child)
+        outcome = outcome_of(self.child, earlier_partial=self.body)
         self.body = outcome.text
         self.change(status=_ENDS[self.child.state], completed=datetime.now(UTC))
         if outcome.error is None:
@@ -115,8 +122,8 @@ class Keeper:
                 title, summary = await await_user(summariser, self.body)
             check_type("a summariser's title", title, str)
             check_type("a summariser's summary", summary, str)
-        except Exception:
-            logger.exception("the summariser failed on %s", self.record.id)
+        except Exception as error:
+            log_failure(error, "the summariser failed on %s", self.record.id)
             return
         title, summary = text_of(title), text_of(summary)
         if title.strip():

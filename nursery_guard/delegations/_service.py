@@ -142,7 +142,7 @@ class Delegations:
             if keeper.disk_error is None:
                 self._in_memory.pop(keeper.record.id, None)
             if keeper.record.status.ended:
-                inbox_of(parent).post(keeper.notice())
+                inbox_of(parent)._add_end(keeper.notice(), keeper.child, counted=True)
             keeper.announced.set()
 
     async def read(

@@ -40,6 +40,8 @@ class Inbox:
         """By task id: which of the pending notices `dismiss` would drop."""
         self._mailbox = Mailbox()
         self._news = trio.lowlevel.ParkingLot()
+        self._woken_by: Subagent[Any] | None = None
+        """The child whose end has just woken a `receive`."""
 
     @property
     def open(self) -> int:
@@ -63,7 +65,7 @@ class Inbox:
 
         @protected
         def announce() -> None:
-            self._add_end(with_outcome(notice, child), counted=counted)
+            self._add_end(with_outcome(notice, child), child, counted=counted)
 
         child.on_end(announce)
 
@@ -82,7 +84,7 @@ class Inbox:
         check_type("notice", notice, Notice)
         if not self._open:
             raise RuntimeError("no task is open: call expect() once for each post()")
-        self._add_end(notice, counted=True)
+        self._add_end(notice, None, counted=True)
 
     def dismiss(self, task_id: str) -> None:
         """Drop any pending notice of that task's end, because its result has been read."""
@@ -124,8 +126,14 @@ class Inbox:
         while self._must_wait():
             async with self._root.waiting():  # which marks the calling task's session
                 if self._must_wait():  # entering was a checkpoint
-                    await self._news.park()
+                    await self._park()
         return self.drain()
+
+    async def _park(self) -> None:
+        await self._news.park()
+        child, self._woken_by = self._woken_by, None
+        if child is not None and child.state.ended:
+            await child.wait()  # which returns at once, and shows a trace what was waited for
 
     def _must_wait(self) -> bool:
         return self._open > 0 and not self._pending and not self._mailbox.due()
@@ -139,7 +147,9 @@ class Inbox:
         self._news.unpark_all()
         return number
 
-    def _add_end(self, notice: Notice, *, counted: bool) -> None:
+    def _add_end(self, notice: Notice, child: Subagent[Any] | None, *, counted: bool) -> None:
+        if self._news:
+            self._woken_by = child
         self._open -= counted
         number = self._add(attrs.evolve(notice, remaining=self._open), counted=counted)
         self._ends.setdefault(notice.task_id, []).append(number)

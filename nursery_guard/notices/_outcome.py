@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from nursery_guard import State, Subagent
+from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.text import describe
 
 logger = logging.getLogger("nursery_guard")
@@ -19,16 +20,19 @@ STATUSES = {
 """A notice's word for each end."""
 
 
-def text_of(value: object) -> str:
-    """`str(value)`, or "" for None. It never raises, and never gives a subclass of `str`."""
+def text_of(value: object, *, otherwise: str = "") -> str:
+    """`str(value)`, except that it never raises and never gives a subclass of `str`.
+
+    `otherwise` stands in for None, and for a value that will not be made text.
+    """
     if value is None:
-        return ""
+        return otherwise
     try:
-        text: Any = value if issubclass(type(value), str) else str(value)
+        text = value if is_a(value, str) else str(value)
     except BaseException as error:  # whatever it is, the caller has work to finish
         kind = type(value).__name__
         logger.error("a %s could not be made text: %s", kind, describe(error))
-        return f"[a {kind} that could not be shown]"
+        return otherwise or f"[a {kind} that could not be shown]"
     return str.__str__(text)
 
 
@@ -39,10 +43,10 @@ class Outcome:
     error: Exception | None = None
 
 
-def outcome_of(child: Subagent[Any]) -> Outcome:
+def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> Outcome:
     """How a run has ended. This collects its failure."""
     try:
         value = child.result_nowait()
     except Exception as error:
-        return Outcome(text_of(child.partial), error)
+        return Outcome(text_of(child.partial, otherwise=earlier_partial), error)
     return Outcome(text_of(value))

@@ -1,18 +1,16 @@
 """Running one call of a tool, and turning whatever comes of it into a plain result."""
 
-import logging
-
 import attrs
 import trio
 
 from nursery_guard import NurseryGuardError, Session
+from nursery_guard._util.exceptions import is_a, leaves
 from nursery_guard._util.interrupts import await_user
+from nursery_guard._util.logs import log_failure
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.notices._outcome import text_of
 from nursery_guard.tools._parameters import arguments_for
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
-
-logger = logging.getLogger("nursery_guard")
 
 
 async def dispatch(tool: Tool, session: Session, given: object) -> ToolResult:
@@ -20,10 +18,10 @@ async def dispatch(tool: Tool, session: Session, given: object) -> ToolResult:
     try:
         return _plain(await _call(tool, session, given))
     except Exception as error:
-        cause = _only_cause(error)
-        if issubclass(type(cause), NurseryGuardError):
-            return ToolResult(text_of(cause), is_error=True)
-        logger.exception("the tool %s failed", tool.name)
+        causes = list(leaves(error))  # a nursery inside a tool wraps even a ToolError in a group
+        if len(causes) == 1 and is_a(causes[0], NurseryGuardError):
+            return ToolResult(text_of(causes[0]), is_error=True)
+        log_failure(error, "the tool %s failed", tool.name)
         return ToolResult(f"{tool.name} failed: {one_line(describe(error), 1000)}", is_error=True)
 
 
@@ -52,13 +50,6 @@ def _plain(result: object) -> ToolResult:
 
 
 def _text(result: object) -> str:
-    if not issubclass(type(result), str):
+    if not is_a(result, str):
         raise TypeError(f"a tool's result must be a str, not a {type(result).__name__}")
     return text_of(result)
-
-
-def _only_cause(error: BaseException) -> BaseException:
-    """A nursery inside a tool wraps even a `ToolError` in a group."""
-    while type(error) is ExceptionGroup and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error

@@ -20,6 +20,10 @@ _GOES_ON = (
     "It is taking a while, so it goes on in the background. A notice will tell you of its end, "
     "or you can wait for it with task_wait."
 )
+_STILL_STOPPING = (
+    "It was told to stop, because a foreground task may take {:g} seconds at most, and is still "
+    "stopping. A notice will tell you of its end."
+)
 _CALL_CANCELLED = "Your call was cancelled, so the task was stopped. Give its task_id to go on."
 
 
@@ -32,6 +36,7 @@ class ForegroundCall:
     """After these seconds the run is stopped."""
     reply_by: float
     """At this time it is left to go on in the background, if that comes first."""
+    _overran: bool = False
     _announced: bool = False
     """Whether the caller's inbox has a notice of this run, or is going to."""
 
@@ -47,46 +52,51 @@ class ForegroundCall:
                 if task is None:
                     raise self._never_began()
                 run = task.latest
-                overran = await self._attend(task, run, deadline)
+                await self._attend(task, run, deadline)
         except BaseException:
             if task is not None:  # it may have ended, with the caller in the queue for its permit
                 self._announce_cancel(task, run)
             raise
+        return await self._answer(task, run)
 
-        if not run.state.ended:
-            return _rendering.progress(task, _GOES_ON, self.keys)
-        if overran and run not in task.runs:
-            raise self._never_began()
-        if task.latest is not run:  # a parallel call has resumed it again, and will show the rest
-            return self._show(Task(task.id, run), overran)
-        result = self._show(task, overran)
-        await task.mark_read(self.session)
-        return result
-
-    async def _attend(self, task: Task, run: Subagent[Any], deadline: float) -> bool:
-        """Wait for the run, and return whether it had to be stopped for taking too long."""
+    async def _attend(self, task: Task, run: Subagent[Any], deadline: float) -> None:
+        """Wait until the run has ended, or else leave it to the inbox to announce."""
         try:
-            with trio.move_on_at(min(deadline, self.reply_by)):
-                await run.wait()
+            await _wait_until(run, min(deadline, self.reply_by))
+            if not run.state.ended and deadline <= self.reply_by:
+                await self._stop_for_overrun(task, run)
         except BaseException:
             task.drop_if_not_begun(run)
             self._announce_cancel(task, run)  # now, since its cleanup may outlast the next call
-            await _see_out(run)
+            run.cancel()
+            with trio.CancelScope(shield=True):
+                await run.wait()
             raise
-        if run.state.ended:
-            return False
-        if self.reply_by < deadline:
+        if not run.state.ended and run in task.runs:
             inbox_of(self.session).watch(run, task.id, **task.tags(self.description))
             self._announced = True
-            return False
-        task.drop_if_not_begun(run)
-        await _see_out(run)
-        return True
 
-    def _show(self, task: Task, overran: bool) -> ToolResult:
-        if overran:
+    async def _stop_for_overrun(self, task: Task, run: Subagent[Any]) -> None:
+        self._overran = True
+        task.drop_if_not_begun(run)
+        if task.latest is run:
             task.overran = self.timeout
-        return _rendering.ending(task, 0, self.keys)
+        run.cancel()
+        await _wait_until(run, min(trio.current_time() + self.session.stop_grace, self.reply_by))
+
+    async def _answer(self, task: Task, run: Subagent[Any]) -> ToolResult:
+        if self._overran and run not in task.runs:
+            raise self._never_began()
+        if not run.state.ended:
+            advice = _STILL_STOPPING.format(self.timeout) if self._overran else _GOES_ON
+            return _rendering.progress(task, advice, self.keys)
+        if task.latest is not run:  # a parallel call has resumed it again, and will show the rest
+            alone = Task(task.id, run)
+            alone.overran = self.timeout if self._overran else None
+            return _rendering.ending(alone, 0, self.keys)
+        result = _rendering.ending(task, 0, self.keys)
+        await task.mark_read(self.session)
+        return result
 
     def _announce_cancel(self, task: Task, run: Subagent[Any]) -> None:
         """The caller was never given the id, so without this the work would be lost to it."""
@@ -101,7 +111,7 @@ class ForegroundCall:
         if notice.status != "completed":
             partial = _rendering.glimpse(text_of(run.partial), self.keys)
             notice = attrs.evolve(notice, partial=partial or None)
-        inbox_of(self.session)._add_end(notice, counted=False)
+        inbox_of(self.session)._add_end(notice, run, counted=False)
 
     def _never_began(self) -> ToolError:
         return ToolError(
@@ -110,7 +120,6 @@ class ForegroundCall:
         )
 
 
-async def _see_out(run: Subagent[Any]) -> None:
-    run.cancel()
-    with trio.CancelScope(shield=True):
+async def _wait_until(run: Subagent[Any], deadline: float) -> None:
+    with trio.move_on_at(deadline):
         await run.wait()

@@ -40,7 +40,8 @@ def progress(work: Work, advice: str, keys: Keys) -> ToolResult:
         run = work.current_run()
         used = work.runs[0].session.statistics().subtree
         state = "ending" if run is None else run.state
-        facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, ${used.usd:,.6g}."
+        dollars = f"{used.usd:,.9f}".rstrip("0").rstrip(".")
+        facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, ${dollars}."
     lines = [advice, facts]
     partial = glimpse(work.partial(), keys)
     if partial:

@@ -3,13 +3,13 @@
 import contextvars
 import functools
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated
 
 import attrs
 import trio
 
-from nursery_guard import Session, Subagent
+from nursery_guard import Session
 from nursery_guard._util.ids import parent_id
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
@@ -207,13 +207,8 @@ class WorkTools:
         """Stop background work that you or your subagents started, and all that it started."""
         work = await self._find(task_id)
         work.cancel(session)
-        stopped = tuple(work.runs)
-        # The caller keeps its permit. A child that will not stop might never hand it back.
-        with session.throttled("task_stop"), trio.move_on_at(reply_by.get()):
-            with trio.move_on_after(session.stop_grace):
-                await _until_ended(stopped)
-            if work.current_run() is None and not work.ended:
-                await work.wait_until_saved()
+        if not work.ended:
+            await _wait_while_it_stops(session, work)
         work.check_reader(self.agents, session)
         was_resumed = work.listening_run() is not None  # by a parallel call
         advice = _STILL_RUNNING if was_resumed else _STILL_STOPPING
@@ -255,12 +250,19 @@ def _in_background(session: Session, task: Task, description: str) -> ToolResult
     return _rendering.running(task.id, _STARTED)
 
 
-async def _until_ended(runs: Sequence[Subagent[Any]]) -> None:
-    """Unlike `Subagent.wait`, this leaves the caller's permit alone."""
-    for run in runs:
-        ended = trio.Event()
-        run.on_end(ended.set)
-        await ended.wait()
+async def _wait_while_it_stops(session: Session, work: Work) -> None:
+    """Unlike other waits this keeps the permit, which a child that will not stop might hold on to.
+
+    That is safe, because a run that is stopping never queues for one.
+    """
+    with session.throttled("task_stop"), trio.move_on_at(reply_by.get()):
+        with trio.move_on_after(session.stop_grace):
+            for run in tuple(work.runs):
+                ended = trio.Event()
+                run.on_end(ended.set)
+                await ended.wait()
+        if work.current_run() is None:
+            await work.wait_until_saved()
 
 
 def _bare(id: str) -> str:

@@ -299,3 +299,31 @@ async def test_the_recap_has_what_runs_what_is_unread_and_the_plan(tree):
         "- Status: in-progress, phase 1, 1 of 2 tasks done",
         "- Current task: 1.2 Write it up",
     ]
+
+
+async def test_the_latest_work_is_saved_as_soon_as_a_child_begins_to_stop(tree):
+    async def run(session, prompt):
+        session.heartbeat("first")
+        await saved.wait()
+        session.heartbeat("second")  # the clock stands still, so the pause between saves never ends
+        root.cancel()
+        with trio.CancelScope(shield=True):
+            await until(lambda: store.read(id)[1] == "second")
+
+    saved = trio.Event()
+    async with tree(run) as (root, delegations):
+        store, id = delegations.store, await delegations.delegate(root, "explore", "")
+        await until(lambda: store.read(id)[1] == "first")
+        saved.set()
+    assert store.read(id)[0].status == "cancelled"
+
+
+async def test_a_failure_of_the_machine_is_not_called_damage(tree, monkeypatch):
+    def no_descriptors(*args):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(Store, "list", no_descriptors)
+    async with tree() as (root, delegations):
+        recap = await delegations.recap(root)
+    assert "cannot be read just now: [Errno 24] Too many open files" in recap
+    assert "damage" not in recap.lower()

@@ -7,13 +7,15 @@ import trio
 from nursery_guard import (
     Capacity,
     Limits,
+    events,
     open_session,
+    resume_subagent,
     spawn_subagent,
     start_monitor,
     start_subagent,
 )
 from nursery_guard.notices import Notice, inbox_of
-from tests.helpers import fail, forever, scheduled, sleep
+from tests.helpers import fail, forever, of_kind, scheduled, sleep
 
 ALL_COMPLETE = Notice(type="all-complete")
 
@@ -90,3 +92,26 @@ def test_an_inbox_keeps_no_session_alive():
     root = trio.run(main)
     gc.collect()
     assert root() is None
+
+
+@scheduled
+async def test_a_resumed_run_finds_the_notices_that_the_last_one_left():
+    async def first(session):
+        inbox_of(session).watch(start_subagent(session, sleep), "left")
+
+    async def second(session):
+        return [notice.task_id for notice in inbox_of(session).drain()]
+
+    async with open_session() as root:
+        child = start_subagent(root, first)
+        assert await resume_subagent(root, child, second).result() == ["left", None]
+
+
+@scheduled
+async def test_observers_learn_whose_end_a_receive_waited_for():
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        inbox_of(root).watch(start_subagent(root, sleep, 9))
+        inbox_of(root).watch(quick := start_subagent(root, sleep, 1))
+        await inbox_of(root).receive()
+        assert of_kind(seen, events.StateChanged)[-1].woken_by == quick.id

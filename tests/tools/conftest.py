@@ -44,3 +44,14 @@ def id_in(result):
 
 def offered(toolset, session):
     return [schema["name"] for schema in toolset.schemas(session, "mcp")]
+
+
+async def in_background(toolset, session, tool, prompt):
+    """Start work with `task` or `delegate`, and return its id."""
+    given = {"prompt": prompt, "agent": "explore"}
+    if tool == "task":
+        given = task(prompt, background=True)
+    return (await toolset.call(session, tool, given)).task_id
+
+
+either_way = pytest.mark.parametrize("tool", ["task", "delegate"])

@@ -1,3 +1,4 @@
+import cProfile
 import gc
 import html
 import re
@@ -9,10 +10,11 @@ import trio
 from nursery_guard import Capacity, Limits, start_subagent
 from nursery_guard.approval import Answer, set_approver
 from nursery_guard.config import Config
+from nursery_guard.events import Named
 from nursery_guard.notices import inbox_of
 from nursery_guard.tools import ToolResult, _registry
-from tests.helpers import scheduled, sleep, slow_cleanup
-from tests.tools.conftest import id_in, obey, task
+from tests.helpers import of_kind, scheduled, sleep, slow_cleanup
+from tests.tools.conftest import either_way, id_in, in_background, obey, task
 
 
 @scheduled
@@ -272,3 +274,113 @@ async def test_a_stop_does_not_wait_for_a_parallel_resume(tree):
             await trio.lowlevel.checkpoint()
             nursery.start_soon(toolset.call, root, "task", task("99", task_id=id, background=True))
         assert trio.current_time() == 0
+
+
+@either_way
+@scheduled(count=2)
+async def test_a_result_has_the_id_and_state_of_its_work_and_says_if_it_waited(tree, tool):
+    async def wait(id, timeout):
+        result = await toolset.call(root, "task_wait", {"task_id": id, "timeout": timeout})
+        assert result.task_id == id_in(result) == id
+        return result.state, result.waited
+
+    async with tree() as (root, toolset):
+        id = await in_background(toolset, root, tool, "10")
+        assert [await wait(id, timeout) for timeout in (0, 4, 60, 60)] == [
+            ("running", False),
+            ("running", True),
+            ("completed", True),
+            ("completed", False),
+        ]
+        failure = await toolset.call(root, "task", task("fail"))
+        assert (failure.task_id, failure.state, failure.waited) == (id_in(failure), "error", False)
+        listing = await toolset.call(root, "delegation_list")
+        assert (listing.task_id, listing.state) == (None, None)
+
+
+@scheduled(count=1)
+async def test_polling_a_monitor_is_not_waiting_since_it_may_never_end(tree):
+    async with tree(watchers={"log": obey}) as (root, toolset):
+        started = await toolset.call(root, "monitor", {"description": "hang", "watcher": "log"})
+        poll = await toolset.call(root, "task_wait", {"task_id": started.task_id, "timeout": 9})
+    assert (poll.state, poll.waited) == ("running", False)
+
+
+@pytest.mark.parametrize("made_up", ["task-1", "3f2b-77aa", "<new>", "null"])
+@pytest.mark.parametrize("background", [False, True])
+@scheduled(count=1)
+async def test_a_made_up_task_id_starts_a_new_task_and_says_so(tree, made_up, background):
+    async with tree() as (root, toolset):
+        result = await toolset.call(root, "task", task("x", task_id=made_up, background=background))
+    assert (result.is_error, root.statistics().started) == (False, 1)
+    assert result.text.endswith(f"a new task was started. Its id is {result.task_id}.")
+    assert "<new>" not in result.text
+
+
+@scheduled
+async def test_a_tree_may_resume_only_so_often_until_its_count_is_reset(tree):
+    async def resume(id):
+        results.append(await toolset.call(root, "task", task("1", task_id=id)))
+
+    results = []
+    async with tree(config=Config(max_resumes=3)) as (root, toolset):
+        ids = [(await toolset.call(root, "task", task("x"))).task_id for _ in range(2)]
+        async with trio.open_nursery() as nursery:
+            for id in ids * 3:
+                nursery.start_soon(resume, id)
+        refusals = [result.text for result in results if result.is_error]
+        assert len(refusals) == 3
+        assert refusals[0].startswith("Resume limit reached: tasks have been continued 3 of 3")
+        assert not (await toolset.call(root, "task", task("new"))).is_error
+        root.reset_started()
+        await resume(ids[0])
+        assert not results[-1].is_error
+
+
+@scheduled(count=1)
+async def test_a_resume_that_is_refused_is_not_counted(tree):
+    async with tree(limits=Limits(breadth=1), config=Config(max_resumes=1)) as (root, toolset):
+        again = task("x", task_id=(await toolset.call(root, "task", task("x"))).task_id)
+        other = start_subagent(root, sleep)
+        assert "Breadth limit" in (await toolset.call(root, "task", again)).text
+        await other.wait()
+        assert not (await toolset.call(root, "task", again)).is_error
+
+
+@scheduled(count=2)
+async def test_observers_learn_each_id_that_a_model_is_given_once(tree):
+    seen = []
+    async with tree(watchers={"log": obey}) as (root, toolset):
+        with root.observe(seen.append):
+            ids = [await in_background(toolset, root, tool, "x") for tool in ("task", "delegate")]
+            monitor = await toolset.call(root, "monitor", {"description": "x", "watcher": "log"})
+            await toolset.call(root, "task", task("x", task_id=ids[0]))
+    named = [(event.session_id, event.task_id) for event in of_kind(seen, Named)]
+    assert named == list(zip(["s.1", "s.2", "s.3"], [*ids, monitor.task_id], strict=True))
+
+
+@scheduled(count=1)
+async def test_running_tasks_push_out_no_result(tree, monkeypatch):
+    monkeypatch.setattr(_registry, "MOST_KEPT", 3)
+    async with tree(limits=Limits(breadth=None)) as (root, toolset):
+        done = await in_background(toolset, root, "task", "x")
+        for _ in range(5):
+            await in_background(toolset, root, "task", "9")
+        assert ">x<" in (await toolset.call(root, "task_wait", {"task_id": done})).text
+
+
+@scheduled(count=1)
+async def test_the_work_of_a_background_task_does_not_grow_with_those_that_are_running(tree):
+    async def calls_for_one_more(running):
+        while root.statistics().live < running:
+            await in_background(toolset, root, "task", "hang")
+        await trio.sleep(1)
+        with cProfile.Profile() as profile:
+            id = await in_background(toolset, root, "task", "1")
+            await toolset.call(root, "task_wait", {"task_id": id})
+        return sum(entry.callcount for entry in profile.getstats())
+
+    async with tree(limits=Limits(breadth=None, tree=None)) as (root, toolset):
+        few, many = await calls_for_one_more(6), await calls_for_one_more(600)
+        root.cancel()
+    assert many < 1.2 * few

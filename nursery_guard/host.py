@@ -18,6 +18,7 @@ from nursery_guard.config._config import key_variables
 from nursery_guard.events import Event
 from nursery_guard.loop import ModelLoop
 from nursery_guard.loop._requests import Transport
+from nursery_guard.notices._messages import takes_no_messages
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Tool, Toolset
 from nursery_guard.workspace import workspace_tools
@@ -87,6 +88,7 @@ def open_host(
     id: str | None = None,
     observers: Iterable[Callable[[Event], object]] = (),
     transport: Transport | None = None,
+    reply_within: float | None = None,
 ) -> AbstractAsyncContextManager[Host]:
     """Open a tree with the config's limits, budget, quota and agents, as `nursery-guard run` does.
 
@@ -108,6 +110,7 @@ def open_host(
             root's model is told of them. None makes a new id.
         observers: Each is called with every event of the tree.
         transport: Stands in for the network, as a `nursery_guard.testing.ScriptedModel` does.
+        reply_within: As for `Toolset`: the seconds after which a slow tool call answers anyway.
 
     Returns:
         An async context manager that gives the `Host`.
@@ -138,7 +141,9 @@ def open_host(
     @protected_asynccontextmanager
     async def opened() -> AsyncIterator[Host]:
         async with config.open_session(id=root_id, observers=observers) as root:
-            toolset = Toolset(root, config=config, store=root_store, tools=all_tools)
+            toolset = Toolset(
+                root, config=config, store=root_store, tools=all_tools, reply_within=reply_within
+            )
             new_loop = partial(ModelLoop, toolset, model, base_url, transport=transport)
             maker = _AgentMaker(config, model, workspace, new_loop)
             toolset.agents.add(*(maker.configured() if config.agents else maker.usual(all_tools)))
@@ -187,6 +192,8 @@ class _AgentMaker:
                 self._function_of(agent),
                 access=agent.access,
                 model=agent.model if _is_program(agent) else agent.model or self._model,
+                timeout=agent.timeout,
+                budget=agent.budget,
             )
 
     def _function_of(self, agent: AgentConfig) -> AgentFn:
@@ -205,6 +212,7 @@ class _AgentMaker:
             return partial(self._run_command, agent)
         return partial(self._new_loop().run, instructions=agent.instructions)
 
+    @takes_no_messages
     async def _run_command(self, agent: AgentConfig, session: Session, prompt: str) -> str:
         assert agent.command is not None
         text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt

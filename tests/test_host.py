@@ -1,0 +1,179 @@
+import functools
+import json
+import re
+import signal
+
+import pytest
+import trio
+
+from nursery_guard import Budget, Limits, Usage, events
+from nursery_guard.config import AgentConfig, Config, ConfigError, Price
+from nursery_guard.host import open_host
+from nursery_guard.store import find_stores
+from nursery_guard.testing import Call, Hang, ScriptedModel, assert_no_leaks
+from nursery_guard.tools import Tool
+from tests.ctrl_c import interrupt_everywhere
+from tests.helpers import PROJECT, of_kind, scheduled
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+
+
+def task(prompt, agent, **more):
+    return {"description": "d", "prompt": prompt, "subagent_type": agent, **more}
+
+
+def with_agent(**settings):
+    return Config(agents={"a": AgentConfig(**settings)})
+
+
+async def test_a_model_delegates_to_an_agent_that_reads_the_workspace(tmp_path):
+    (tmp_path / "tides.txt").write_text("High at noon.")
+    model = ScriptedModel(
+        {
+            "When": [Call("task", task("Look", "explore")), "At noon.", "You are welcome."],
+            "Look": [Call("read_file", {"path": "tides.txt"}), "Noon"],
+        }
+    )
+    config, seen = Config(limits=Limits(depth=2)), []
+    async with open_host(
+        config, model="m", workspace=".", observers=[seen.append], transport=model
+    ) as host:
+        assert await host.run("When?") == "At noon."
+        assert await host.run("Thanks") == "You are welcome."
+    assert "High at noon." in model.requests[2].last
+    assert host.root.limits.depth == 2
+    assert [event.name for event in of_kind(seen, events.Admitted)] == ["explore"]
+
+
+async def look_up(session):
+    """Look something up."""
+    return "found"
+
+
+@pytest.mark.parametrize(
+    ("tools", "agents"), [([], ["general"]), ([Tool(look_up, access={"network"})], ["researcher"])]
+)
+async def test_without_a_workspace_no_file_is_read_and_the_agents_fit_the_tools(tools, agents):
+    model = ScriptedModel(["Fine."])
+    async with open_host(model="m", tools=tools, transport=model) as host:
+        await host.run("Go")
+    assert list(host.toolset.agents) == agents
+    offered = model.requests[0].tools
+    assert ("read_file" in offered, "look_up" in offered) == (False, bool(tools))
+
+
+async def test_the_same_id_finds_its_delegations_again():
+    delegate = Call("delegate", {"prompt": "Dig", "agent": "general"})
+    model = ScriptedModel(lambda request: delegate if request.last == "Go" else "Done.")
+    for prompt in ("Go", "And now?"):
+        async with open_host(model="m", store="store", id="monday", transport=model) as host:
+            await host.run(prompt)
+    (record,) = find_stores("store")[0].list().delegations
+    assert record.id in model.requests[-1].messages[0]["content"]
+
+
+@scheduled(count=1)
+async def test_an_agents_timeout_ends_its_run():
+    model = ScriptedModel([Hang("half")])
+    async with open_host(with_agent(model="m", timeout=7), transport=model) as host:
+        start = trio.current_time()
+        result = await host.toolset.call(host.root, "task", task("Dig", "a"))
+        assert (result.is_error, trio.current_time() - start) == (True, 7)
+
+
+async def test_each_subagent_gets_a_budget_of_its_own():
+    seen = []
+
+    async def look(session):
+        """Note the budget."""
+        seen.append(session.budget)
+        return "ok"
+
+    model = ScriptedModel([Call("look"), "Done."] * 2)
+    config = with_agent(model="m", budget=Budget(usd=2))
+    async with open_host(config, tools=[Tool(look)], transport=model) as host:
+        for _ in range(2):
+            await host.toolset.call(host.root, "task", task("Dig", "a"))
+    assert [budget.usd for budget in seen] == [2, 2]
+    assert seen[0] is not seen[1]
+
+
+async def test_a_coding_agent_gets_its_arguments_instructions_folder_and_price(tmp_path):
+    (tmp_path / "project").mkdir()
+    stream = PROJECT / "tests/commands/streams/codex-first.jsonl"
+    agent = AgentConfig(
+        cli="codex",
+        command=("sh", "-c", 'echo "$@" >given; cat >>given; cat "$0"', str(stream)),
+        args=("--sandbox", "read-only"),
+        instructions="Be brief.",
+        model="acme/m",
+    )
+    config = Config(agents={"a": agent}, prices={"acme/m": Price(1, 4, 0.5)})
+    async with open_host(config, workspace="project") as host:
+        result = await host.toolset.call(host.root, "task", task("When?", "a"))
+    assert "High tide is at noon." in result.text
+    given = (tmp_path / "project/given").read_text()
+    assert re.search(r"--sandbox read-only.*Be brief\..*When\?", given, re.DOTALL)
+    assert host.root.statistics().subtree == Usage(0.0021, 2100)
+
+
+@pytest.mark.parametrize("cli", [None, "codex"])
+async def test_a_program_takes_no_message_even_before_it_starts(cli):
+    async with open_host(with_agent(command=("true",), cli=cli)) as host:
+        host.root.capacity.resize(total=1)
+        async with host.root.capacity.permit("other"):
+            started = await host.toolset.call(host.root, "task", task("Go", "a", background=True))
+            message = {"task_id": started.task_id, "message": "Hurry"}
+            result = await host.toolset.call(host.root, "task_send", message)
+            assert (result.is_error, "takes no message" in result.text) == (True, True)
+            await host.toolset.call(host.root, "task_stop", {"task_id": started.task_id})
+
+
+async def test_a_host_of_commands_has_no_file_tools_and_cannot_run_a_prompt():
+    async with open_host(with_agent(command=("true",)), workspace=".") as host:
+        assert "read_file" not in json.dumps(host.toolset.schemas(host.root))
+        with pytest.raises(ValueError, match="no model of its own"):
+            await host.run("Go")
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [(Config(), "no agents"), (with_agent(), "'a' has no command, cli or model")],
+)
+def test_nothing_to_run_on_is_refused_before_anything_opens(config, said):
+    with pytest.raises(ConfigError, match=said):
+        open_host(config)
+
+
+async def ask():
+    async with open_host(model="m", transport=ScriptedModel(["Fine."])) as host:
+        return await host.run("Go"), signal.getsignal(signal.SIGTERM)
+
+
+async def test_it_works_outside_the_main_thread_and_leaves_signals_alone():
+    in_a_thread = await trio.to_thread.run_sync(trio.run, ask)
+    assert in_a_thread == await ask() == ("Fine.", signal.getsignal(signal.SIGTERM))
+
+
+@pytest.mark.parametrize("every", [150, pytest.param(3, marks=pytest.mark.integration)])
+def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none(tmp_path, every):
+    plan = (PROJECT / "tests/plan/plan.md").read_text("utf-8").replace("ref:calm-teal-heron", "me")
+    plan = plan.replace("→ `me`", "")
+    opening = functools.partial(open_host, model="m", workspace=".", store="store")
+
+    async def scenario(facts):
+        calls = [Call("plan_save", {"content": plan}), Call("plan_read"), Call("list_files")]
+        async with opening(transport=ScriptedModel([*calls, "Done."])) as host:
+            facts["root"] = host.root
+            await host.run("Go")
+
+    def check(facts):
+        if "root" in facts:
+            assert_no_leaks(facts["root"])
+
+    assert interrupt_everywhere(scenario, check, every=every) > 5
+    assert {store.read_plan() for store in find_stores("store")} == {plan}

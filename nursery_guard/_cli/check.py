@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from nursery_guard._cli.common import UsageError, add_agents_option, agents_from, warn
-from nursery_guard._util.text import one_line
+from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price
 from nursery_guard.config._load import load_tables
 from nursery_guard.config._structure import Findings, Key, dotted
@@ -47,6 +47,7 @@ def _settings(tables: Tables) -> _Rows:
                 yield (table, name), "as stale_after"
             else:
                 yield (table, name), _shown(value, " s" if table == "clocks" else "")
+    yield from _quota(tables)
     for name, agent in tables.agents.items():
         yield from _agent(("agents", name), agent)
     for name, model in tables.models.items():
@@ -56,6 +57,19 @@ def _settings(tables: Tables) -> _Rows:
         yield ("prices", name), _price(price)
     for name in tables.providers:
         yield ("providers", name), "set"
+
+
+def _quota(tables: Tables) -> _Rows:
+    quota = tables.quota
+    scheme, is_url, _ = (quota.store or "").partition("://")
+    store = f"a {scheme}:// URL" if is_url else printable(quota.store or "this process")
+    yield ("quota", "store"), store
+    yield ("quota", "name"), one_line(quota.name, 60)
+    yield ("quota", "usd"), _shown(quota.usd)
+    yield ("quota", "lease"), _shown(quota.lease, " s")
+    for name, rate in tables.rates.items():
+        for key, value in attrs.asdict(rate).items():
+            yield ("rates", name, key), _shown(value, " s" if key == "burst" else "")
 
 
 def _agent(at: Key, agent: AgentConfig) -> _Rows:

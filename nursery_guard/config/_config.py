@@ -9,43 +9,88 @@ import attrs
 from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
 from nursery_guard.config._entries import AgentConfig, BudgetTable, ModelConfig, Price, Provider
 from nursery_guard.config._nesting import within_depth_left
-from nursery_guard.config._tables import CapacityTable, Tables
+from nursery_guard.config._tables import CapacityTable, QuotaTable, Tables
 from nursery_guard.events import Event
+from nursery_guard.quota import Quota, Rate, open_quota
 
 _DEFAULT = Tables()
 
 
 @attrs.frozen(kw_only=True)
 class Config:
-    """Every setting. `Config()` has the defaults. Times are seconds, and None is unlimited."""
+    """Every setting. Times are seconds, and None is unlimited.
+
+    `Config()` has the defaults, `load_config` reads a file, and `attrs.evolve` makes a changed
+    copy. A config holds no state, so any number of trees can use it.
+
+    Example:
+        ```python
+        config = Config(limits=Limits(depth=2), prices={"acme/small": Price(0.25, 1)})
+        ```
+    """
 
     limits: Limits = attrs.Factory(Limits)
+    """The limits of each tree."""
     stale_after: float | None = _DEFAULT.clocks.stale_after
+    """The longest silence between a subagent's heartbeats."""
     first_heartbeat: float | None = _DEFAULT.clocks.first_heartbeat
-    """As in `open_session`, None is the same as `stale_after`. Unlimited is `math.inf`."""
+    """The allowance before the first. None is `stale_after`, so unlimited is `math.inf`."""
     stop_grace: float = _DEFAULT.clocks.stop_grace
+    """How long a subagent may take to stop before a warning. Unlimited is `math.inf`."""
     task_timeout: float | None = _DEFAULT.clocks.task_timeout
     """The longest that a foreground `task` call runs."""
     delegation_timeout: float | None = _DEFAULT.clocks.delegation_timeout
+    """The longest that a delegation runs."""
     approval_timeout: float | None = _DEFAULT.clocks.approval_timeout
+    """The longest wait for a person's answer."""
     max_turns: int = _DEFAULT.loop.max_turns
+    """The most turns in one run of a model."""
     max_resumes: int | None = _DEFAULT.loop.max_resumes
-    models: Mapping[str, ModelConfig] = MappingProxyType({})
+    """How many times the models of one tree may resume a task."""
     agents: Mapping[str, AgentConfig] = MappingProxyType({})
+    """The agents that models may start, by name."""
+    models: Mapping[str, ModelConfig] = MappingProxyType({})
+    """Request fields and context windows, by model."""
     prices: Mapping[str, Price] = MappingProxyType({})
+    """Prices, by model."""
     providers: Mapping[str, Provider] = MappingProxyType({})
+    """Addresses and key variables, by the part of a model's name before the first slash."""
+    rates: Mapping[str, Rate] = MappingProxyType({})
+    """What providers allow, by model or by provider."""
     warnings: tuple[str, ...] = attrs.field(default=(), eq=False)
     """What was ignored or changed in the file, a line each."""
     _capacity: CapacityTable = attrs.field(default=_DEFAULT.capacity, alias="_capacity")
     _budget: BudgetTable = attrs.field(default=_DEFAULT.budget, alias="_budget")
+    _quota: QuotaTable = attrs.field(default=_DEFAULT.quota, alias="_quota")
 
     def capacity(self) -> Capacity:
-        """A new `Capacity`, with no permit in use."""
+        """Make the capacity that `[capacity]` describes.
+
+        Returns:
+            A new `Capacity`, with no permit in use.
+        """
         return Capacity(**attrs.asdict(self._capacity))
 
     def budget(self) -> Budget | None:
-        """A new `Budget` with nothing spent, or None if neither dollars nor tokens are limited."""
+        """Make the budget that `[budget]` describes.
+
+        Returns:
+            A new `Budget` with nothing spent, or None if neither dollars nor tokens are limited.
+        """
         return self._budget.new_budget()
+
+    def open_quota(self) -> AbstractAsyncContextManager[Quota]:
+        """Open the quota that `[rates.NAME]` and `[quota]` describe, for a `ModelLoop`.
+
+        Without a `store`, each call opens a quota of its own.
+
+        Returns:
+            An async context manager that gives the `Quota`.
+
+        Raises:
+            QuotaError: The store cannot be used, or another process has other settings in it.
+        """
+        return open_quota(self.rates, **attrs.asdict(self._quota))
 
     def open_session(
         self, *, id: str | None = None, observers: Iterable[Callable[[Event], object]] = ()
@@ -53,6 +98,16 @@ class Config:
         """Open a tree with these limits and clocks, and a capacity and budget of its own.
 
         Under a command agent, the tree is no deeper than NURSERY_GUARD_DEPTH_LEFT allows.
+
+        Args:
+            id: The root's id. None makes a new id.
+            observers: Each is called with every event of the tree.
+
+        Returns:
+            An async context manager that gives the root, as `open_session` does.
+
+        Raises:
+            ConfigError: NURSERY_GUARD_DEPTH_LEFT is not a count.
         """
         return open_session(
             within_depth_left(self.limits),

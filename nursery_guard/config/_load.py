@@ -17,6 +17,7 @@ from nursery_guard.config._foreign import translate
 from nursery_guard.config._structure import EMPTY, Findings, Key, dotted
 from nursery_guard.config._syntax import parse_toml
 from nursery_guard.config._tables import Tables
+from nursery_guard.quota import Rate
 
 MAX_BYTES = 1_000_000
 
@@ -45,6 +46,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         ```
     """
     tables, found = load_tables(path)
+    rates = {name: Rate(**attrs.asdict(rate)) for name, rate in tables.rates.items()}
     return Config(
         limits=Limits(**attrs.asdict(tables.limits)),
         **attrs.asdict(tables.clocks),
@@ -53,9 +55,11 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         agents=MappingProxyType(tables.agents),
         prices=MappingProxyType(tables.prices),
         providers=MappingProxyType(tables.providers),
+        rates=MappingProxyType(rates),
         warnings=tuple(found.warnings),
         _capacity=tables.capacity,
         _budget=tables.budget,
+        _quota=tables.quota,
     )
 
 
@@ -71,7 +75,16 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
     if tables is None or found.faults:
         raise ConfigError(printable(f"{name}: {fault}") for fault in found.faults)
     found.warnings = [printable(f"{name}: {warning}") for warning in found.warnings]
-    return tables, found
+    return _with_whole_store_path(tables, Path(path)), found
+
+
+def _with_whole_store_path(tables: Tables, file: Path) -> Tables:
+    """Processes that share a file must share its quota, wherever each was started."""
+    store = tables.quota.store
+    if store is None or "://" in store:
+        return tables
+    whole = file.absolute().parent / os.path.expanduser(store)
+    return attrs.evolve(tables, quota=attrs.evolve(tables.quota, store=str(whole)))
 
 
 def read_settings_text(path: Path) -> str:

@@ -25,7 +25,7 @@ _HOMES = {
     for table in attrs.fields(Tables)
     if table.type and attrs.has(table.type)
     for key in attrs.fields(table.type)
-}
+} | {"usd": "budget"}  # [quota] has it too
 _converter = cattrs.Converter()
 
 
@@ -119,6 +119,6 @@ def _unknown(name: str, known: list[str]) -> str:
             "a secret does not belong in this file; put it in an environment variable, "
             "and name that in the provider's api_key_env"
         )
-    if name in _HOMES and not close:
+    if name in _HOMES:
         return f"unknown key; did you mean {_HOMES[name]}.{name}?"
     return "unknown key" + (close or f"; the keys here are {', '.join(known)}")

@@ -43,12 +43,31 @@ class LoopTable:
 
 
 @attrs.frozen
+class RateTable:
+    concurrent: v.Limit = None
+    requests_per_minute: v.PerMinute = None
+    tokens_per_minute: v.PerMinute = None
+    burst: v.Seconds = 1
+    refund: v.Flag = False
+
+
+@attrs.frozen
+class QuotaTable:
+    store: v.QuotaStore = attrs.field(default=None, repr=False)  # a URL may hold a password
+    name: v.Name = "default"
+    usd: v.DollarLimit = None
+    lease: v.Seconds = 30
+
+
+@attrs.frozen
 class Tables:
     limits: LimitsTable = LimitsTable()
     capacity: CapacityTable = CapacityTable()
     clocks: ClocksTable = ClocksTable()
     budget: BudgetTable = attrs.Factory(BudgetTable)
     loop: LoopTable = LoopTable()
+    quota: QuotaTable = QuotaTable()
+    rates: dict[v.Name, RateTable] = attrs.Factory(dict)
     agents: dict[v.Name, AgentConfig] = attrs.Factory(dict)
     models: dict[v.Name, ModelConfig] = attrs.Factory(dict)
     prices: dict[v.Name, Price] = attrs.Factory(dict)

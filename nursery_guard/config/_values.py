@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
@@ -132,6 +133,16 @@ def _url(value: object) -> str:
     return url
 
 
+def _quota_store(value: object) -> str:
+    store = _text(value)
+    is_url = store.startswith(("valkey://", "valkeys://", "redis://", "rediss://"))
+    # A mistyped URL must not pass as a path, because a path is shown in messages.
+    is_path = store and not re.search(r"://|\0", store) and not (":" in store and "@" in store)
+    if not (is_url or is_path):
+        raise ValueError("must be the path of an SQLite file, or a valkey:// or redis:// URL")
+    return store
+
+
 def _variable(value: object) -> str:
     name = _text(value)
     if not name.isidentifier():
@@ -150,6 +161,8 @@ LimitFromZero = Annotated[
     int | None, number("an integer of at least 0", whole=True, unlimited=None)
 ]
 Depth = Annotated[int, number(f"an integer from 1 to {MAX_DEPTH}", 1, MAX_DEPTH, whole=True)]
+Seconds = Annotated[float, number(_SECONDS, _ABOVE_ZERO)]
+PerMinute = Annotated[float | None, number("a number above 0", _ABOVE_ZERO, unlimited=None)]
 Timeout = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=None)]
 # For these two the core does not take None to mean "for ever".
 Allowance = Annotated[float | None, number(_SECONDS, _ABOVE_ZERO, unlimited=math.inf)]
@@ -168,5 +181,6 @@ Arguments = Annotated[tuple[str, ...], _arguments]
 Cli = Annotated[Literal["claude", "codex", "opencode"] | None, _cli]
 Models = Annotated[tuple[str, ...], _models]
 Params = Annotated[Mapping[str, Any], _params]
+QuotaStore = Annotated[str | None, _quota_store]
 Url = Annotated[str | None, _url]
 Variable = Annotated[str | None, _variable]

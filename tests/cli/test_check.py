@@ -98,3 +98,12 @@ def test_it_needs_something_to_check(run):
         1,
         "nursery-guard: there is nothing to check: give a config file, or --agents\n",
     )
+
+
+def test_it_shows_the_quota_without_the_stores_password(run, tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text('quota.store = "redis://:hush@localhost"\nrates.acme.concurrent = 2')
+    out = run("check", file)[1]
+    assert rows(out)["quota.store"] == ["a redis:// URL", "quota.store"]
+    assert rows(out)["rates.acme.concurrent"] == ["2", "rates.acme"]
+    assert "hush" not in out

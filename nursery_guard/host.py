@@ -88,7 +88,6 @@ def open_host(
     id: str | None = None,
     observers: Iterable[Callable[[Event], object]] = (),
     transport: Transport | None = None,
-    reply_within: float | None = None,
 ) -> AbstractAsyncContextManager[Host]:
     """Open a tree with the config's limits, budget, quota and agents, as `nursery-guard run` does.
 
@@ -110,7 +109,6 @@ def open_host(
             root's model is told of them. None makes a new id.
         observers: Each is called with every event of the tree.
         transport: Stands in for the network, as a `nursery_guard.testing.ScriptedModel` does.
-        reply_within: As for `Toolset`: the seconds after which a slow tool call answers anyway.
 
     Returns:
         An async context manager that gives the `Host`.
@@ -141,9 +139,7 @@ def open_host(
     @protected_asynccontextmanager
     async def opened() -> AsyncIterator[Host]:
         async with config.open_session(id=root_id, observers=observers) as root:
-            toolset = Toolset(
-                root, config=config, store=root_store, tools=all_tools, reply_within=reply_within
-            )
+            toolset = Toolset(root, config=config, store=root_store, tools=all_tools)
             new_loop = partial(ModelLoop, toolset, model, base_url, transport=transport)
             maker = _AgentMaker(config, model, workspace, new_loop)
             toolset.agents.add(*(maker.configured() if config.agents else maker.usual(all_tools)))

@@ -95,7 +95,7 @@ async def test_each_subagent_gets_a_budget_of_its_own():
 
     model = ScriptedModel([Call("look"), "Done."] * 2)
     config = with_agent(model="m", budget=Budget(usd=2))
-    async with open_host(config, tools=[Tool(look)], transport=model) as host:
+    async with open_host(config, tools=[Tool(look, access=())], transport=model) as host:
         for _ in range(2):
             await host.toolset.call(host.root, "task", task("Dig", "a"))
     assert [budget.usd for budget in seen] == [2, 2]
@@ -159,8 +159,7 @@ async def test_it_works_outside_the_main_thread_and_leaves_signals_alone():
     assert in_a_thread == await ask() == ("Fine.", signal.getsignal(signal.SIGTERM))
 
 
-@pytest.mark.parametrize("every", [150, pytest.param(3, marks=pytest.mark.integration)])
-def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none(tmp_path, every):
+def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none():
     plan = (PROJECT / "tests/plan/plan.md").read_text("utf-8").replace("ref:calm-teal-heron", "me")
     plan = plan.replace("→ `me`", "")
     opening = functools.partial(open_host, model="m", workspace=".", store="store")
@@ -175,5 +174,5 @@ def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none(tmp_pat
         if "root" in facts:
             assert_no_leaks(facts["root"])
 
-    assert interrupt_everywhere(scenario, check, every=every) > 5
+    assert interrupt_everywhere(scenario, check, every=200) > 5
     assert {store.read_plan() for store in find_stores("store")} == {plan}

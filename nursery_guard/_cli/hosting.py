@@ -67,7 +67,6 @@ async def open_host(
         store=args.store,
         id=args.session,
         observers=observers,
-        reply_within=getattr(args, "reply_within", None),
     )
     with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
         async with open_observers(args, shown_on) as watching:

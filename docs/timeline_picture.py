@@ -14,6 +14,7 @@ import trio
 from playwright.sync_api import Browser, Playwright, sync_playwright
 
 from nursery_guard import (
+    Budget,
     Capacity,
     Limits,
     Session,
@@ -84,7 +85,9 @@ async def survey() -> History:
     history = History()
     limits = Limits(breadth=4, live=20, tree=30)
     capacity = Capacity(models={LARGE: 2, SMALL: 5})
-    async with open_session(limits, id="root", capacity=capacity, observers=[history]) as root:
+    async with open_session(
+        limits, id="root", capacity=capacity, budget=Budget(usd=0.5), observers=[history]
+    ) as root:
         await spawn_subagent(root, think, 5, name="plan", model=LARGE)
         for child in [start_subagent(root, research, name=name, model=LARGE) for name in TOPICS]:
             await child.wait()
@@ -108,7 +111,7 @@ def launch(playwright: Playwright) -> Browser:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "timeline.html")
-        path.write_text(render(run_seeded(survey, seed=0), "survey.jsonl"), encoding="utf-8")
+        path.write_text(render([run_seeded(survey, seed=0)], "survey.jsonl"), encoding="utf-8")
         page = launch(playwright).new_page(viewport={"width": 1280, "height": 900})
         page.goto(path.as_uri())
         page.locator(".row", has_text="lagoon plans").hover(position={"x": 1002, "y": 6})

@@ -33,7 +33,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard.otel import SpanObserver
-from tests.helpers import PROJECT, fail, forever, scheduled, sleep
+from tests.helpers import fail, forever, scheduled, sleep
 
 ROOT = "invoke_workflow"
 
@@ -245,6 +245,7 @@ async def test_every_end_is_recorded():
         ValueError(),
         SyntaxError("secret", ("secret.py", 1, 1, "secret")),
         ExceptionGroup("secret", [ValueError("secret")]),
+        ExceptionGroup("secret", [ValueError(), KeyError("secret")]),
     ],
     ids=repr,
 )
@@ -260,7 +261,8 @@ async def test_prompts_results_and_error_texts_stay_out(error):
     with pytest.raises(type(error)):
         async with spans.open() as root:
             await spawn_subagent(root, leak, "secret")
-    assert spans.outcome("leak") == ("failed", StatusCode.ERROR, type(error).__name__)
+    cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+    assert spans.outcome("leak") == ("failed", StatusCode.ERROR, type(cause).__name__)
     assert not any("secret" in span.to_json() for _, span in spans.by_path())
 
 
@@ -271,7 +273,7 @@ async def test_prompts_results_and_error_texts_stay_out(error):
 async def test_names_follow_the_genai_conventions():
     spans = Spans()
     async with spans.open() as root:
-        start_subagent(root, sleep, name="writer", model="acme/lab/big")
+        start_subagent(root, sleep, name="writer", model="Qwen/Qwen3-8B")
         start_subagent(root, sleep, name="odd\udc80", model="local")
         start_monitor(root, forever, name="watch")
 
@@ -282,10 +284,8 @@ async def test_names_follow_the_genai_conventions():
     assert spans["writer"].name == "invoke_agent writer"
     assert conventional("writer") == common | {
         gen_ai.GEN_AI_OPERATION_NAME: operations.INVOKE_AGENT.value,
-        gen_ai.GEN_AI_AGENT_ID: "root.1",
         gen_ai.GEN_AI_AGENT_NAME: "writer",
-        gen_ai.GEN_AI_PROVIDER_NAME: "acme",
-        gen_ai.GEN_AI_REQUEST_MODEL: "lab/big",
+        gen_ai.GEN_AI_REQUEST_MODEL: "Qwen/Qwen3-8B",
     }
     assert conventional(ROOT) == common | {
         gen_ai.GEN_AI_OPERATION_NAME: operations.INVOKE_WORKFLOW.value
@@ -300,16 +300,71 @@ async def test_names_follow_the_genai_conventions():
 async def test_the_manual_names_every_attribute():
     spans = Spans()
     async with spans.open(Limits(breadth=1)) as root:
-        start_subagent(root, forever, model="acme/big", timeout=1)
+        child = start_subagent(root, forever, model="acme/big", timeout=1)
+        root.emit(events.Named(session_id=child.id, task_id="task-calm-teal-heron"))
+        root.emit(requested(root, provider="acme", error="Overloaded"))
         with pytest.raises(SpawnRefusedError):
             start_subagent(root, sleep)
     keys = [
         *spans["forever"].attributes,
         *spans[ROOT].attributes,
+        *spans["chat big"].attributes,
         *spans[ROOT].events[0].attributes,
     ]
-    manual = (PROJECT / "docs/opentelemetry.md").read_text(encoding="utf-8")
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+    assert [key for key in keys if f"`{key}`" not in SpanObserver.__doc__] == []
+    assert spans.ours("forever", "task_id") == ("task-calm-teal-heron",)
+
+
+def requested(session, **changes):
+    tokens = {"input_tokens": 90, "cached_tokens": 40, "output_tokens": 7}
+    fields = {"model": "acme/big", "attempt": 1, "status": 200, "waited": 2, "latency": 0, "usd": 1}
+    return events.Requested(session_id=session.id, **tokens, **fields | changes)
+
+
+@scheduled(count=2)
+async def test_a_request_has_a_client_span_that_follows_the_conventions():
+    spans = Spans()
+
+    async def ask(session):
+        session.emit(requested(session, provider="acme"))
+        with spans.user("step"):
+            session.emit(requested(session, model="Qwen/Qwen3-8B", latency=3600))
+
+    async with spans.open() as root:
+        await spawn_subagent(root, ask)
+    assert spans.leaves() == [f"{ROOT}/ask/chat big", f"{ROOT}/ask/step/chat Qwen/Qwen3-8B"]
+    known, local = spans["chat big"], spans["chat Qwen/Qwen3-8B"]
+    assert {key: value for key, value in known.attributes.items() if "gen_ai" in key} == {
+        gen_ai.GEN_AI_OPERATION_NAME: gen_ai.GenAiOperationNameValues.CHAT.value,
+        gen_ai.GEN_AI_CONVERSATION_ID: "root",
+        gen_ai.GEN_AI_PROVIDER_NAME: "acme",
+        gen_ai.GEN_AI_REQUEST_MODEL: "big",
+        gen_ai.GEN_AI_USAGE_INPUT_TOKENS: 90,
+        gen_ai.GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS: 40,
+        gen_ai.GEN_AI_USAGE_OUTPUT_TOKENS: 7,
+    }
+    assert (known.kind, known.status.status_code) == (trace.SpanKind.CLIENT, StatusCode.UNSET)
+    assert gen_ai.GEN_AI_PROVIDER_NAME not in local.attributes
+    assert local.start_time == spans["ask"].start_time
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "kind"),
+    [
+        (429, "secret", "429"),
+        (None, "ConnectError: secret", "ConnectError"),
+        (200, "cancelled", "cancelled"),
+        (200, "secret: the stream broke", "_OTHER"),
+    ],
+)
+@scheduled(count=1)
+async def test_a_failed_request_has_an_error_type_and_no_text(status, error, kind):
+    spans = Spans()
+    async with spans.open() as root:
+        root.emit(requested(root, model="m", status=status, error=error))
+    span = spans[f"{ROOT}/chat m"]
+    assert (span.status.status_code, span.attributes[ERROR_TYPE]) == (StatusCode.ERROR, kind)
+    assert "secret" not in span.to_json()
 
 
 @scheduled

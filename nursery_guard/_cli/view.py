@@ -1,84 +1,68 @@
-"""Show what a traced tree did: as text, as JSON, as a page, or live."""
+"""Show what traced trees did: as text, as JSON, as a page, or live."""
 
 import argparse
+import contextlib
+import functools
 import gc
 import json
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from itertools import islice
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 
-import attrs
+from rich.text import Text
 
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show, warn
 from nursery_guard._util.text import printable
+from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
+from nursery_guard._views.report import chain_lines, summary_lines, sweep_lines
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard._views.summary import as_data
-from nursery_guard._views.text import chain_lines, summary_lines, tree_lines
+from nursery_guard._views.sweep import Sweep, has_ended
+from nursery_guard._views.text import tree_lines
 from nursery_guard._views.timeline import render
-from nursery_guard.events import Closed, Event
-from nursery_guard.trace import EventsLost, read_trace
-from nursery_guard.trace._reading import Parser
+from nursery_guard.trace._reading import Parser, read_entries
 
-MOST_FAULTS = 20
 _CHUNK = 1 << 20
+_PRIVATE = 0o600
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", metavar="TRACE", help="a file that --trace wrote")
+    parser.add_argument("traces", nargs="+", metavar="TRACE", help="a file that --trace wrote")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the same as data, with every row")
     form.add_argument("--html", metavar="OUT", help="write a timeline, as one page")
     parser.add_argument("--follow", action="store_true", help="first watch until the tree ends")
-    parser.add_argument("--rows", type=int, default=60, metavar="N", help="fold the tree to N rows")
-
-
-@attrs.define
-class _Reading:
-    history: History = attrs.Factory(History)
-    lost: int = 0
-    closed: bool = False
-
-    def take(self, events: Iterable[Event]) -> "_Reading":
-        for event in events:
-            if isinstance(event, EventsLost):
-                self.lost += event.count
-            else:
-                self.history(event)
-                self.closed = isinstance(event, Closed)
-        return self
-
-    def warnings(self) -> list[str]:
-        faults = self.history.faults
-        warnings = list(islice(faults.values(), MOST_FAULTS))
-        if len(faults) > MOST_FAULTS:
-            warnings.append(f"{len(faults) - MOST_FAULTS:,} more sessions have such faults")
-        if self.lost:
-            warnings.append(f"{self.lost:,} events were lost while this trace was written")
-        if not self.history.roots:
-            warnings.append("the trace has no events")
-        elif self.history.roots[0].end is None:
-            warnings.append("the trace ends before its tree does")
-        return warnings
+    parser.add_argument("--rows", type=int, default=60, metavar="N", help="fold a tree to N rows")
 
 
 def main(args: argparse.Namespace) -> int:
     if args.rows < 1:
         raise UsageError(f"--rows must be at least 1, not {args.rows}")
-    refuse_to_overwrite("--html", args.html, args.trace)
+    if args.follow and len(args.traces) > 1:
+        raise UsageError("--follow takes one trace")
+    for path in args.traces:
+        refuse_to_overwrite("--html", args.html, path)
     if args.follow:
-        _present(_follow(args.trace), args)
+        _present(_follow(args.traces[0]), args)
     else:
         with _no_collection():
-            _present(_Reading().take(read_trace(args.trace)), args)
+            _present(_read(args.traces), args)
     return 0
 
 
-@contextmanager
+def _read(paths: Sequence[str]) -> Sweep:
+    """A file that is named twice, as overlapping patterns do, counts once."""
+    distinct = {os.path.realpath(path): path for path in paths}.values()
+    sweep = Sweep()
+    for path in distinct:
+        sweep.begin_file(path if len(distinct) > 1 else None)
+        sweep.take(read_entries(path))
+    return sweep
+
+
+@contextlib.contextmanager
 def _no_collection() -> Iterator[None]:
     """Every row is kept to the end, so the collector would only walk them again and again."""
     enabled = gc.isenabled()
@@ -90,48 +74,74 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _present(reading: _Reading, args: argparse.Namespace) -> None:
-    history = reading.history
+def _present(sweep: Sweep, args: argparse.Namespace) -> None:
+    trees = [tree for tree in sweep.trees if tree.roots]
     if args.json:
-        print(json.dumps(as_data(history, reading.lost)))
+        print(json.dumps(as_data(trees, sweep.lost)))
     elif args.html is not None:
-        page = render(history, os.path.basename(args.trace), reading.warnings())
-        Path(args.html).write_text(page, encoding="utf-8", errors="backslashreplace")
-    elif history.roots:
-        show([*tree_lines(history, args.rows), *summary_lines(history), *chain_lines(history)])
-    warn(reading.warnings())
+        first, *others = args.traces
+        title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")
+        _write_privately(args.html, render(trees, title, sweep.warnings()))
+    elif trees:
+        show(_lines(trees, args.rows))
+    warn(sweep.warnings())
 
 
-def _follow(path: str) -> _Reading:
+def _lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
+    several = len(trees) > 1
+    for tree in trees:
+        if several:
+            yield Text(f"Tree {tree.label}", "bold underline")
+        yield from tree_lines(tree, rows)
+        yield from summary_lines(tree)
+        yield from chain_lines(tree, critical_chain(tree))
+        if several:
+            yield Text()
+    if several:
+        yield from sweep_lines(trees)
+
+
+def _write_privately(path: str, page: str) -> None:
+    """The page quotes its trace, so it gets the mode that a trace has."""
+    opener = functools.partial(os.open, mode=_PRIVATE)
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", opener=opener) as file:
+        if os.path.isfile(path):
+            with contextlib.suppress(PermissionError):  # not every file system has modes
+                os.chmod(path, _PRIVATE)
+        file.write(page)
+
+
+def _follow(path: str) -> Sweep:
     if not os.path.exists(path) and os.path.isdir(os.path.dirname(path) or "."):
         warn([f"waiting for {printable(path)} to be written"])
         while not os.path.exists(path):
             time.sleep(REDRAW_EVERY)
-    screen = Screen(sys.stderr)
+    screen, sweep = Screen(sys.stderr), None
     try:
-        while (reading := _follow_until_replaced(path, screen)) is None:
-            pass
+        while sweep is None:
+            sweep = _follow_until_replaced(path, screen)
     finally:
         screen.clear()
-    return reading
+    return sweep
 
 
-def _follow_until_replaced(path: str, screen: Screen) -> _Reading | None:
-    """Read until the tree ends. None means that a new run has taken the file over."""
-    reading, parser, head = _Reading(), Parser(path), b""
+def _follow_until_replaced(path: str, screen: Screen) -> Sweep | None:
+    """Read until the newest tree ends. None means that a new run has replaced the file."""
+    sweep, parser, head = Sweep(), Parser(path), b""
     with open(path, "rb", buffering=0) as file:
-        while True:
-            if _replaced(path, file.fileno(), head):
-                return None
+        while not _replaced(path, file.fileno(), head):
             data = file.read(_CHUNK)
             head += data[: 512 - len(head)]
-            reading.take(parser.feed(data))
-            if len(data) < _CHUNK:
-                if reading.closed:
-                    return reading
-                silence = max(0, time.time() - os.fstat(file.fileno()).st_mtime)
-                screen.draw(reading.history, reading.history.now + silence)
-                time.sleep(REDRAW_EVERY)
+            sweep.take(parser.parse(data))
+            if len(data) == _CHUNK:
+                continue
+            newest = sweep.trees[-1] if sweep.trees else History()
+            if has_ended(newest):
+                return sweep
+            silence = max(0, time.time() - os.fstat(file.fileno()).st_mtime)
+            screen.draw(newest, newest.now + silence)
+            time.sleep(REDRAW_EVERY)
+    return None
 
 
 def _replaced(path: str, fd: int, head: bytes) -> bool:

@@ -9,7 +9,8 @@ from rich.text import Text
 
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show
 from nursery_guard._views.history import History
-from nursery_guard._views.text import summary_lines, tree_lines
+from nursery_guard._views.report import summary_lines
+from nursery_guard._views.text import tree_lines
 from nursery_guard.events import Event
 from nursery_guard.live import open_live_view
 from nursery_guard.trace import open_trace
@@ -41,7 +42,8 @@ async def open_observers(
             trace = open_trace(args.trace, content=args.trace_content, append=args.trace_append)
             observers.append(await stack.enter_async_context(trace))
         if shown_on is not None:
-            observers.append(history := History())
+            history = History()
+            observers.append(history)
             stack.callback(_summarise, history, shown_on)
             observers.append(await stack.enter_async_context(open_live_view(shown_on)))
         yield observers

@@ -1,107 +1,141 @@
-"""What a history adds up to."""
+"""What the trees of a trace add up to."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
 
-from nursery_guard import State, Usage
-from nursery_guard._views.history import NOTHING, History, Row
+from nursery_guard import Usage
+from nursery_guard._views.chain import Chain, critical_chain
+from nursery_guard._views.history import History, ModelTotals
+from nursery_guard._views.rows import Activity, Row, plus
+
+Peaks = dict[str, tuple[int, int | None]]
+_ROUNDING = 1e-12
+"""Dollars. Two sums of the same charges may differ by this much."""
 
 
-@attrs.define
-class ModelTotals:
-    runs: int = 0
-    queued: float = 0
-    """Seconds that they waited to start, in all."""
-    usage: Usage = NOTHING
+def peaks(trees: Iterable[History]) -> Peaks:
+    """For every gate: its highest count in any tree, and its limit at that time."""
+    highest: Peaks = {}
+    for tree in trees:
+        for gate, limit in attrs.asdict(tree.limits).items():
+            peak = tree.peaks.get(gate, (0, limit))
+            if gate not in highest or peak[0] > highest[gate][0]:
+                highest[gate] = peak
+    return highest
 
 
-def peaks(history: History) -> dict[str, tuple[int, int | None]]:
-    """For every gate: its highest count, and its limit at that time."""
-    limits = attrs.asdict(history.limits)
-    return {gate: history.peaks.get(gate, (0, limit)) for gate, limit in limits.items()}
-
-
-def seconds_in(row: Row, state: State, now: float) -> float:
-    return sum(end - start for start, end, each in row.spans(now) if each is state)
-
-
-def by_model(history: History) -> dict[str | None, ModelTotals]:
+def by_model(trees: Iterable[History]) -> dict[str | None, ModelTotals]:
+    """A request counts for the model that it went to. Any other charge counts for its session's."""
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
-    for row in history.rows():
-        if row.admitted and not row.is_monitor:
-            totals[row.model].runs += 1
-            totals[row.model].queued += seconds_in(row, State.QUEUED, history.now)
-    for model, usage in history.usage.items():
-        totals[model].usage = usage
+    for tree in trees:
+        for row in tree.rows():
+            if row.admitted and not row.is_monitor:
+                totals[row.model].runs += 1
+                totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
+            usd = row.own.usd - row.requested.usd
+            tokens = max(0, row.own.tokens - row.requested.tokens)
+            if row.requests and usd < _ROUNDING:
+                usd = 0
+            if usd or tokens:
+                total = totals[row.charged_model]
+                total.usage = plus(total.usage, usd, tokens)
+        for model, more in tree.requests.items():
+            total = totals[model]
+            total.requests += more.requests
+            total.rate_limited += more.rate_limited
+            total.retries += more.retries
+            total.gate_seconds += more.gate_seconds
+            total.usage = plus(total.usage, more.usage.usd, more.usage.tokens)
     return dict(totals)
 
 
-def critical_chain(history: History) -> list[Row]:
-    """The runs that set the total time, in order, each before those that set its own."""
-    if not history.roots:
-        return []
-    longest = max(history.roots, key=lambda root: root.until(history.now) - root.start)
-    return list(_chain(longest, history.now))
+def total_usage(trees: Sequence[History]) -> Usage:
+    usages = [tree.usage for tree in trees]
+    return Usage(sum(usage.usd for usage in usages), sum(usage.tokens for usage in usages))
 
 
-def _chain(row: Row, now: float) -> Iterator[Row]:
-    """Go back from the end: the last child that it waited for, the last before that began, ..."""
-    yield row
-    links, before = [], row.until(now)
-    for child in sorted(row.children, key=lambda child: (-child.until(now), child.start)):
-        held_up = row.state is not State.RUNNING if child.end is None else child.awaited
-        if held_up and not child.is_monitor and child.start < child.until(now) <= before:
-            links.append(child)
-            before = child.start
-    for child in reversed(links):
-        yield from _chain(child, now)
-
-
-def as_data(history: History, lost: int) -> dict[str, Any]:
-    """What `view --json` prints. Times are seconds from the first event."""
-    zero, now = history.start or 0, history.now
-
-    def session(row: Row) -> dict[str, Any]:
-        return {
-            "id": row.id,
-            "run": row.run,
-            "parent_id": row.parent and row.parent.id,
-            "parent_run": row.parent and row.parent.run,
-            "name": row.name,
-            "model": row.model,
-            "is_monitor": row.is_monitor,
-            "state": row.state,
-            "error": row.error,
-            "start": row.start - zero,
-            "end": None if row.end is None else row.end - zero,
-            "queued": seconds_in(row, State.QUEUED, now),
-            "running": seconds_in(row, State.RUNNING, now),
-            "waiting": seconds_in(row, State.WAITING, now),
-            "own": _usage(row.own),
-            "subtree": _usage(row.subtree),
-        }
-
+def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
+    """What `view --json` prints. Times are seconds from the first event of their tree."""
+    trees = [tree for tree in trees if tree.roots]
+    chains = [critical_chain(tree) for tree in trees]
     return {
-        "seconds": now - zero,
-        "peaks": {gate: {"peak": n, "limit": most} for gate, (n, most) in peaks(history).items()},
-        "refusals": dict(history.refusals),
-        "approvals": dict(history.answers),
-        "models": [
-            {
-                "model": model,
-                "runs": each.runs,
-                "queued": each.queued,
-                **_usage(each.usage),
-            }
-            for model, each in by_model(history).items()
+        "seconds": max((tree.seconds for tree in trees), default=0),
+        "peaks": _peaks(trees or [History()]),
+        "refusals": dict(sum((tree.refusals for tree in trees), Counter())),
+        "approvals": dict(sum((tree.answers for tree in trees), Counter())),
+        "models": [_model(model, totals) for model, totals in by_model(trees).items()],
+        "critical_chain": [
+            {"id": row.id, "run": row.run, "tree": number}
+            for number, chain in enumerate(chains)
+            for row in chain.rows
         ],
-        "critical_chain": [{"id": row.id, "run": row.run} for row in critical_chain(history)],
         "lost_events": lost,
-        "faults": list(history.faults.values()),
-        "sessions": [session(row) for row in history.rows()],
+        "faults": [fault for tree in trees for fault in tree.faults.values()],
+        "trees": [_tree(tree, chain) for tree, chain in zip(trees, chains, strict=True)],
+        "sessions": [
+            _session(row, tree, number) for number, tree in enumerate(trees) for row in tree.rows()
+        ],
+    }
+
+
+def _peaks(trees: Sequence[History]) -> dict[str, Any]:
+    return {gate: {"peak": peak, "limit": limit} for gate, (peak, limit) in peaks(trees).items()}
+
+
+def _model(model: str | None, totals: ModelTotals) -> dict[str, Any]:
+    counts = attrs.asdict(totals, filter=attrs.filters.exclude("usage"))
+    return {"model": model, **counts, **_usage(totals.usage)}
+
+
+def _tree(tree: History, chain: Chain) -> dict[str, Any]:
+    zero = tree.start or 0
+    return {
+        "root_id": tree.root_id,
+        "label": tree.label,
+        "state": tree.roots[0].state,
+        "error": tree.roots[0].error,
+        "seconds": tree.seconds,
+        **_usage(tree.usage),
+        "peaks": _peaks([tree]),
+        "records_waits": tree.records_waits,
+        "chain": [
+            {
+                "id": segment.row.id,
+                "run": segment.row.run,
+                "start": segment.start - zero,
+                "end": segment.end - zero,
+                "activity": segment.phase.activity,
+                "inferred": segment.row in chain.inferred,
+            }
+            for segment in chain.segments
+        ],
+    }
+
+
+def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
+    zero = tree.start or 0
+    return {
+        "id": row.id,
+        "run": row.run,
+        "root_id": tree.root_id,
+        "tree": number,
+        "parent_id": row.parent and row.parent.id,
+        "parent_run": row.parent and row.parent.run,
+        "name": row.name,
+        "task_id": row.task_id,
+        "model": row.model,
+        "is_monitor": row.is_monitor,
+        "state": row.state,
+        "error": row.error,
+        "start": row.start - zero,
+        "end": None if row.end is None else row.end - zero,
+        **{activity.value: seconds for activity, seconds in row.seconds(tree.now).items()},
+        "requests": row.requests,
+        "own": _usage(row.own),
+        "subtree": _usage(row.subtree),
     }
 
 

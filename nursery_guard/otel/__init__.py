@@ -1,4 +1,4 @@
-"""OpenTelemetry spans: one for each root, and one for each run of a subagent or a monitor."""
+"""OpenTelemetry spans: one for each root, each run of a subagent or a monitor, and each request."""
 
 from nursery_guard._util.exports import publish
 from nursery_guard._util.extras import require

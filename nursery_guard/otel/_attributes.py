@@ -8,7 +8,7 @@ import re
 
 from nursery_guard import Session, State, Usage
 from nursery_guard._util.text import encodable
-from nursery_guard.events import Refused
+from nursery_guard.events import Refused, Requested
 
 Attributes = dict[str, str | bool | float]
 
@@ -25,7 +25,10 @@ def of_root(id: str) -> tuple[str, Attributes]:
 
 
 def of_child(session: Session, parent: Session) -> tuple[str, Attributes]:
-    """The same for a subagent, or for a monitor, which is no agent."""
+    """The same for a subagent, or for a monitor, which is no agent.
+
+    The conventions give an agent in the caller's own process neither an id nor a provider.
+    """
     texts = {
         "gen_ai.conversation.id": session.root.id,
         "nursery_guard.id": session.id,
@@ -34,16 +37,45 @@ def of_child(session: Session, parent: Session) -> tuple[str, Attributes]:
     operation = "monitor" if session.is_monitor else "invoke_agent"
     if not session.is_monitor:
         texts["gen_ai.operation.name"] = operation
-        texts["gen_ai.agent.id"] = session.id
         texts["gen_ai.agent.name"] = session.name
     if session.model is not None:
-        provider, slash, model = session.model.partition("/")
-        texts["gen_ai.request.model"] = model if slash else session.model
-        if slash:
-            texts["gen_ai.provider.name"] = provider
+        texts["gen_ai.request.model"] = session.model
     attributes: Attributes = {key: encodable(text) for key, text in texts.items()}
     attributes |= {"nursery_guard.run": session.run, "nursery_guard.depth": session.depth}
     return encodable(f"{operation} {session.name}"), attributes
+
+
+def of_request(event: Requested, root_id: str) -> tuple[str, Attributes]:
+    """The same for one attempt at a request."""
+    model = event.model
+    if event.provider is not None:  # else the name's prefix is its maker's, as in Qwen/Qwen3-8B
+        model = model.removeprefix(f"{event.provider}/")
+    attributes: Attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.conversation.id": encodable(root_id),
+        "gen_ai.request.model": encodable(model),
+        "gen_ai.usage.input_tokens": event.input_tokens,
+        "gen_ai.usage.cache_read.input_tokens": event.cached_tokens,
+        "gen_ai.usage.output_tokens": event.output_tokens,
+        "nursery_guard.request.attempt": event.attempt,
+        "nursery_guard.request.waited_seconds": float(event.waited),
+        "nursery_guard.request.usd": float(event.usd),
+    }
+    if event.provider is not None:
+        attributes["gen_ai.provider.name"] = encodable(event.provider)
+    if event.status is not None:
+        attributes["http.response.status_code"] = event.status
+    if event.error is not None:
+        attributes["error.type"] = _request_error_type(event.status, event.error)
+    return encodable(f"chat {model}"), attributes
+
+
+def _request_error_type(status: int | None, error: str) -> str:
+    """The HTTP status, else the exception's class. The text may be the server's own."""
+    if status is not None and status >= 400:
+        return str(status)
+    name = re.match(r"cancelled$|\w+(Error|Exception|Timeout)(?=:|$)", error)
+    return name[0] if name else "_OTHER"
 
 
 def of_queueing(seconds: float, *, began: bool) -> Attributes:
@@ -74,5 +106,5 @@ def of_end(state: State, refusals: int, own: Usage, subtree: Usage) -> Attribute
 def error_type(state: State, error: str | None) -> str:
     """The exception's class, else the end. Never the text, which can quote a prompt."""
     # A SyntaxError shows its place first, so the class is not always on the first line.
-    name = re.search(r"^[\w.<>]+(?=:|$)", error or "", re.MULTILINE)
+    name = re.search(r"^[\w.<>]+(?=[:;]|$)", error or "", re.MULTILINE)
     return name[0] if name else state.value

@@ -15,16 +15,90 @@ from trio.lowlevel import Task, current_task
 
 from nursery_guard import Session, State, current_session, events
 from nursery_guard._util.checks import check_type
+from nursery_guard._util.interrupts import protected
 from nursery_guard.otel import _attributes
 from nursery_guard.otel._run_span import RunSpan
 
 logger = logging.getLogger("nursery_guard")
 
+_RECORDED = {
+    events.Opened,
+    events.Admitted,
+    events.StateChanged,
+    events.Refused,
+    events.Requested,
+    events.Named,
+    events.Charged,
+    events.Ended,
+    events.Closed,
+}
 
+
+@protected
 class SpanObserver:
-    """An observer that makes spans: `open_session(observers=[SpanObserver()])`.
+    """An observer that makes OpenTelemetry spans, named as in the GenAI conventions.
 
-    It uses the global tracer provider unless given another. One may serve several trees.
+    Span processors run in the trio thread, so put an exporter that uses the network behind a
+    `BatchSpanProcessor`. An exception from the SDK is logged, and the tree goes on.
+
+    **Nesting.** The root's span goes under the span that is current at `open_session`. A
+    subagent's goes under its parent session's, or under your own if the spawn was made inside
+    one. If the spawning task is not in the parent session, the span also links to that task's.
+    A span that you open in a session goes under the session's; in a helper, under the span that
+    was current at `start_soon`. A run's span lasts from admission until its whole subtree has
+    ended, and each resume has its own. A request's span lasts from sending it to its end.
+
+    **Ends.** Any end but `completed` has the status error, except a monitor's usual `cancelled`.
+    `error.type` is the exception's class, or else the end. For a request it is the HTTP status,
+    or else the class, `cancelled` or `_OTHER`. No span holds a prompt, a result or the text of an
+    error. Ids and names are exported as they are.
+
+    | Attribute | Value |
+    |---|---|
+    | `gen_ai.operation.name` | `invoke_workflow`, `invoke_agent` or `chat`; none for a monitor |
+    | `gen_ai.conversation.id` | The root's id |
+    | `gen_ai.agent.name` | A subagent's name |
+    | `gen_ai.request.model` | A run's model, or the model that a request really went to |
+    | `nursery_guard.id`, `nursery_guard.run`, `nursery_guard.depth` | The session's |
+    | `nursery_guard.parent_id` | The parent session's id |
+    | `nursery_guard.task_id` | The id by which a model knows it, if it has one by its end |
+    | `nursery_guard.state` | How it ended |
+    | `nursery_guard.queued_seconds` | From admission until it first left the queue |
+    | `nursery_guard.began` | False if it was cancelled in the queue |
+    | `nursery_guard.own.usd`, `nursery_guard.own.tokens` | What this run charged |
+    | `nursery_guard.subtree.usd`, `nursery_guard.subtree.tokens` | With its descendants |
+    | `nursery_guard.refusals` | How many of its spawns and reservations were refused |
+
+    | Only on a request | Value |
+    |---|---|
+    | `gen_ai.provider.name` | Who served it, if that is known. A model's name does not say. |
+    | `gen_ai.usage.input_tokens`, `gen_ai.usage.output_tokens` | Its tokens |
+    | `gen_ai.usage.cache_read.input_tokens` | The cached part of the input |
+    | `http.response.status_code` | If there was a response |
+    | `nursery_guard.request.attempt`, `nursery_guard.request.usd` | Its number, and its cost |
+    | `nursery_guard.request.waited_seconds` | Its time at the request gate, before the span |
+
+    A charge that comes after a run's end counts for the ancestors whose spans are still open.
+    Each refusal is an event, `nursery_guard.refused`, on the refused session's span. It has
+    `nursery_guard.refused.name`, `nursery_guard.refused.gate`, `nursery_guard.refused.count`,
+    `nursery_guard.refused.limit` and `nursery_guard.refused.retryable`.
+
+    **In an open tree.** `with root.observe(SpanObserver()):` traces the subagents that are
+    admitted and leave the queue within the block. Sessions that were already there get no span. A
+    subagent that outlives the block still ends its span. Make a new observer for each block.
+
+    **Several trees.** One observer can serve any number, in any threads. If two roots share an id,
+    and a task outside both spawns in one or charges it, the time queued, a refusal or the root's
+    charge can land on the other. Distinct ids, which are the default, rule that out.
+
+    Args:
+        tracer_provider: Where the spans go. The default is the global provider.
+
+    Example:
+        ```python
+        async with open_session(observers=[SpanObserver()]) as root:
+            await spawn_subagent(root, research)
+        ```
     """
 
     def __init__(self, *, tracer_provider: trace.TracerProvider | None = None) -> None:
@@ -37,13 +111,16 @@ class SpanObserver:
         self._lock = threading.RLock()  # its trees may be in different threads
 
     def __call__(self, event: events.Event) -> None:
+        """Take one event. This never raises."""
         try:
             with self._lock:
                 self._take(event)
-        except Exception:  # dropped for raising, it could never give the host its context back
+        except BaseException:  # dropped for raising, it could never give the host its context back
             logger.exception("could not record %s in a span", type(event).__name__)
 
     def _take(self, event: events.Event) -> None:
+        if type(event) not in _RECORDED:  # a user's event may hold anything
+            return
         key = event.session_id, event.run
         match event:
             case events.Opened():
@@ -61,6 +138,12 @@ class SpanObserver:
             case events.Refused():
                 if run := self._likeliest(key):
                     run.refuse(event)
+            case events.Requested():
+                if run := self._likeliest(key):
+                    run.request(event, self._tracer, self._context_within(run))
+            case events.Named():
+                if run := self._likeliest(key):
+                    run.task_id = event.task_id
             case events.Charged():
                 if (run := self._likeliest(key)) and run.session is None:
                     run.charge(event)
@@ -75,6 +158,12 @@ class SpanObserver:
     def _enter(self, run: RunSpan) -> Token[context.Context]:
         marked = context.set_value(self._inside, run)
         return context.attach(trace.set_span_in_context(run.span, marked))
+
+    def _context_within(self, run: RunSpan) -> context.Context:
+        """The current context, which may have a user's span, if that lies within the run's."""
+        if context.get_value(self._inside) is run:
+            return context.get_current()
+        return trace.set_span_in_context(run.span)
 
     def _likeliest(self, key: tuple[str, int]) -> RunSpan | None:
         """Of the runs with one id: the calling task's own, else that of its tree, else any."""

@@ -9,7 +9,7 @@ import trio
 from opentelemetry import context, trace
 
 from nursery_guard import Session, State, Usage
-from nursery_guard.events import Charged, Event, Refused
+from nursery_guard.events import Charged, Event, Refused, Requested
 from nursery_guard.otel import _attributes
 
 _NOTHING = Usage()
@@ -28,6 +28,7 @@ class RunSpan:
     """Whether the observer came with the root, and so stays to hear of the end."""
     queued: bool = True
     refusals: int = 0
+    task_id: str | None = None
     before: tuple[Usage, Usage] = (_NOTHING, _NOTHING)
     """The own and subtree usage of the earlier runs of this id."""
 
@@ -46,6 +47,17 @@ class RunSpan:
         self.refusals += 1
         self.span.add_event("nursery_guard.refused", _attributes.of_refusal(event))
 
+    def request(self, event: Requested, tracer: trace.Tracer, under: context.Context) -> None:
+        """Add the span of a request that has just ended, dated back to when it was sent."""
+        root_id = event.session_id if self.tree is None else self.tree.id
+        name, attributes = _attributes.of_request(event, root_id)
+        now = time.time_ns()
+        sent = max(self.since, now - round(event.latency * 1e9))  # a virtual clock runs ahead
+        span = tracer.start_span(name, under, trace.SpanKind.CLIENT, attributes, start_time=sent)
+        if event.error is not None:
+            span.set_status(trace.StatusCode.ERROR)
+        span.end(now)
+
     def charge(self, event: Charged) -> None:
         self.charged = _add(self.charged, Usage(event.usd, event.tokens))
 
@@ -60,6 +72,8 @@ class RunSpan:
         if self.token is not None:
             context.detach(self.token)
         self.span.set_attributes(_attributes.of_end(state, self.refusals, *self.usage()))
+        if self.task_id is not None:
+            self.span.set_attribute("nursery_guard.task_id", self.task_id)
         is_monitor = self.session is not None and self.session.is_monitor
         as_meant = state is State.COMPLETED or (is_monitor and state is State.CANCELLED)
         if error is not None or not as_meant:

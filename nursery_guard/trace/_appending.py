@@ -4,6 +4,7 @@ import os
 import sys
 from typing import BinaryIO
 
+from nursery_guard._util.files import encoding_of
 from nursery_guard.trace._format import MAX_LINE
 from nursery_guard.trace._reading import TraceError, is_cut_off
 
@@ -25,8 +26,10 @@ def prepare_to_append(path: str, fd: int) -> None:
 
 
 def _check_start(path: str, head: bytes) -> None:
-    start = head.rstrip(b"\0").removeprefix(b"\xef\xbb\xbf").lstrip()
-    if start and (not start.startswith(b"{") or b"\0" in start[:4]):
+    head = head.rstrip(b"\0")
+    encoding = encoding_of(head)
+    start = head.decode(encoding, "replace").lstrip()
+    if not encoding.startswith("utf-8") or start[:1] not in ("", "{"):
         raise TraceError(path, 1, "not a trace in UTF-8, so nothing can be added to it")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nursery_guard import NurseryGuardError
+from nursery_guard._util.files import encoding_of
 from nursery_guard._util.text import printable
 from nursery_guard.events import Event
 from nursery_guard.trace._decoding import decode, root_id_in
@@ -129,7 +130,7 @@ class Parser:
 
     def _start_decoding(self, head: bytes) -> None:
         self._head = None
-        encoding = json.detect_encoding(head)
+        encoding = encoding_of(head)
         if not encoding.startswith("utf-8"):
             # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
             self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")

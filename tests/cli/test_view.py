@@ -71,6 +71,7 @@ def test_bad_input_is_one_line_and_overwrites_nothing(trace, capsys, tmp_path):
     assert "line 3" in line
 
 
+@pytest.mark.integration
 def test_following_shows_a_growing_trace_and_the_run_that_replaces_it(trace, tmp_path):
     pty = pytest.importorskip("pty")
     whole = trace.read_bytes()

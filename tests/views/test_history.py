@@ -16,16 +16,15 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
+from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
-from nursery_guard._views.summary import as_data, critical_chain
-from nursery_guard._views.text import chain_lines, footer, summary_lines, tree_lines
+from nursery_guard._views.report import chain_lines, summary_lines
+from nursery_guard._views.summary import as_data
+from nursery_guard._views.text import footer, tree_lines
 from nursery_guard.approval import status_line
 from nursery_guard.testing import InjectedError, faults, play, run_seeded, trees
 from tests.helpers import fail, forever, scheduled, sleep
-
-
-def plain(lines):
-    return [line.plain for line in lines]
+from tests.views import folded, plain
 
 
 async def spend(session, seconds):
@@ -72,10 +71,11 @@ async def test_the_tree_the_summary_and_the_chain():
     ]
     assert summary[8].startswith("  breadth  1, such as: Breadth limit reached")
     assert summary[-1] == "  a/x: runs 2, queued 10.0s in all, 200 tokens, $0.5000"
-    assert plain(chain_lines(history))[1:] == [
+    assert plain(chain_lines(history, critical_chain(history)))[1:] == [
         "  root (r) 32.0s  waiting 32.0s",
         "    lead (r.3) 30.0s  waiting 30.0s",
-        "      second (r.3.2) 30.0s  queued 10.0s, running 20.0s",
+        "      first (r.3.1) 10.0s  running 10.0s · held the permit that second queued for",
+        "      second (r.3.2) 30.0s  queued 10.0s, running 20.0s · 20.0s on the chain",
         "    fail (r.4) 2.0s  running 2.0s",
     ]
 
@@ -86,7 +86,7 @@ async def test_a_child_that_nobody_waited_for_is_not_in_the_chain():
     async with open_session(observers=[history]) as root:
         start_subagent(root, sleep, 5)
         await trio.sleep(9)
-    assert [row.name for row in critical_chain(history)] == ["root"]
+    assert [row.name for row in critical_chain(history).rows] == ["root"]
 
 
 @scheduled
@@ -126,13 +126,6 @@ def admitted(id, parent):
     return events.Admitted(
         session_id=id, parent_id=parent, name=id, model=None, is_monitor=False, time=0, **counts
     )
-
-
-def folded(*given):
-    history = History()
-    for event in given:
-        history(event)
-    return history
 
 
 def test_missing_and_cyclic_parents_are_reported_and_every_row_is_still_shown():
@@ -180,4 +173,4 @@ def test_a_history_agrees_with_its_tree_and_survives_any_damage(tree, random):
         for event in damaged:
             history(event)
         assert len(plain(tree_lines(history, 6))) <= 6
-        assert all(row["running"] >= 0 for row in as_data(history, 0)["sessions"])
+        assert all(row["running"] >= 0 for row in as_data([history], 0)["sessions"])

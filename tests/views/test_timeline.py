@@ -1,7 +1,6 @@
-"""The timeline page: its counts against the core's own, and the page itself in a real browser."""
+"""The timeline page, in a real browser."""
 
 import contextlib
-import random
 import re
 
 import pytest
@@ -21,11 +20,14 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
+from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
 from nursery_guard._views.timeline import render
-from nursery_guard._views.timeline.concurrency import charts
 from nursery_guard.testing import run_seeded
 from tests.helpers import fail, forever, sleep, slow_cleanup
+from tests.views import admitted, folded, history_of, opened, waits_behind_a_hog
+
+pytestmark = pytest.mark.integration
 
 HOSTILE = [
     "</script><script>document.title = 'taken'</script>",
@@ -33,118 +35,6 @@ HOSTILE = [
     "<img src=x.png onerror=\"document.title = 'taken'\">",
     "</title></h1></style>&amp; $data ${script}",
 ]
-
-
-def history_of(body, limits=None, **options):
-    history = History()
-
-    async def main():
-        async with open_session(
-            limits or Limits(), id="root", observers=[history], **options
-        ) as root:
-            await body(root)
-
-    run_seeded(main, seed=0)
-    return history
-
-
-def folded(*told):
-    history = History()
-    for event in told:
-        history(event)
-    return history
-
-
-def opened(id="root"):
-    return events.Opened(session_id=id, time=0, limits=Limits())
-
-
-def admitted(id, parent, time):
-    counts = {"depth": 2, "running": 1, "live": 1, "started": 1, "monitors": 0}
-    return events.Admitted(
-        session_id=id,
-        time=time,
-        parent_id=parent,
-        parent_run=1,
-        name=f"job {id}",
-        model=None,
-        is_monitor=False,
-        **counts,
-    )
-
-
-def charts_of(history):
-    return {chart.label: chart for chart in charts(history)}
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_charts_agree_with_the_cores_counts_throughout_a_random_run(seed):
-    chance, sessions, samples = random.Random(seed), [], []
-
-    async def agent(session):
-        sessions.append(session)
-        children = []
-        for _ in range(12 // session.depth**2):
-            await trio.sleep(chance.randint(0, 2))
-            action = chance.choice(["start", "start", "start", "monitor", "resume", "cancel"])
-            with contextlib.suppress(SpawnRefusedError):
-                if action == "monitor":
-                    start_monitor(session, sleep, 3)
-                elif action == "start" or not children:
-                    children.append(start_subagent(session, agent))
-                elif action == "resume":
-                    children.append(resume_subagent(session, chance.choice(children), agent))
-                else:
-                    chance.choice(children).cancel()
-
-    async def body(root):
-        await trio.sleep(0.5)  # so that the samples fall between the instants of change
-        child = start_subagent(root, agent)
-        sessions.append(root)
-        for _ in range(7):
-            start_subagent(root, agent)
-        await trio.sleep(0.5)
-        resume_subagent(root, child, agent)
-        while root.children:
-            now = root.statistics()
-            widest = max(session.statistics().running for session in sessions)
-            samples.append((trio.current_time(), [now.live, widest, now.started, now.monitors]))
-            await trio.sleep(1)
-
-    found = charts_of(history_of(body, capacity=Capacity(total=4)))
-    series = [found[label].counts for label in ("Live", "Widest spawner", "Started", "Monitors")]
-    assert len(samples) > 10
-    for time, counts in samples:
-        assert [[0, *(n for at, n in steps if at <= time)][-1] for steps in series] == counts
-    assert found["Working"].peak == 4
-
-
-def test_a_chart_follows_its_limit_as_the_host_changes_it():
-    async def body(root):
-        await spawn_subagent(root, sleep, 2)
-        root.set_limits(Limits(live=None))
-
-    live = charts_of(history_of(body, Limits(live=3)))["Live"]
-    assert (live.counts, live.limits) == ([(0, 1), (2, 0)], [(0, 3), (2, None)])
-
-
-def test_the_count_of_starts_begins_again_when_the_host_resets_it():
-    async def body(root):
-        await spawn_subagent(root, sleep)
-        root.reset_started()
-        await trio.sleep(1)
-        await spawn_subagent(root, sleep)
-
-    started = charts_of(history_of(body, Limits(tree=1)))["Started"]
-    assert (started.counts, started.limits) == ([(0, 1), (1, 0), (2, 1)], [(0, 1)])
-
-
-def test_a_peak_that_lasted_no_time_is_still_reported():
-    async def body(root):
-        for _ in range(3):
-            start_subagent(root, sleep, 0)
-
-    assert charts_of(history_of(body))["Live"].peak == 3
 
 
 @pytest.fixture(scope="module")
@@ -165,9 +55,11 @@ def show(tab, tmp_path):
         "request": lambda request: requests.add(request.url),
     }
 
-    def show(history, title="trace.jsonl", notes=(), width=1000):
-        path.write_text(render(history, title, notes), encoding="utf-8")
-        tab.set_viewport_size({"width": width, "height": 600})
+    def show(history, title="trace.jsonl", notes=(), width=1000, height=600):
+        trees = history if isinstance(history, list) else [history]
+        path.write_text(render(trees, title, notes), encoding="utf-8")
+        tab.set_viewport_size({"width": width, "height": height})
+        tab.goto("about:blank")
         tab.goto(path.as_uri())
         return tab
 
@@ -311,6 +203,7 @@ def test_hovering_tells_of_a_row_a_refusal_or_an_instant(show):
         "end": "failed after 2m",
         "running": "2s",
         "waiting": "1m 58s",
+        "critical chain": "2s",
         "own usage": "1,200 tokens, $0.5000",
         "subtree usage": "1,500 tokens, $0.5000",
         "refusals": "1 by breadth",
@@ -326,13 +219,14 @@ def test_hovering_tells_of_a_row_a_refusal_or_an_instant(show):
         "Live": "2",
         "Widest spawner": "1 of 1",
         "Started": "2 of 200",
+        "Dollars spent": "$0.5000",
     }
     page.mouse.move(0, 0)
     assert page.is_hidden("#details")
 
 
 def test_rows_fold_by_pointer_and_keyboard_and_filter_with_their_ancestors(show):
-    page = show(run_seeded(survey, seed=0), width=400)
+    page = show(run_seeded(survey, seed=0), width=400, height=800)
     assert page.evaluate("document.documentElement.scrollWidth") == 400
     page.click("#fold")
     top = ["root", "plan", "tidal power", "wave power", "offshore wind", "storage", "write report"]
@@ -354,7 +248,9 @@ def test_rows_fold_by_pointer_and_keyboard_and_filter_with_their_ancestors(show)
     assert page.inner_text("#shown") == "0 of 26 rows"
     page.fill("#filter", "")
     page.check("#chain")
-    assert names(page)[:5] == ["root", "plan", "offshore wind", "grid links", "write report"]
+    chain = critical_chain(run_seeded(survey, seed=0))
+    assert sorted(names(page)) == sorted(link.name for link in chain.rows)
+    assert 5 < len(chain.rows) < 15
 
 
 def test_text_from_a_trace_stays_text(show):
@@ -458,3 +354,177 @@ def test_resumed_runs_and_monitors_are_told_apart(show):
     ]
     assert page.inner_text("#totals") == "2s · 1 subagent · 1 resume · 1 monitor"
     assert page.locator(".chart .label").last.text_content() == "Monitorspeak 1 · monitors limit 3"
+
+
+def panel(page):
+    return page.inner_text("#pinned")
+
+
+async def team(session, number):
+    """Five workers. In team 7 one fails, and twelve more are refused at one instant."""
+
+    async def work(worker, place):
+        worker.charge(usd=(number * 7 % 11 + 1) * 1e-6, tokens=1)
+        await trio.sleep(1 + place)
+        if (number, place) == (7, 2):
+            raise ExceptionGroup("from a nursery", [OSError("the disk is on fire")])
+
+    workers = [start_subagent(session, work, n, name=f"worker {number}.{n}") for n in range(5)]
+    for extra in range(12 * (number == 7)):
+        with contextlib.suppress(SpawnRefusedError):
+            start_subagent(session, sleep, name=f"extra {extra}")
+    for worker in workers:
+        with contextlib.suppress(ExceptionGroup):
+            await worker.result()
+
+
+def teams():
+    async def body(root):
+        for number in range(10):
+            await spawn_subagent(root, team, number, name=f"team {number}")
+
+    return history_of(body, Limits(breadth=5))
+
+
+def test_refusals_that_fall_together_can_all_be_read_and_found(show):
+    page = show(teams())
+    page.fill("#filter", "extra 11")
+    assert names(page) == ["root", "team 7"]
+    point_at(page, row(page, "team 7"), 0.7)
+    assert "And 4 more" in page.inner_text("#details")
+    page.mouse.down()
+    page.mouse.up()
+    assert re.search(r"1 refusal found by the filter\s+Refused extra 11 at 35s", panel(page))
+    assert all(f"extra {number} at 35s" in panel(page) for number in range(12))
+    for text in "breadth limit reached", "refused":
+        page.fill("#filter", text)
+        assert names(page) == ["root", "team 7"]
+    page.fill("#filter", "disk is on FIRE")
+    assert names(page) == ["root", "team 7", "worker 7.2"]
+
+
+def test_a_folded_row_shows_the_failures_and_refusals_that_it_holds(show):
+    page = show(teams())
+    page.click("#fold")
+    assert row(page, "team 7").locator(".tag").all_text_contents() == ["+5", "1 failed"]
+    assert row(page, "team 6").locator(".tag").all_text_contents() == ["+5"]
+    press(page, "Home", " ")
+    assert page.locator(".tag").all_text_contents() == ["+60", "1 failed", "12 refused"]
+
+
+def test_details_can_be_pinned_selected_and_reached_by_keyboard_alone(show):
+    page = show(teams())
+    page.keyboard.press("/")
+    page.keyboard.type("on fire")
+    page.keyboard.press("Enter")
+    page.keyboard.press("p")
+    expect(page.locator("#panel")).to_be_focused()
+    point_at(page, row(page, "root"), 0.2)
+    error = page.locator("#pinned .trouble")
+    error.click(click_count=3, position={"x": 30, "y": 8})
+    assert page.evaluate("getSelection().toString()").strip() == "OSError: the disk is on fire"
+    press(page, "ArrowUp")
+    assert panel(page).startswith("team 7")
+    page.keyboard.press("Tab")
+    expect(page.locator("#panel")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(page.locator("#rows")).to_be_focused()
+    assert page.is_hidden("#panel")
+
+
+def test_the_page_lists_every_key_that_it_acts_on_and_has_a_summary(show):
+    page = show(teams())
+    page.keyboard.press("?")
+    listed = ", ".join(page.locator("#pinned dt").all_text_contents()).split(", ")
+    assert {"/", "?", "Esc", "Page Up", "End", "Space", "P", "Enter", "0", "Shift+Left"} < {*listed}
+    page.click("#summary")
+    assert "The chain that set the total time  running 50.0s" in panel(page)
+
+
+def test_cost_is_a_column_to_sort_by_and_is_never_shown_as_nothing(show):
+    page = show(teams())
+    page.click("#fold")
+    page.click("#cost")
+    assert names(page)[:4] == ["root", "team 3", "team 6", "team 9"]
+    costs = page.locator(".row .cost").all_text_contents()
+    assert (costs[:2], costs[-1]) == (["$0.00031", "$0.000055"], "$0.0000050")
+    page.click("#cost")
+    assert names(page)[:3] == ["root", "team 0", "team 1"]
+
+
+def test_a_row_found_by_filter_opens_and_clearing_the_filter_keeps_the_place_and_the_folds(show):
+    page = show(teams())
+    row(page, "team 0").locator(".label").click()
+    page.locator("#rows").evaluate("(box) => box.scrollTop = 300")
+    expect(row(page, "worker 3.4")).to_be_in_viewport()
+    before = row(page, "team 3").bounding_box()
+    page.fill("#filter", "team 0")
+    assert names(page) == ["root", "team 0"]
+    page.fill("#filter", "")
+    assert row(page, "team 3").bounding_box() == before
+    assert page.inner_text("#shown") == "56 of 61 rows"
+
+    page.fill("#filter", "team 4")
+    row(page, "team 4").locator(".label").click()
+    assert names(page) == ["root", "team 4", *(f"worker 4.{n}" for n in range(5))]
+    before = row(page, "team 4").bounding_box()
+    page.fill("#filter", "")
+    assert row(page, "team 4").bounding_box() == before
+    assert page.inner_text("#shown") == "56 of 61 rows"
+
+
+def test_after_back_the_controls_and_the_rows_agree(show):
+    page = show(teams())
+    page.fill("#filter", "worker 7")
+    page.check("#chain")
+    page.click("#cost")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#filter")).to_have_value("worker 7")
+    assert page.is_checked("#chain")
+    assert page.get_attribute("#cost", "aria-pressed") == "true"
+    assert names(page) == ["root", "team 7", "worker 7.4"]
+
+
+def test_a_failed_root_shows_in_the_header_with_its_real_cause(show):
+    history = History()
+
+    async def main():
+        with contextlib.suppress(ExceptionGroup):
+            async with open_session(observers=[history]), trio.open_nursery() as nursery:
+                nursery.start_soon(fail, None, KeyError("api_key"), 1)
+
+    run_seeded(main, seed=0)
+    assert show(history).inner_text("#failures") == "The root failed: KeyError: 'api_key'"
+    assert show(teams()).is_hidden("#failures")
+
+
+def test_queueing_for_a_permit_again_is_painted_and_told_as_queued(show):
+    page = show(history_of(waits_behind_a_hog, capacity=Capacity(total=1)))
+    assert "queued 1.0" in painted(row(page, "lead"))
+    point_at(page, row(page, "lead"), 0.5)
+    assert (facts(page)["queued for its permit back"], facts(page)["waiting"]) == ("1m", "1s")
+    point_at(page, row(page, "hog"), 0.5)
+    assert facts(page)["critical chain"] == "1m; held the permit that lead queued for"
+    point_at(page, page.locator(".chart").first, 0.5)
+    assert facts(page)["Permits in all"] == "1 of 1, 1 queued"
+
+
+def test_the_trees_of_a_sweep_are_told_apart_and_each_has_its_charts(show):
+    async def body(root):
+        child = start_subagent(root, sleep, 9, name="only")
+        root.emit(events.Named(session_id=child.id, task_id="task-calm-teal-heron"))
+
+    small, big = history_of(body), teams()
+    small.label, big.label = "small", "big"
+    page = show([small, big])
+    assert page.inner_text("#totals").startswith("2 trees of up to 50s · 61 subagents")
+    assert names(page)[:3] == ["small", "only", "big"]
+    started = page.locator(".chart", has_text="Started")
+    assert "peak 1 " in started.text_content()
+    press(page, "ArrowDown", "ArrowDown")
+    assert ("peak 60 " in started.text_content(), page.input_value("#tree")) == (True, "big")
+    page.select_option("#tree", "small")
+    assert "peak 1 " in started.text_content()
+    page.fill("#filter", "calm-teal")
+    assert page.locator(".row .model").all_text_contents() == ["", "task-calm-teal-heron"]

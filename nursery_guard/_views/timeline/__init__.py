@@ -1,4 +1,4 @@
-"""A history as one self-contained page."""
+"""The trees of a trace as one self-contained page."""
 
 import base64
 import hashlib
@@ -14,14 +14,17 @@ from nursery_guard._views.timeline.data import page_data
 __all__ = ["render"]
 
 # They are joined into one module, in this order, and share its scope.
-_SCRIPTS = "words", "paint", "axis", "outline", "rows", "charts", "details", "main"
+_SCRIPTS = (
+    *("words", "paint", "axis", "outline", "rows", "charts", "details", "header"),
+    *("main", "pointer", "keyboard"),
+)
 
 
-def render(history: History, title: str, notes: Sequence[str] = ()) -> str:
+def render(trees: Sequence[History], title: str, notes: Sequence[str] = ()) -> str:
     """The whole page. `notes` are warnings to show above the timeline."""
     style = _read("page.css")
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(page_data(history, notes), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(page_data(trees, notes), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(
         title=escape(one_line(title, 200)),
         style=style,

@@ -9,24 +9,39 @@ class Chart {
     Object.assign(this, data, { axis, seconds });
     const limits = this.limits.map(([, limit]) => limit);
     const near = limits.filter((limit) => limit <= HEADROOM * this.peak);
-    this.top = near.reduce((a, b) => Math.max(a, b), Math.max(1, this.peak));
+    this.top = near.reduce((a, b) => Math.max(a, b), this.peak || 1);
     this.canvas = element("canvas");
-    const caption = element("small", "", `peak ${number(this.peak)}`, ...this.#limitWords(limits));
+    const caption = element("small", "", this.#peakWords(), ...this.#limitWords(limits));
     const label = element("div", "label", element("span", "", this.label), caption);
     byId("charts").append(element("div", "line chart", label, this.canvas));
+  }
+
+  #amount(value) {
+    return this.inDollars ? dollars(value) : number(value);
+  }
+
+  #peakWords() {
+    const queue = this.queued.reduce((most, [, count]) => Math.max(most, count), 0);
+    return `peak ${this.#amount(this.peak)}${queue ? `, ${number(queue)} queued` : ""}`;
   }
 
   #limitWords(limits) {
     if (!limits.length) return [];
     const changes = limits.filter((limit, index) => limit !== limits[index - 1]);
-    const words = changes.map((limit) => (limit === null ? "∞" : number(limit)));
+    const words = changes.map((limit) => (limit === null ? "∞" : this.#amount(limit)));
     if (words.length > 3) words.splice(1, words.length - 2, "…");
-    return [" · ", element("span", "gate", `${this.gate} `), `limit ${words.join(" → ")}`];
+    const gate = element("span", "gate", this.gate ? `${this.gate} ` : "");
+    return [" · ", gate, `limit ${words.join(" → ")}`];
   }
 
   wordsAt(time) {
     const limit = valueAt(this.limits, time);
-    return number(valueAt(this.counts, time) ?? 0) + (limit ? ` of ${number(limit)}` : "");
+    const queue = valueAt(this.queued, time);
+    return [
+      this.#amount(valueAt(this.counts, time) ?? 0),
+      limit ? ` of ${this.#amount(limit)}` : "",
+      queue ? `, ${number(queue)} queued` : "",
+    ].join("");
   }
 
   /** Each step's left and right edge, and its value. */
@@ -38,7 +53,7 @@ class Chart {
 
   /** The highest count in each column of pixels, so that no brief peak is lost. */
   #columns() {
-    const columns = new Uint32Array(Math.ceil(this.axis.width));
+    const columns = new Float64Array(Math.ceil(this.axis.width));
     for (const [left, right, count] of this.#stretches(this.counts)) {
       const end = Math.min(Math.max(right, left + 1), columns.length);
       for (let x = Math.max(left, 0); x < end; x++) columns[x] = Math.max(columns[x], count);
@@ -72,5 +87,10 @@ class Chart {
       pen.fillRect(left, -height(count), right - left, 1);
     }
     paintLimit(pen, limitLine);
+
+    pen.fillStyle = colour("queued");
+    for (const [left, right, queue] of this.#stretches(this.queued)) {
+      if (queue) pen.fillRect(left, -3, Math.max(right - left, 1), 3);
+    }
   }
 }

@@ -1,72 +1,125 @@
-"""What the scripts read. Times are seconds from the first event, and all text is printable."""
+"""What the scripts read. All text is printable, and times are seconds from their tree's start."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from rich.text import Text
 
 from nursery_guard import Usage
 from nursery_guard._util.text import one_line
-from nursery_guard._views.history import History, Row
-from nursery_guard._views.summary import critical_chain
-from nursery_guard._views.timeline.concurrency import Chart, charts
+from nursery_guard._views import words
+from nursery_guard._views.chain import critical_chain
+from nursery_guard._views.history import History
+from nursery_guard._views.report import chain_lines, summary_lines, sweep_lines
+from nursery_guard._views.rows import Row
+from nursery_guard._views.summary import total_usage
+from nursery_guard._views.timeline.charts import Chart
+from nursery_guard._views.timeline.gate_charts import gate_charts
+from nursery_guard._views.timeline.resource_charts import resource_charts
 
 _NAME_WIDTH = 200
 _MESSAGE_WIDTH = 1000
 
 
-def page_data(history: History, notes: Sequence[str]) -> dict[str, Any]:
-    zero = history.start or 0
-    chain = set(critical_chain(history))
-    messages: dict[str, int] = {}  # numbered, since a retrying spawner gets one again and again
+def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
+    trees = [tree for tree in trees if tree.roots]
+    messages: dict[str, int] = {}
+    return {
+        "seconds": round(max((tree.seconds for tree in trees), default=0), 6),
+        "usage": _usage(total_usage(trees)),
+        "notes": [one_line(note, _MESSAGE_WIDTH) for note in notes],
+        "summary": _plain(sweep_lines(trees)) if len(trees) > 1 else "",
+        "trees": [_TreeData(tree, messages).whole() for tree in trees],
+        "messages": [one_line(message, _MESSAGE_WIDTH) for message in messages],
+    }
 
-    def since(time: float) -> float:
-        return round(time - zero, 6)
 
-    def row_data(row: Row) -> dict[str, Any]:
+class _TreeData:
+    def __init__(self, tree: History, messages: dict[str, int]) -> None:
+        self._tree = tree
+        self._messages = messages
+        self._chain = critical_chain(tree)
+        self._on_chain: defaultdict[Row, list[tuple[float, float]]] = defaultdict(list)
+        for segment in self._chain.segments:
+            stretch = self._since(segment.start), self._since(segment.end)
+            self._on_chain[segment.row].append(stretch)
+
+    def whole(self) -> dict[str, Any]:
+        tree = self._tree
         return {
-            "name": one_line(row.name, _NAME_WIDTH),
-            "id": one_line(row.id, _NAME_WIDTH),
+            "label": tree.label or _name(tree.root_id),
+            "seconds": self._since(tree.now),
+            "summary": _plain([*chain_lines(tree, self._chain), *summary_lines(tree)]),
+            "rows": [self._row(row) for row in tree.rows()],
+            "charts": [self._chart(chart) for chart in gate_charts(tree) + resource_charts(tree)],
+        }
+
+    def _since(self, time: float) -> float:
+        return round(time - (self._tree.start or 0), 6)
+
+    def _within(self, row: Row, time: float) -> float:
+        return self._since(min(max(time, row.start), self._tree.now))
+
+    def _numbered(self, message: str) -> int:
+        """Messages are listed once, since a spawner that retries gets one again and again."""
+        return self._messages.setdefault(message, len(self._messages))
+
+    def _row(self, row: Row) -> dict[str, Any]:
+        now, chain = self._tree.now, self._chain
+        return {
+            "name": _name(row.name),
+            "id": _name(row.id),
             "run": row.run,
             "level": row.level,
-            "model": row.model and one_line(row.model, _NAME_WIDTH),
+            "task": _name(row.task_id),
+            "model": _name(row.model),
             "kind": _kind(row),
-            "critical": row in chain,
-            "start": since(row.start),
-            "end": since(row.until(history.now)),
+            "start": self._since(row.start),
+            "end": self._since(row.until(now)),
             "outcome": "unfinished" if row.end is None else row.state,
             "error": row.error and one_line(row.error, _MESSAGE_WIDTH),
             "own": _usage(row.own),
             "subtree": _usage(row.subtree),
-            "spans": [(since(a), since(b), state) for a, b, state in row.spans(history.now)],
+            "budget": (row.budget_usd, row.budget_tokens),
+            "requests": row.requests,
+            "critical": row in chain.seconds,
+            "chain": self._on_chain.get(row, ()),
+            "blocked": words.blocked(chain.blockers[row]) if row in chain.blockers else None,
+            "inferred": row in chain.inferred,
+            "spans": [
+                (self._since(start), self._since(end), phase.activity, _name(phase.reason))
+                for start, end, phase in row.spans(now)
+            ],
             "refusals": [
-                (
-                    since(min(max(each.time, row.start), history.now)),
-                    each.gate,
-                    one_line(each.name, _NAME_WIDTH),
-                    messages.setdefault(each.message, len(messages)),
-                )
-                for each in row.refusals
+                {
+                    "time": self._within(row, refusal.time),
+                    "gate": refusal.gate,
+                    "name": _name(refusal.name),
+                    "message": self._numbered(refusal.message),
+                }
+                for refusal in row.refusals
+            ],
+            "incidents": [
+                (self._within(row, event.time), self._numbered(words.incident(event)))
+                for event in row.incidents
             ],
         }
 
-    def chart_data(chart: Chart) -> dict[str, Any]:
+    def _chart(self, chart: Chart) -> dict[str, Any]:
         return {
-            "label": chart.label,
+            "label": _name(chart.label),
             "gate": chart.gate,
             "peak": chart.peak,
-            "counts": [(since(time), count) for time, count in chart.counts],
-            "limits": [(since(time), limit) for time, limit in chart.limits],
+            "inDollars": chart.in_dollars,
+            "counts": [(self._since(time), count) for time, count in chart.counts],
+            "limits": [(self._since(time), limit) for time, limit in chart.limits],
+            "queued": [(self._since(time), count) for time, count in chart.queued],
         }
 
-    rows = [row_data(row) for row in history.rows()]
-    usages = history.usage.values()
-    return {
-        "seconds": since(history.now),
-        "usage": _usage(Usage(sum(u.usd for u in usages), sum(u.tokens for u in usages))),
-        "notes": [one_line(note, _MESSAGE_WIDTH) for note in notes],
-        "rows": rows,
-        "messages": [one_line(message, _MESSAGE_WIDTH) for message in messages],
-        "charts": [chart_data(chart) for chart in charts(history)],
-    }
+
+def _name(text: str | None) -> str | None:
+    return text and one_line(text, _NAME_WIDTH)
 
 
 def _kind(row: Row) -> str:
@@ -75,6 +128,9 @@ def _kind(row: Row) -> str:
     return "subagent" if row.admitted else "root"
 
 
-def _usage(usage: Usage) -> str:
-    parts = [f"{usage.tokens:,} tokens"] * bool(usage.tokens)
-    return ", ".join(parts + [f"${usage.usd:,.4f}"] * bool(usage.usd))
+def _usage(usage: Usage) -> tuple[float, int]:
+    return usage.usd, usage.tokens
+
+
+def _plain(lines: Iterable[Text]) -> str:
+    return "\n".join(line.plain for line in lines)

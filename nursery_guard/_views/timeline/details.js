@@ -1,6 +1,7 @@
-// The box of details beside the pointer.
+// Details: in brief beside the pointer, and in full in the panel.
 
 const MOST_MESSAGES = 3;
+const MOST_NAMES = 8;
 const REACH = 7; // in pixels: how near the pointer a refusal counts as pointed at
 
 function facts(pairs) {
@@ -9,44 +10,108 @@ function facts(pairs) {
   return element("dl", "", ...cells.flat());
 }
 
-/** About a row. `time` is where the pointer is, or NaN if it is not on the time axis. */
-function rowDetails(row, messages, axis, time) {
-  const near = row.refusals.filter(([at]) => Math.abs(at - time) <= REACH * axis.secondsPerPixel);
-  const when = (at) => instant(at, Math.min(axis.secondsPerPixel, (row.end - row.start) / 10 || 1));
-  if (near.length) {
-    const title = `${counted(near.length, "refusal")} at ${when(near[0][0])}`;
-    return [element("strong", "", title), ...refusalNotes(near, messages)];
-  }
-  const times = [...secondsByState(row)].filter(([, seconds]) => seconds > 0);
-  const gates = [...tally(row.refusals, ([, gate]) => gate)];
+const trouble = (...parts) => element("p", "trouble", ...parts);
+
+/** A time in a row's life, with enough digits for that row and for the zoom. */
+function timeIn(row, axis, time) {
+  return instant(time, Math.min(axis.secondsPerPixel, (row.end - row.start) / 10 || 1));
+}
+
+function rowFacts(row, axis) {
+  const times = secondsBy(row, (activity, reason) => (reason ? `${activity} ${reason}` : activity));
+  const gates = [...tally(row.refusals, (refusal) => refusal.gate)];
   const last = row.outcome === "unfinished" ? ` (${row.spans.at(-1)[2]})` : "";
+  const [own, subtree] = [spending(row.own), spending(row.subtree)];
   return [
     element("strong", "", row.name),
     facts([
       ["id", row.id + (row.run > 1 ? `, run ${row.run}` : "")],
+      ["task id", row.task],
       ["model", row.model],
-      ["start", when(row.start)],
+      ["start", timeIn(row, axis, row.start)],
       ["end", `${spoken(row.outcome)}${last} after ${duration(row.end - row.start)}`],
-      ...times.map(([state, seconds]) => [state, duration(seconds)]),
-      ["own usage", row.own],
-      ["subtree usage", row.subtree !== row.own && row.subtree],
+      ...[...times].map(([doing, seconds]) => [doing, seconds > 0 && duration(seconds)]),
+      ["critical chain", chainWords(row)],
+      ["requests", row.requests && number(row.requests)],
+      ["own usage", own],
+      ["subtree usage", subtree !== own && subtree],
+      ["budget", spending(row.budget)],
       ["refusals", gates.map(([gate, count]) => `${number(count)} by ${gate}`).join(", ")],
     ]),
-    ...(row.error ? [element("p", "", row.error)] : []),
-    ...refusalNotes(row.refusals, messages),
+    ...(row.error ? [trouble(row.error)] : []),
   ];
 }
 
-/** One note for each different message. */
-function refusalNotes(refusals, messages) {
-  const counts = [...tally(refusals, (refusal) => refusal[3])];
-  const notes = counts.slice(0, MOST_MESSAGES).map(([message, count]) => {
-    const [, , name] = refusals.find((refusal) => refusal[3] === message);
-    const who = count > 1 ? `${name} and ${number(count - 1)} more` : name;
-    return element("p", "", element("b", "", `Refused ${who}: `), messages[message]);
+function chainWords(row) {
+  const seconds = row.chain.reduce((sum, [start, end]) => sum + end - start, 0);
+  const notes = [row.blocked, row.inferred && "inferred from the order of events"];
+  return [seconds > 0 && duration(seconds), ...notes].filter(Boolean).join("; ");
+}
+
+/** The refusals that have each message, by the number of that message. */
+function byMessage(refusals) {
+  const groups = new Map();
+  for (const refusal of refusals) {
+    if (!groups.has(refusal.message)) groups.set(refusal.message, []);
+    groups.get(refusal.message).push(refusal);
+  }
+  return [...groups];
+}
+
+/** In brief. `time` is where the pointer is, or NaN if it is not on the time axis. */
+function briefDetails(row, messages, axis, time) {
+  const near = row.refusals.filter((each) => {
+    return Math.abs(each.time - time) <= REACH * axis.secondsPerPixel;
   });
-  const more = counts.length - notes.length;
-  return more ? [...notes, element("p", "", counted(more, "other message"))] : notes;
+  if (near.length) {
+    const title = `${counted(near.length, "refusal")} at ${timeIn(row, axis, near[0].time)}`;
+    return [element("strong", "", title), ...briefRefusals(near, messages)];
+  }
+  const incidents = row.incidents.slice(0, MOST_MESSAGES);
+  return [
+    ...rowFacts(row, axis),
+    ...incidents.map(([, message]) => trouble(messages[message])),
+    ...leftOut(row.incidents.length - incidents.length),
+    ...briefRefusals(row.refusals, messages),
+  ];
+}
+
+function briefRefusals(refusals, messages) {
+  let shown = 0;
+  const notes = byMessage(refusals)
+    .slice(0, MOST_MESSAGES)
+    .map(([message, group]) => {
+      const names = group.slice(0, MOST_NAMES).map((refusal) => refusal.name);
+      shown += names.length;
+      return trouble(element("b", "", `Refused ${names.join(", ")}: `), messages[message]);
+    });
+  return [...notes, ...leftOut(refusals.length - shown)];
+}
+
+function leftOut(count) {
+  return count ? [trouble(`And ${number(count)} more. Click, or press P, to read them all.`)] : [];
+}
+
+/** In full. Each list is one block of text, so that thousands of entries take one element. */
+function fullDetails(row, messages, axis, outline) {
+  const at = (time) => timeIn(row, axis, time);
+  const refusalList = (title, refusals) => {
+    const groups = byMessage(refusals).map(([message, group]) => {
+      const names = group.map((refusal) => `${refusal.name} at ${at(refusal.time)}`);
+      return `Refused ${names.join(", ")}:\n${messages[message]}`;
+    });
+    return groups.length ? [trouble(element("b", "", `${title}\n`), groups.join("\n\n"))] : [];
+  };
+  const isWanted = (refusal) => outline.wanted !== "" && outline.finds(refusal);
+  const found = row.refusals.filter(isWanted);
+  const others = row.refusals.filter((refusal) => !isWanted(refusal));
+  const incidents = row.incidents.map(([time, message]) => `${at(time)}: ${messages[message]}`);
+  return [
+    ...rowFacts(row, axis),
+    ...(incidents.length ? [trouble(incidents.join("\n"))] : []),
+    ...refusalList(`${counted(found.length, "refusal")} found by the filter`, found),
+    ...refusalList(counted(others.length, found.length ? "other refusal" : "refusal"), others),
+  ];
 }
 
 function chartDetails(charts, axis, time) {
@@ -68,4 +133,12 @@ function showDetails(parts, x, y) {
 
 function hideDetails() {
   byId("details").hidden = byId("hairline").hidden = true;
+}
+
+/** Show them in the panel, where they stay until it is closed or something else is pinned. */
+function pinDetails(parts) {
+  hideDetails();
+  byId("pinned").replaceChildren(...parts);
+  byId("panel").hidden = false;
+  byId("panel").scrollTop = 0;
 }

@@ -1,11 +1,20 @@
-// Builds the page, and connects the pointer and the keyboard to it.
+// Builds the page, and holds the actions that the controls, the pointer and the keyboard share.
 
 const data = JSON.parse(byId("data").textContent);
+for (const tree of data.trees) {
+  for (const row of tree.rows) row.tree = tree;
+  if (data.trees.length > 1) tree.rows[0].name = tree.label;
+}
+
 const main = document.querySelector("main");
 const axis = new Axis(document.querySelector("#axis canvas"), data.seconds);
-const charts = data.charts.map((chart) => new Chart(chart, axis, data.seconds));
-const outline = new Outline(data.rows);
+const outline = new Outline(data.trees.flatMap((tree) => tree.rows), data.messages);
 const list = new RowList(outline, axis);
+let chartedTree = null;
+let charts = [];
+let pinned = null; // what the panel shows: a row, "summary" or "keys"
+let placeBeforeFilter = null;
+let chosenWhileFiltering = null;
 
 function redraw() {
   hideDetails();
@@ -34,120 +43,118 @@ const zoomOut = moving(() => axis.zoom(0.5));
 const fitAll = moving(() => axis.show(0, axis.whole));
 const fitRow = moving((row) => axis.show(row.start, row.end - row.start || axis.span / 2));
 const pan = moving((pixels) => axis.pan(pixels));
-const toggle = listing((row) => outline.fold(row, !row.folded));
+const toggle = listing((row) => outline.toggle(row));
+
+function chartTree(tree) {
+  if (!tree || tree === chartedTree) return;
+  chartedTree = tree;
+  byId("tree").selectedIndex = data.trees.indexOf(tree);
+  byId("charts").replaceChildren();
+  charts = tree.charts.map((chart) => new Chart(chart, axis, tree.seconds));
+  if (pinned === "summary") pinSummary();
+  redraw();
+}
+
+/** Make the row at a place the current one, and give its line. */
+function select(place) {
+  const line = list.moveTo(place);
+  if (outline.filtering) chosenWhileFiltering = line.row;
+  chartTree(line.row.tree);
+  return line;
+}
+
+function pinRow(row) {
+  pinned = row;
+  pinDetails(fullDetails(row, data.messages, axis, outline));
+}
+
+function pinSummary() {
+  pinned = "summary";
+  const heading = data.trees.length > 1 ? `Summary of ${chartedTree.label}` : "Summary";
+  const reports = [chartedTree?.summary, data.summary].filter(Boolean);
+  pinDetails([element("strong", "", heading), ...reports.map((text) => element("p", "report", text))]);
+}
+
+function unpin() {
+  pinned = null;
+  byId("panel").hidden = true;
+  list.box.focus();
+}
+
+function applyFilter() {
+  if (!outline.filtering) placeBeforeFilter = { top: list.box.scrollTop, current: list.current };
+  const chosen = chosenWhileFiltering?.listed ? chosenWhileFiltering : null;
+  const offset = chosen && list.offsetOf(chosen);
+  hideDetails();
+  outline.filter(byId("filter").value, byId("chain").checked);
+  if (outline.filtering) {
+    list.rebuild();
+    list.scrollTo(0);
+    return;
+  }
+  // Stay with a row that was chosen among the matches. Without one, go back to the earlier place.
+  if (chosen) outline.reveal(chosen);
+  list.current = chosen ?? placeBeforeFilter.current;
+  list.rebuild();
+  list.scrollTo(chosen ? list.box.scrollTop + list.offsetOf(chosen) - offset : placeBeforeFilter.top);
+  chosenWhileFiltering = null;
+}
+
+const sortByCost = listing((byCost) => {
+  byId("cost").ariaPressed = byCost;
+  outline.sort(byCost);
+});
+
+// The browser would refill the controls after Back, and tell no script. So it is asked not to
+// (autocomplete="off"), and they are kept in the history entry instead.
+
+function rememberControls() {
+  const controls = { text: byId("filter").value, chain: byId("chain").checked };
+  history.replaceState({ ...controls, byCost: outline.byCost }, "");
+}
+
+function restoreControls() {
+  const { text = "", chain = false, byCost = false } = history.state ?? {};
+  byId("filter").value = text;
+  byId("chain").checked = chain;
+  sortByCost(byCost);
+  applyFilter();
+}
 
 byId("in").onclick = zoomIn;
 byId("out").onclick = zoomOut;
 byId("fit").onclick = fitAll;
 byId("fold").onclick = listing(() => outline.foldAll(true));
 byId("unfold").onclick = listing(() => outline.foldAll(false));
-byId("filter").oninput = byId("chain").onchange = listing(() => {
-  outline.filter(byId("filter").value, byId("chain").checked);
-  list.box.scrollTop = 0;
-});
-
-// The pointer
-
-const rowAt = (event) => event.target.closest(".row")?.row;
-const onAxis = (event) => event.target.matches("canvas");
-let draggedTo = null;
-
-function point(event) {
-  hideDetails();
-  const row = rowAt(event);
-  const time = onAxis(event) ? clamp(axis.timeAt(event.clientX), 0, data.seconds) : NaN;
-  if (onAxis(event)) {
-    byId("hairline").hidden = false;
-    byId("hairline").style.left = `${axis.left + axis.x(time)}px`;
-  } else if (!row) return;
-  const parts = row ? rowDetails(row, data.messages, axis, time) : chartDetails(charts, axis, time);
-  showDetails(parts, event.clientX, event.clientY);
-}
-
-main.onpointerdown = (event) => {
-  if (!onAxis(event) || event.button) return;
-  draggedTo = event.clientX;
-  event.target.setPointerCapture(event.pointerId);
+byId("tree").onchange = () => chartTree(data.trees[byId("tree").selectedIndex]);
+byId("unpin").onclick = unpin;
+byId("summary").onclick = () => {
+  pinSummary();
+  byId("panel").focus();
 };
-main.onlostpointercapture = () => (draggedTo = null);
-main.onpointermove = (event) => {
-  if (draggedTo === null) return point(event);
-  pan(draggedTo - event.clientX);
-  draggedTo = event.clientX;
+byId("filter").oninput = byId("chain").onchange = () => {
+  applyFilter();
+  rememberControls();
 };
-main.onpointerleave = hideDetails;
-main.onclick = (event) => {
-  const row = rowAt(event);
-  if (row) list.moveTo(outline.listed.indexOf(row));
-  if (row?.below && !onAxis(event)) toggle(row);
-  else point(event); // a finger cannot hover
+byId("cost").onclick = () => {
+  sortByCost(!outline.byCost);
+  list.scrollTo(0);
+  rememberControls();
 };
-main.ondblclick = (event) => {
-  if (onAxis(event) && rowAt(event)) fitRow(rowAt(event));
-};
-main.onwheel = (event) => {
-  if (event.ctrlKey || event.metaKey) {
-    axis.zoom(2 ** (-event.deltaY / 200), axis.timeAt(event.clientX));
-    redraw();
-  } else if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
-    pan(event.deltaX || event.deltaY);
-  } else return;
-  event.preventDefault();
-};
-list.box.onwheel = hideDetails;
-list.box.onscroll = () => list.fill();
-
-// The keyboard
-
-function visit(place) {
-  const { row, firstChild: label } = list.moveTo(place);
-  const { right, bottom } = label.getBoundingClientRect();
-  hideDetails();
-  showDetails(rowDetails(row, data.messages, axis, NaN), right, bottom - 8);
-}
-
-list.box.onkeydown = (event) => {
-  const row = list.current;
-  if (!row || event.ctrlKey || event.metaKey || event.altKey) return;
-  const place = outline.listed.indexOf(row);
-  const page = Math.floor(list.box.clientHeight / ROW_HEIGHT);
-  const open = row.below > 0 && !row.folded;
-  const keys = {
-    ArrowUp: () => visit(place - 1),
-    ArrowDown: () => visit(place + 1),
-    PageUp: () => visit(place - page),
-    PageDown: () => visit(place + page),
-    Home: () => visit(0),
-    End: () => visit(Infinity),
-    ArrowLeft: () => (open ? toggle(row) : visit(outline.listed.indexOf(row.parent ?? row))),
-    ArrowRight: () => (row.folded ? toggle(row) : visit(open ? place + 1 : place)),
-    ShiftArrowLeft: () => pan(-axis.width / 5),
-    ShiftArrowRight: () => pan(axis.width / 5),
-    " ": () => toggle(row),
-    Enter: () => fitRow(row),
-    Escape: hideDetails,
-    "+": zoomIn,
-    "=": zoomIn,
-    "-": zoomOut,
-    0: fitAll,
-  };
-  const action = (event.shiftKey && keys[`Shift${event.key}`]) || keys[event.key];
-  if (!action) return;
-  event.preventDefault();
-  action();
-};
-list.box.onblur = hideDetails;
 
 // The first drawing
 
-byId("totals").textContent = data.rows.length ? totals(data) : "Nothing happened in this trace.";
-for (const note of data.notes) byId("notes").append(element("li", "", note));
-drawLegend();
+drawHeader(data, outline.rows);
+drawLegend(outline.rows);
+main.classList.toggle("free", !outline.rows.some((row) => outline.cost(row)));
+byId("picker").hidden = data.trees.length < 2;
+for (const tree of data.trees) byId("tree").append(element("option", "", tree.label));
+chartTree(data.trees[0]);
 redraw();
-list.rebuild();
+restoreControls();
 new ResizeObserver(redraw).observe(main);
 matchMedia("(prefers-color-scheme: dark)").onchange = () => {
   colours.clear();
-  drawLegend();
+  drawLegend(outline.rows);
   redraw();
 };

@@ -1,49 +1,158 @@
-// Which rows are listed, given the folds and the filter.
+// Which rows are listed, and in what order, given the folds, the filter and the sorting.
+//
+// A row shows ALL its children, NONE, or only those that lead to MATCHES. What is opened or closed
+// under a filter is kept apart from the folds, which are as they were once the filter is cleared.
+
+const [ALL, MATCHES, NONE] = ["all", "matches", "none"];
+const NOTHING_HIDDEN = { rows: 0, failures: 0, refusals: 0 };
+
+const hasFailed = (row) => row.outcome === "failed" || row.outcome === "timed_out";
 
 class Outline {
+  filtering = false;
+  wanted = "";
+  byCost = false;
+
   /** `rows` has each row before its descendants. */
-  constructor(rows) {
+  constructor(rows, messages) {
     this.rows = rows;
-    const ancestors = [];
-    for (const row of rows) {
-      ancestors.length = row.level - 1;
-      row.parent = ancestors.at(-1);
-      row.words = [row.name, row.id, row.model, spoken(row.outcome)].join("\n").toLowerCase();
-      ancestors.push(row);
-    }
-    this.filter("", false);
+    this.messages = messages.map((message) => message.toLowerCase());
+    this.inDollars = rows.some((row) => row.subtree[0] > 0);
+    this.#link();
+    this.roots = rows.filter((row) => !row.parent);
+    this.#list();
   }
 
-  /** Keep the rows that match, and their ancestors. It unfolds all, so that no match is hidden. */
-  filter(text, criticalOnly) {
-    const wanted = text.trim().toLowerCase();
+  #link() {
+    const ancestors = [];
     for (const row of this.rows) {
-      row.matches = row.words.includes(wanted) && (row.critical || !criticalOnly);
-      row.below = 0;
+      ancestors.length = row.level - 1;
+      row.parent = ancestors.at(-1);
+      row.parent?.children.push(row);
+      row.children = [];
+      row.folded = false;
+      row.holds = { rows: 1, failures: Number(hasFailed(row)), refusals: row.refusals.length };
+      const words = [row.name, row.id, row.task, row.model, spoken(row.outcome), row.error];
+      row.words = words.join("\n").toLowerCase();
+      ancestors.push(row);
     }
     for (const row of this.rows.toReversed()) {
-      if (row.parent && (row.matches || row.below)) row.parent.below += row.below + 1;
+      if (row.parent) addCounts(row.parent.holds, row.holds);
     }
-    this.foldAll(false);
+  }
+
+  cost(row) {
+    return row.subtree[this.inDollars ? 0 : 1];
+  }
+
+  costWords(row) {
+    if (!this.cost(row)) return "";
+    return this.inDollars ? dollars(this.cost(row)) : number(this.cost(row));
+  }
+
+  /** Whether the filter's text is in a refusal's name, gate or message. */
+  finds({ name, gate, message }) {
+    const words = `refused ${name}\nrefusal by ${gate}`.toLowerCase();
+    return words.includes(this.wanted) || this.messages[message].includes(this.wanted);
+  }
+
+  #matches(row) {
+    return (
+      row.words.includes(this.wanted) ||
+      row.refusals.some((refusal) => this.finds(refusal)) ||
+      row.incidents.some(([, message]) => this.messages[message].includes(this.wanted))
+    );
+  }
+
+  /** Keep the rows that match, and their ancestors. No match is hidden by a fold. */
+  filter(text, criticalOnly) {
+    this.wanted = text.trim().toLowerCase();
+    this.filtering = this.wanted !== "" || criticalOnly;
+    for (const row of this.rows) {
+      row.matches = this.filtering && (row.critical || !criticalOnly) && this.#matches(row);
+      row.leadsToMatch = false;
+      row.showsWhileFiltering = null;
+    }
+    for (const row of this.rows.toReversed()) {
+      if (row.parent && isFound(row)) row.parent.leadsToMatch = true;
+    }
+    this.#list();
+  }
+
+  /** Put the dearest first among each row's children, or else the earliest. */
+  sort(byCost) {
+    this.byCost = byCost;
+    this.#list();
+  }
+
+  #shows(row) {
+    if (!this.filtering) return row.folded ? NONE : ALL;
+    return row.showsWhileFiltering ?? (row.leadsToMatch ? MATCHES : NONE);
+  }
+
+  /** A row that is listed only for the matches below it opens no further than to those. */
+  #widest(row) {
+    return this.filtering && row.leadsToMatch && !row.matches ? MATCHES : ALL;
+  }
+
+  isExpanded(row) {
+    const shows = this.#shows(row);
+    return shows === this.#widest(row) || (shows === MATCHES && row.children.every(isFound));
+  }
+
+  /** The rows, failures and refusals under those of its children that are not listed. */
+  hiddenBelow(row) {
+    const hidden = { ...NOTHING_HIDDEN };
+    for (const child of row.children) {
+      if (!child.listed) addCounts(hidden, child.holds);
+    }
+    return hidden;
+  }
+
+  #setFolded(row, folded) {
+    if (this.filtering) row.showsWhileFiltering = folded ? NONE : this.#widest(row);
+    else row.folded = folded;
+  }
+
+  toggle(row) {
+    this.#setFolded(row, this.isExpanded(row));
+    this.#list();
   }
 
   /** Folding all leaves a lone root open, since its one line would say nothing. */
   foldAll(folded) {
-    for (const row of this.rows) row.folded = folded && row.below > 0;
-    if (this.rows.filter((row) => !row.parent).length === 1) this.rows[0].folded = false;
+    for (const row of this.rows) this.#setFolded(row, folded);
+    if (this.roots.length === 1) this.#setFolded(this.roots[0], false);
     this.#list();
   }
 
-  fold(row, folded) {
-    row.folded = folded && row.below > 0;
+  reveal(row) {
+    for (let above = row.parent; above; above = above.parent) this.#setFolded(above, false);
     this.#list();
   }
 
   #list() {
-    for (const row of this.rows) {
-      const open = !row.parent || (row.parent.listed && !row.parent.folded);
-      row.listed = open && (row.matches || row.below > 0);
-    }
-    this.listed = this.rows.filter((row) => row.listed);
+    for (const row of this.rows) row.listed = false;
+    this.listed = [];
+    this.#add(this.roots, this.filtering ? MATCHES : ALL);
   }
+
+  #add(siblings, shows) {
+    if (shows === NONE) return;
+    const shown = siblings.filter((row) => shows === ALL || isFound(row));
+    if (this.byCost) shown.sort((a, b) => this.cost(b) - this.cost(a));
+    for (const row of shown) {
+      row.listed = true;
+      this.listed.push(row);
+      this.#add(row.children, this.#shows(row));
+    }
+  }
+}
+
+function isFound(row) {
+  return row.matches || row.leadsToMatch;
+}
+
+function addCounts(total, more) {
+  for (const key in total) total[key] += more[key];
 }

@@ -1,6 +1,6 @@
 // What each state and end looks like, for the rows and the legend alike.
 
-const BAR_HEIGHTS = { queued: 8, running: 14, waiting: 4, stopping: 11 };
+const BAR_HEIGHTS = { queued: 8, running: 14, throttled: 6, waiting: 4, stopping: 11 };
 
 // Each is a colour and an outline around (0, 0).
 const MARKS = {
@@ -10,6 +10,7 @@ const MARKS = {
   cancelled: ["faint", new Path2D("M-3.5 -3.5 h7 v7 h-7 z")],
   unfinished: ["faint", new Path2D("M-4 -3.5 l3.5 3.5 l-3.5 3.5 M0.5 -3.5 l3.5 3.5 l-3.5 3.5")],
 };
+const INCIDENT = "failed request, fallback or compaction";
 const REFUSAL = new Path2D("M-5 -11 h10 l-5 9 z");
 
 // Kept, because each reading makes the browser bring the page's styles up to date.
@@ -55,6 +56,11 @@ function paintRefusal(pen, x, y = 0) {
   pen.restore();
 }
 
+function paintIncident(pen, x, y = 8) {
+  pen.fillStyle = colour("bad");
+  pen.fill(new Path2D(`M${x} ${y - 3} l3 3 l-3 3 l-3 -3 z`));
+}
+
 function paintLimit(pen, path) {
   pen.save();
   pen.strokeStyle = colour("bad");
@@ -63,7 +69,15 @@ function paintLimit(pen, path) {
   pen.restore();
 }
 
-function drawLegend() {
+/** It leaves out the kinds of bar and mark that no row has. */
+function drawLegend(rows) {
+  const used = new Set(["critical chain", "limit", "at the limit"]);
+  for (const row of rows) {
+    for (const [, , activity] of row.spans) used.add(activity);
+    used.add(spoken(row.outcome));
+    if (row.refusals.length) used.add("refusal");
+    if (row.incidents.length) used.add(INCIDENT);
+  }
   const swatch = (name) => (pen) => {
     pen.fillStyle = colour(name);
     pen.fillRect(0, -7, 18, 14);
@@ -72,11 +86,13 @@ function drawLegend() {
     ...Object.keys(BAR_HEIGHTS).map((state) => [state, (pen) => paintBar(pen, state, 0, 18)]),
     ...Object.keys(MARKS).map((outcome) => [spoken(outcome), (pen) => paintEnd(pen, outcome, 11)]),
     ["refusal", (pen) => paintRefusal(pen, 11, 7)],
+    [INCIDENT, (pen) => paintIncident(pen, 11, 0)],
     ["critical chain", swatch("chain")],
     ["limit", (pen) => paintLimit(pen, new Path2D("M0 0.5 h18"))],
     ["at the limit", swatch("full")],
   ];
-  const items = entries.map(([words, paint]) => {
+  const shown = entries.filter(([words]) => used.has(words));
+  const items = shown.map(([words, paint]) => {
     const canvas = element("canvas");
     paint(penFor(canvas, 0.5, 18, 18));
     return element("li", "", canvas, words);

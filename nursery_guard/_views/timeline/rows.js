@@ -67,11 +67,27 @@ class RowList {
     return this.#lines.get(place);
   }
 
+  /** How far below the top of the box a listed row is, in pixels. */
+  offsetOf(row) {
+    return this.outline.listed.indexOf(row) * ROW_HEIGHT - this.box.scrollTop;
+  }
+
+  scrollTo(top) {
+    this.box.scrollTop = top;
+    this.fill();
+  }
+
   #line(row, place) {
+    const expanded = this.outline.isExpanded(row);
+    const hidden = expanded ? NOTHING_HIDDEN : this.outline.hiddenBelow(row);
     const tags = [
       row.kind === "monitor" && "monitor",
       row.run > 1 && `run ${row.run}`,
-      row.folded && `+${number(row.below)}`,
+      hidden.rows && `+${number(hidden.rows)}`,
+    ];
+    const alerts = [
+      hidden.failures && `${number(hidden.failures)} failed`,
+      hidden.refusals && `${number(hidden.refusals)} refused`,
     ];
     const label = element(
       "div",
@@ -79,13 +95,15 @@ class RowList {
       element("span", "fold"),
       element("span", "name", row.name || row.id),
       ...tags.filter(Boolean).map((tag) => element("small", "tag", tag)),
-      element("small", "model", row.model ?? ""),
+      ...alerts.filter(Boolean).map((alert) => element("small", "tag alert", alert)),
+      element("small", "model", row.task ?? row.model ?? ""),
+      element("small", "cost", this.outline.costWords(row)),
     );
     const line = element("div", "line row", label, element("canvas"));
     Object.assign(line, { row, id: `row-${place}`, role: "treeitem", ariaLevel: row.level });
-    if (row.below) line.ariaExpanded = !row.folded;
+    if (row.children.length) line.ariaExpanded = expanded;
     line.classList.toggle("critical", row.critical);
-    line.classList.toggle("context", !row.matches);
+    line.classList.toggle("context", row.leadsToMatch && !row.matches);
     line.style.top = `${place * ROW_HEIGHT}px`;
     line.style.height = `${ROW_HEIGHT}px`;
     line.style.setProperty("--level", row.level - 1);
@@ -96,6 +114,10 @@ class RowList {
   #paint({ row, lastChild: canvas }) {
     const { axis } = this;
     const pen = penFor(canvas, 0.5, axis.width, ROW_HEIGHT);
+    pen.fillStyle = colour("chain");
+    for (const [start, end] of row.chain) {
+      pen.fillRect(axis.x(start), -ROW_HEIGHT / 2, axis.x(end) - axis.x(start), ROW_HEIGHT);
+    }
     axis.paintGrid(pen);
     for (const [start, end, state] of row.spans) {
       const [left, right] = [axis.x(start), axis.x(end)];
@@ -103,23 +125,40 @@ class RowList {
     }
     if (axis.x(row.start) === axis.x(row.end)) {
       // It is narrower than a pixel, and still has to be seen.
-      const [state] = [...secondsByState(row)].reduce((a, b) => (b[1] >= a[1] ? b : a));
+      const [state] = [...secondsBy(row, (activity) => activity)].reduce((a, b) => (b[1] >= a[1] ? b : a));
       paintBar(pen, state, axis.x(row.end) - 1, axis.x(row.end) + 1);
     }
     paintEnd(pen, row.outcome, axis.x(row.end) + 9);
-    let painted = -Infinity;
-    for (const [time] of row.refusals) {
-      if (Math.abs(axis.x(time) - painted) < 6) continue;
-      painted = axis.x(time);
-      paintRefusal(pen, painted);
+    for (const [time] of row.incidents) paintIncident(pen, axis.x(time));
+    this.#paintRefusals(pen, row.refusals);
+  }
+
+  /** Those that would overlap share one mark, with their number beside it. */
+  #paintRefusals(pen, refusals) {
+    const marks = [];
+    for (const { time } of refusals) {
+      const x = this.axis.x(time);
+      if (marks.length && Math.abs(x - marks.at(-1).x) < 6) marks.at(-1).count++;
+      else marks.push({ x, count: 1 });
+    }
+    for (const { x } of marks) paintRefusal(pen, x);
+    pen.font = "bold 10px sans-serif";
+    Object.assign(pen, { strokeStyle: colour("paper"), fillStyle: colour("bad"), lineWidth: 3 });
+    for (const [index, { x, count }] of marks.entries()) {
+      const room = (marks[index + 1]?.x ?? Infinity) - x - 12;
+      if (count === 1 || pen.measureText(count).width > room) continue;
+      pen.strokeText(count, x + 7, -3);
+      pen.fillText(count, x + 7, -3);
     }
   }
 }
 
-function secondsByState(row) {
+/** A row's time, summed by whatever `key` makes of each activity and its reason. */
+function secondsBy(row, key) {
   const seconds = new Map();
-  for (const [start, end, state] of row.spans) {
-    seconds.set(state, (seconds.get(state) ?? 0) + end - start);
+  for (const [start, end, activity, reason] of row.spans) {
+    const name = key(activity, reason);
+    seconds.set(name, (seconds.get(name) ?? 0) + end - start);
   }
   return seconds;
 }

@@ -41,21 +41,15 @@ function tally(items, key) {
   return counts;
 }
 
-function totals({ rows, seconds, usage }) {
-  const subagents = rows.filter((row) => row.kind === "subagent");
-  const monitors = rows.filter((row) => row.kind === "monitor").length;
-  const resumes = subagents.filter((row) => row.run > 1).length;
-  const refusals = rows.reduce((sum, row) => sum + row.refusals.length, 0);
-  const outcomes = tally(subagents, (row) => row.outcome);
-  outcomes.delete("completed");
-  const parts = [
-    duration(seconds),
-    counted(subagents.length - resumes, "subagent"),
-    resumes && counted(resumes, "resume"),
-    ...[...outcomes].map(([outcome, count]) => `${number(count)} ${spoken(outcome)}`),
-    monitors && counted(monitors, "monitor"),
-    refusals && counted(refusals, "refusal"),
-    usage,
-  ];
-  return parts.filter(Boolean).join(" · ");
+/** With four decimals, or as many as it takes to show two figures. */
+function dollars(usd) {
+  const digits = usd > 0 ? Math.max(4, 1 - Math.floor(Math.log10(usd))) : 4;
+  if (digits > 20) return `$${usd.toExponential(1)}`;
+  const options = { minimumFractionDigits: digits, maximumFractionDigits: digits };
+  return `$${usd.toLocaleString("en", options)}`;
+}
+
+/** A usage, which is a pair of dollars and tokens. It is empty if both are nothing. */
+function spending([usd, tokens]) {
+  return [tokens && `${number(tokens)} tokens`, usd && dollars(usd)].filter(Boolean).join(", ");
 }

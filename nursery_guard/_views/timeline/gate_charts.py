@@ -1,7 +1,4 @@
-"""The counts that the limits bound, over time.
-
-Each is a step function, with the value that held once everything at that instant had happened.
-"""
+"""The counts that admission's limits bound, over time."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,19 +7,9 @@ from operator import itemgetter
 
 import attrs
 
-from nursery_guard import State
-from nursery_guard._views.history import History, Row
-
-Steps = list[tuple[float, int]]
-
-
-@attrs.frozen
-class Chart:
-    label: str
-    counts: Steps
-    peak: int
-    gate: str | None = None
-    limits: list[tuple[float, int | None]] = attrs.Factory(list)
+from nursery_guard._views.history import History
+from nursery_guard._views.rows import Activity, Row
+from nursery_guard._views.timeline.charts import Chart, Steps, as_steps, peak_of, running_total
 
 
 @attrs.define
@@ -34,28 +21,29 @@ class _Slot:
     start: float
     end: float
 
-    def changes(self) -> Steps:
+    def changes(self) -> list[tuple[float, int]]:
         return [(self.start, 1), (self.end, -1)]
 
 
-def charts(history: History) -> list[Chart]:
+def gate_charts(history: History) -> list[Chart]:
     def against(gate: str, label: str, counts: Steps) -> Chart:
         limits = [(time, getattr(each, gate)) for time, each in history.limit_changes]
         # The history also knows of a peak that lasted no time.
-        peak = max(_peak(counts), history.peaks.get(gate, (0,))[0])
+        peak = max(peak_of(counts), history.peaks.get(gate, (0,))[0])
         return Chart(label, counts, peak, gate, limits)
 
     runs = [row for row in history.rows() if row.admitted]
     subagents = [row for row in runs if not row.is_monitor]
     slots = _slots(subagents)
-    working = _total(_working(subagents))
+    working = running_total(_working(subagents))
     result = [
-        Chart("Working", working, _peak(working)),
+        Chart("Working", working, peak_of(working)),
         against("live", "Live", _held(slots)),
         against("breadth", "Widest spawner", _widest(slots)),
-        against("tree", "Started", _steps(dict(history.started_changes))),
+        against("tree", "Started", as_steps(dict(history.started_changes))),
     ]
-    if monitors := _slots(row for row in runs if row.is_monitor):
+    monitors = _slots(row for row in runs if row.is_monitor)
+    if monitors:
         result.append(against("monitors", "Monitors", _held(monitors)))
     return result
 
@@ -76,20 +64,13 @@ def _slots(runs: Iterable[Row]) -> list[_Slot]:
 
 def _working(rows: Iterable[Row]) -> Iterator[tuple[float, int]]:
     for row in rows:
-        for start, end, state in row.spans(math.inf):
-            if state is State.RUNNING:
+        for start, end, phase in row.spans(math.inf):
+            if phase.activity is Activity.RUNNING:
                 yield from [(start, 1), (end, -1)]
 
 
 def _held(slots: Iterable[_Slot]) -> Steps:
-    return _total(change for slot in slots for change in slot.changes())
-
-
-def _total(changes: Iterable[tuple[float, int]]) -> Steps:
-    total, after = 0, {}
-    for time, change in sorted(changes):
-        after[time] = total = total + change
-    return _steps(after)
+    return running_total(change for slot in slots for change in slot.changes())
 
 
 def _widest(slots: Iterable[_Slot]) -> Steps:
@@ -104,17 +85,4 @@ def _widest(slots: Iterable[_Slot]) -> Steps:
             held[spawner] += change
             reaching[width] += change
             after[time] = widest = max(widest, width) if reaching[width] else width - 1
-    return _steps(after)
-
-
-def _steps(after: dict[float, int]) -> Steps:
-    """Keep the instants at which the count changed. What is unfinished never comes to its end."""
-    steps: Steps = []
-    for time, count in after.items():
-        if time < math.inf and count != (steps[-1][1] if steps else 0):
-            steps.append((time, count))
-    return steps
-
-
-def _peak(steps: Steps) -> int:
-    return max((count for _, count in steps), default=0)
+    return as_steps(after)

@@ -1,0 +1,194 @@
+"""One run as the views know it, and what it was doing at each time.
+
+A `State` says too little about time. A `waiting` run may really be queued for its permit, and a
+`running` one may be held at the request gate. So a row has phases, which tell these apart.
+
+On a virtual clock many events share one time. A step, which is an event's place in the order in
+which they came, says which was first.
+"""
+
+from __future__ import annotations
+
+import bisect
+import enum
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import attrs
+
+from nursery_guard import State, Usage, events
+
+NOTHING = Usage()
+
+FOR_PERMIT = "for a permit"
+FOR_PERMIT_BACK = "for its permit back"
+FOR_EARLIER_RUN = "behind its earlier run"
+FOR_PERSON = "for a person"
+AT_GATE = "at the request gate"
+
+Incident = events.Requested | events.FellBack | events.Compacted
+
+
+class Activity(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    THROTTLED = "throttled"
+    WAITING = "waiting"
+    STOPPING = "stopping"
+
+
+_THROTTLES: dict[str, tuple[Activity, str | None]] = {
+    "throttled": (Activity.THROTTLED, None),
+    "budget": (Activity.THROTTLED, "for room in its budget"),
+    # The toolset uses `throttled` only to keep these from counting as silence.
+    "tool": (Activity.RUNNING, None),
+    "task_stop": (Activity.WAITING, "for a subagent to stop"),
+}
+"""What the library's own reasons for `Session.throttled` mean."""
+
+
+class Moment(NamedTuple):
+    """A point in the life of a row."""
+
+    row: Row
+    step: int
+    time: float
+
+
+@attrs.define(eq=False)
+class Phase:
+    """A stretch of one activity, which lasts until the row's next phase or its end."""
+
+    step: int
+    start: float
+    activity: Activity
+    reason: str | None = None
+    released_by: Moment | None = None
+    """The end of a run, or its letting go of a permit or a lease, that this phase waited for."""
+
+
+@attrs.define(eq=False)
+class Holdups:
+    """What keeps a live run from working, beyond what its state says."""
+
+    earlier_run: bool = False
+    permit: bool = False
+    """It has had to queue, and has not gone on since."""
+    questions: int = 0
+    throttles: tuple[str, ...] = ()
+    queued_leases: frozenset[int] = frozenset()
+    held_leases: frozenset[int] = frozenset()
+
+    def explain(self, state: State) -> tuple[Activity, str | None]:
+        """What a run in that state is really doing, and why."""
+        if state is State.QUEUED:
+            if self.earlier_run:
+                return Activity.QUEUED, FOR_EARLIER_RUN
+            return Activity.QUEUED, FOR_PERMIT if self.permit else None
+        if state is State.WAITING:
+            if self.permit:
+                return Activity.QUEUED, FOR_PERMIT_BACK
+            return Activity.WAITING, FOR_PERSON if self.questions > 0 else None
+        if state is State.STOPPING:
+            return Activity.STOPPING, None
+        if self.queued_leases:
+            # While another of its requests is under way, the run is still getting on.
+            return (Activity.RUNNING, None) if self.held_leases else (Activity.THROTTLED, AT_GATE)
+        if self.throttles:
+            reason = self.throttles[-1]
+            return _THROTTLES.get(reason, (Activity.THROTTLED, f"({reason})"))
+        return Activity.RUNNING, None
+
+
+@attrs.define(eq=False)
+class Row:
+    """One run."""
+
+    id: str
+    run: int
+    name: str
+    start: float
+    state: State
+    phases: list[Phase] = attrs.Factory(list)
+    holdups: Holdups | None = attrs.Factory(Holdups)
+    """None once it has ended."""
+    admitted: bool = False
+    """False for a root, and for a row whose start is missing."""
+    model: str | None = None
+    task_id: str | None = None
+    is_monitor: bool = False
+    end: float | None = None
+    end_step: int = 0
+    error: str | None = None
+
+    parent: Row | None = None
+    earlier: Row | None = None
+    """The run that it resumes."""
+    level: int = 1
+    children: list[Row] = attrs.Factory(list)
+    alive: dict[Row, None] = attrs.Factory(dict)
+    """The children that have not ended."""
+    forgotten: int = 0
+    """Children that are no longer in the list."""
+
+    own: Usage = NOTHING
+    subtree: Usage = NOTHING
+    budget_usd: float | None = None
+    budget_tokens: int | None = None
+    charged_model: str | None = None
+    requests: int = 0
+    requested: Usage = NOTHING
+    """The part of `own` that its requests account for."""
+
+    refusals: list[events.Refused] = attrs.Factory(list)
+    incidents: list[Incident] = attrs.Factory(list)
+    """Its failed requests, fallbacks and compactions."""
+
+    @property
+    def status(self) -> State | Activity:
+        """How it ended, or else what it is doing."""
+        return self.state if self.state.ended else self.phases[-1].activity
+
+    def until(self, now: float) -> float:
+        return now if self.end is None else self.end
+
+    def update_phase(self, step: int, now: float) -> None:
+        """Begin a new phase, if its state or its holdups have changed what it is doing."""
+        if self.holdups is None:
+            return
+        doing = self.holdups.explain(self.state)
+        if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
+            self.phases.append(Phase(step, now, *doing))
+
+    def phase_before(self, step: int) -> Phase:
+        """The phase that it was in just before that step."""
+        later = bisect.bisect_left(self.phases, step, key=lambda phase: phase.step)
+        return self.phases[max(0, later - 1)]
+
+    def spans(self, now: float) -> Iterator[tuple[float, float, Phase]]:
+        """From when to when it was in each phase."""
+        ends = [*(phase.start for phase in self.phases[1:]), self.until(now)]
+        for phase, end in zip(self.phases, ends, strict=True):
+            yield phase.start, end, phase
+
+    def seconds(self, now: float) -> dict[Activity, float]:
+        """How long it spent on each activity."""
+        seconds = dict.fromkeys(_ACTIVITIES, 0.0)
+        for start, end, phase in self.spans(now):
+            seconds[phase.activity] += end - start
+        return seconds
+
+    def walk(self) -> Iterator[Row]:
+        """Itself and its descendants, each before its own."""
+        todo = [self]
+        while todo:
+            row = todo.pop()
+            yield row
+            todo.extend(reversed(row.children))
+
+
+_ACTIVITIES = tuple(Activity)  # going through an enum is slow
+
+
+def plus(usage: Usage, usd: float, tokens: int) -> Usage:
+    return Usage(usage.usd + usd, usage.tokens + tokens)

@@ -1,8 +1,11 @@
-"""A model loop for any server that speaks OpenAI's chat completions."""
+"""A model loop for servers that speak OpenAI's chat completions."""
 
 from nursery_guard._util.exports import publish
+from nursery_guard.loop._completion import Completion
 from nursery_guard.loop._errors import (
+    ContextError,
     LoopError,
+    OutputError,
     ProviderError,
     RepetitionError,
     TurnLimitError,
@@ -10,8 +13,11 @@ from nursery_guard.loop._errors import (
 from nursery_guard.loop._loop import ModelLoop
 
 __all__ = [
+    "Completion",
+    "ContextError",
     "LoopError",
     "ModelLoop",
+    "OutputError",
     "ProviderError",
     "RepetitionError",
     "TurnLimitError",

@@ -1,86 +1,167 @@
-"""The messages of one session id. Whenever a run ends, they are fit to send again."""
+"""The messages of one session. However a run ends, they are fit to send again.
+
+- Every call is followed by its result.
+- A user message never follows a tool message or another user message, which some servers refuse.
+- What a server put on a turn goes back to that server alone.
+"""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from nursery_guard._util.text import encodable
-from nursery_guard.loop._stream import ToolCall
-
-MOST_KEPT = 500
-"""Beyond this many conversations, the one that has been idle for longest is forgotten."""
 
 _NO_RESULT = "You were stopped before this call gave a result. It may not have been carried out."
+_INTERRUPTED = "(I was stopped here.)"
+
+
+@attrs.frozen(kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    own_fields: dict[str, Any] = attrs.Factory(dict)
+    """Those that the server added, such as a signature."""
+    plain_id: str = ""
+    """The id for other servers. It is nine letters and digits, as the strictest demands."""
+
+
+@attrs.frozen
+class ModelTurn:
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    origin: object = None
+    """Equal for all models that may see one another's own fields."""
+    own_fields: dict[str, Any] = attrs.Factory(dict)
+    """Those that the server added, such as reasoning, and its `content` if that held reasoning."""
+
+    def message(self, origin: object) -> dict[str, Any]:
+        at_home = origin == self.origin
+        message: dict[str, Any] = {"role": "assistant", "content": self.text or None}
+        if self.calls:
+            message["tool_calls"] = [_call_message(call, at_home) for call in self.calls]
+        return message | self.own_fields if at_home else message
+
+
+def _call_message(call: ToolCall, at_home: bool) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    if at_home:
+        return {"id": call.id, "type": "function", "function": function, **call.own_fields}
+    return {"id": call.plain_id, "type": "function", "function": function}
+
+
+@attrs.frozen(eq=False)
+class Passage:
+    """A part of what the model is told."""
+
+    text: str
+    kind: Literal["prompt", "result", "note", "summary"]
+    """Only a result may be shortened."""
+    shown: int | None = None
+    """For a result that has been shortened: how many of its characters are left."""
+    kept_as: str | None = None
+    """The id by which all of that result can be read, if any tool can read it."""
+
+
+@attrs.frozen
+class Input:
+    """A user message, or the result of `call` with any notes that came after it."""
+
+    passages: tuple[Passage, ...]
+    call: ToolCall | None = None
+    origin: object = None
+    """That of the turn which made the call."""
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(passage.text for passage in self.passages)
+
+    def message(self, origin: object) -> dict[str, Any]:
+        if self.call is None:
+            return {"role": "user", "content": self.text}
+        id = self.call.id if origin == self.origin else self.call.plain_id
+        return {"role": "tool", "tool_call_id": id, "content": self.text}
 
 
 class Conversation:
     def __init__(self) -> None:
-        self.messages: list[dict[str, Any]] = []
-        """A message is replaced, never changed, since an earlier request may still hold it."""
+        self.entries: list[ModelTurn | Input] = []
+        self.prompt = Passage("", "prompt")
+        """That of the latest run, which no compaction touches."""
+        self.in_use = False
         self._call_ids: set[str] = set()
 
-    def tell(self, text: str) -> None:
-        """Some servers refuse two user messages in a row."""
-        if self.messages and self.messages[-1]["role"] == "user":
-            text = f"{self.messages.pop()['content']}\n\n{text}"
-        self.messages.append({"role": "user", "content": encodable(text)})
+    def messages(self, origin: object) -> list[dict[str, Any]]:
+        return [entry.message(origin) for entry in self.entries]
 
-    def add_reply(self, text: str, calls: list[ToolCall]) -> list[int]:
-        """Each call gets a stand-in for its result at once. Returns their places."""
-        if not calls:
-            if text.strip():  # servers refuse an empty message
-                self.messages.append({"role": "assistant", "content": text})
-            return []
-        calls = [attrs.evolve(call, id=self._unique(call.id)) for call in calls]
-        sent = [{"id": c.id, "type": "function", "function": _function(c)} for c in calls]
-        self.messages.append({"role": "assistant", "content": text or None, "tool_calls": sent})
-        first = len(self.messages)
-        self.messages += [
-            {"role": "tool", "tool_call_id": call.id, "content": _NO_RESULT} for call in calls
+    def begin(self, prompt: str) -> None:
+        """Add a run's prompt, unless it is a retry of one that got no reply."""
+        last = self.entries[-1] if self.entries else None
+        prompt = encodable(prompt)
+        if isinstance(last, Input):
+            if last.call is not None:
+                self.entries.append(ModelTurn(_INTERRUPTED))
+            elif self.prompt in last.passages and self.prompt.text == prompt:
+                return
+        self.prompt = Passage(prompt, "prompt")
+        self._append(self.prompt)
+
+    def withdraw_prompts(self) -> None:
+        """Take out those that got no reply, so that they cannot fail the next run too."""
+        last = self.entries[-1]
+        if isinstance(last, Input) and last.call is None:
+            self.entries.pop()
+            for passage in last.passages:
+                if passage.kind != "prompt":
+                    self._append(passage)
+
+    def tell(self, text: str, kind: Literal["result", "note"] = "note") -> None:
+        self._append(Passage(encodable(text), kind))
+
+    def _append(self, passage: Passage) -> None:
+        last = self.entries[-1] if self.entries else None
+        if isinstance(last, Input):
+            self.entries[-1] = attrs.evolve(last, passages=(*last.passages, passage))
+        else:
+            self.entries.append(Input((passage,)))
+
+    def add_turn(self, turn: ModelTurn) -> range:
+        """Add a reply, with a stand-in for the result of each call. Returns their places."""
+        if not (turn.calls or turn.text.strip()):  # servers refuse an empty message
+            return range(0)
+        calls = tuple(self._fit_to_send(call) for call in turn.calls)
+        self.entries.append(attrs.evolve(turn, calls=calls))
+        first = len(self.entries)
+        self.entries += [
+            Input((Passage(_NO_RESULT, "result"),), call, turn.origin) for call in calls
         ]
-        return list(range(first, len(self.messages)))
+        return range(first, len(self.entries))
 
     def set_result(self, place: int, text: str) -> None:
-        self.messages[place] = self.messages[place] | {"content": text}
+        stand_in = self.entries[place]
+        assert isinstance(stand_in, Input)
+        self.entries[place] = attrs.evolve(stand_in, passages=(Passage(text, "result"),))
 
-    def _unique(self, id: str) -> str:
+    def _fit_to_send(self, call: ToolCall) -> ToolCall:
+        """A server that parses earlier calls would refuse every request after a malformed one."""
         number = len(self._call_ids)
-        while not id or id in self._call_ids:
-            id, number = f"call{number:05}", number + 1
-        self._call_ids.add(id)
-        return id
+        while f"call{number:05}" in self._call_ids:
+            number += 1
+        plain_id = f"call{number:05}"
+        id = call.id if call.id and call.id not in self._call_ids else plain_id
+        self._call_ids |= {id, plain_id}
+        return ToolCall(
+            id=id,
+            plain_id=plain_id,
+            name=call.name or "unnamed",
+            arguments=call.arguments if _is_object(call.arguments) else "{}",
+            own_fields=call.own_fields,
+        )
 
 
-def _function(call: ToolCall) -> dict[str, str]:
-    """A server that parses earlier calls would refuse every request after a malformed one."""
+def _is_object(arguments: str) -> bool:
     try:
-        valid = isinstance(json.loads(call.arguments), dict)
+        return isinstance(json.loads(arguments), dict)
     except (ValueError, RecursionError):
-        valid = False
-    return {"name": call.name or "unnamed", "arguments": call.arguments if valid else "{}"}
-
-
-class Conversations:
-    def __init__(self) -> None:
-        self._idle: dict[str, Conversation] = {}
-        self._in_use: set[str] = set()
-
-    @contextmanager
-    def continued(self, session_id: str) -> Iterator[Conversation]:
-        if session_id in self._in_use:
-            raise RuntimeError(
-                f"this loop is already running for session {session_id}: "
-                "give the second prompt a subagent of its own"
-            )
-        conversation = self._idle.pop(session_id, None) or Conversation()
-        self._in_use.add(session_id)
-        try:
-            yield conversation
-        finally:
-            self._in_use.remove(session_id)
-            self._idle[session_id] = conversation
-            if len(self._idle) > MOST_KEPT:
-                del self._idle[next(iter(self._idle))]
+        return False

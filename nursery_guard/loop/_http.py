@@ -1,97 +1,210 @@
-"""Requests through the official client. Importing this takes a second, so a thread does it."""
+"""Chat completions over HTTP. This is the only module that needs httpx2."""
 
 import functools
+import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import ssl
+from contextlib import aclosing, suppress
 from typing import Any, Self
 
 import httpx2
-import openai
 import trio
 
 from nursery_guard._util.text import describe
 from nursery_guard.loop._endpoints import Endpoint
+from nursery_guard.loop._routes import Receive
+
+MOST_BYTES = 128 * 2**20
+"""In one response. Each streamed token comes in a few hundred bytes of wrapping."""
+MOST_BYTES_AT_ONCE = 4 * 2**20
+"""In one event, or in a reply that is not streamed."""
+MOST_ERROR_BYTES = 64 * 2**10
+_GRACE = 0.5
+"""Seconds to wait after the last event for the body's end, which lets its connection be reused."""
 
 _ssl_context = functools.cache(httpx2.create_ssl_context)
 
 
-class HttpTransport:
-    """Keeps no connection between requests, so there is nothing to close."""
+class _TooLarge(Exception):
+    def __init__(self, what: str, most: int) -> None:
+        super().__init__(f"{what} ran past {most:,} bytes")
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._url = endpoint.url
-        self._headers: dict[str, str | openai.Omit] = dict.fromkeys(
-            _ambient_headers() if endpoint.configured else (), openai.omit
-        )
-        self._headers["Authorization"] = f"Bearer {endpoint.key}" if endpoint.key else openai.omit
-        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
-        self._client = openai.AsyncOpenAI(
-            base_url=endpoint.url,
-            api_key="unused",  # or it would find one in the environment
-            max_retries=0,
+
+class HttpClient:
+    def __init__(self) -> None:
+        self._client = httpx2.AsyncClient(
+            verify=_ssl_context(),
             timeout=httpx2.Timeout(None, connect=30),
-            http_client=openai.DefaultAsyncHttpxClient(verify=_ssl_context(), limits=limits),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+            follow_redirects=True,
+            event_hooks={"response": [_bound_body]},
         )
 
-    async def __call__(
-        self, body: dict[str, Any], receive: Callable[[dict[str, Any]], None]
-    ) -> None:
-        """Cancelling this closes the connection, which tells the server to stop.
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def post(self, endpoint: Endpoint, body: dict[str, Any], receive: Receive) -> None:
+        """Be a transport. Cancelling this closes the connection, which tells the server to stop.
 
         A failure is passed on as data, since the client's exceptions can hold the key.
         """
         try:
-            # The typed method walks the whole conversation in Python, and holds up other tasks.
-            stream = await self._client.post(
-                "/chat/completions",
-                body=body,
-                options={"headers": self._headers},
-                cast_to=object,
-                stream=True,
-                stream_cls=openai.AsyncStream[Any],
-            )
-            stream.response.stream = _Unwinding(stream.response.stream)
-            async with stream:
-                while True:  # `async for` makes a generator that a cancel would leave open
-                    receive(await anext(stream))
-        except StopAsyncIteration:
-            return
-        except (openai.OpenAIError, httpx2.HTTPError, OSError, ValueError, RecursionError) as error:
-            failure = self._in_words(error)
-        receive({"error": failure})
-
-    def _in_words(self, error: Exception) -> dict[str, Any]:
-        body = error.body if isinstance(error, openai.APIError) else None
-        said = body if isinstance(body, dict) else {"message": body}
-        if isinstance(error, openai.APIStatusError):
-            return {
-                "code": error.status_code,
-                "type": said.get("type"),
-                "message": said.get("message") or body or error.response.reason_phrase,
-                "retry_after": error.response.headers.get("retry-after"),
-            }
-        if body is not None:  # an error inside the stream
-            return said
-        return {"message": f"no answer from {self._url}: {describe(error.__cause__ or error)}"}
+            base = httpx2.URL(endpoint.url)
+            url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
+            headers = _headers(endpoint)
+            async with self._client.stream("POST", url, json=body, headers=headers) as response:
+                await _read(response, receive)
+        except _TooLarge as error:
+            receive({"error": {"message": str(error), "should_retry": False}})
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, RecursionError) as error:
+            cause = _innermost(error)
+            address = endpoint.url.partition("?")[0]
+            failure: dict[str, Any] = {"message": f"no answer from {address}: {describe(cause)}"}
+            if isinstance(cause, ssl.SSLCertVerificationError | httpx2.InvalidURL):
+                failure["should_retry"] = False
+            receive({"error": failure})
 
 
-class _Unwinding(httpx2.AsyncByteStream):
-    """A response's body that can be left half read, as the client leaves every one at [DONE].
+def _headers(endpoint: Endpoint) -> httpx2.Headers:
+    headers = httpx2.Headers({"User-Agent": "nursery-guard"})
+    if not endpoint.configured:  # these variables are the official client's, and meant for OpenAI
+        for name, variable in (("Organization", "OPENAI_ORG_ID"), ("Project", "OPENAI_PROJECT_ID")):
+            if os.environ.get(variable):
+                headers[f"OpenAI-{name}"] = os.environ[variable]
+        for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
+            name, colon, value = line.partition(":")
+            if colon and name.strip().lower() != "authorization":
+                headers[name.strip()] = value.strip()
+    if endpoint.key:
+        headers["Authorization"] = f"Bearer {endpoint.key}"
+    return headers
+
+
+def _innermost(error: BaseException) -> BaseException:
+    """The deepest cause that has something to say."""
+    found = error
+    for _ in range(10):
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif isinstance(error, json.JSONDecodeError) or not (error.__cause__ or error.__context__):
+            break
+        else:
+            error = error.__cause__ or error.__context__ or error
+        if isinstance(error, Exception) and str(error):
+            found = error
+    return found
+
+
+async def _read(response: httpx2.Response, receive: Receive) -> None:
+    if not response.is_success:
+        receive({"error": await _read_error(response)})
+        return
+    receive({})  # a response has begun
+    if "json" not in response.headers.get("content-type", ""):
+        await _read_events(response, receive)
+        return
+    data = await _read_start(response, MOST_BYTES_AT_ONCE)
+    if len(data) > MOST_BYTES_AT_ONCE:
+        raise _TooLarge("its answer", MOST_BYTES_AT_ONCE)
+    receive(json.loads(data))
+
+
+async def _read_error(response: httpx2.Response) -> dict[str, Any]:
+    data = b""
+    with suppress(httpx2.HTTPError, _TooLarge):  # the status says enough
+        data = await _read_start(response, MOST_ERROR_BYTES)
+    headers = response.headers
+    return {
+        "http_status": response.status_code,
+        "error": data[:MOST_ERROR_BYTES].decode(errors="replace").strip() or response.reason_phrase,
+        "retry_after": headers.get("retry-after"),
+        "retry_after_ms": headers.get("retry-after-ms"),
+        "should_retry": {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+    }
+
+
+async def _read_start(response: httpx2.Response, most: int) -> bytes:
+    """The whole body, or a little over `most` bytes of it."""
+    data = bytearray()
+    async with aclosing(response.aiter_bytes()) as pieces:
+        async for piece in pieces:
+            data += piece
+            if len(data) > most:
+                break
+    return bytes(data)
+
+
+async def _read_events(response: httpx2.Response, receive: Receive) -> None:
+    """httpx2's own event reader cannot be left early without trio warning of its generators."""
+    events = _Events()
+    with trio.CancelScope() as after_the_last:
+        async with aclosing(response.aiter_bytes()) as pieces:
+            async for piece in pieces:
+                for data in events.read(piece):
+                    if data.startswith(b"[DONE]"):
+                        after_the_last.deadline = min(after_the_last.deadline, _soon())
+                    else:
+                        receive(json.loads(data.decode(errors="replace")))
+            for data in events.read(b"\n\n"):
+                with suppress(ValueError):  # [DONE], or an event that was cut
+                    receive(json.loads(data))
+
+
+def _soon() -> float:
+    return trio.current_time() + _GRACE
+
+
+class _Events:
+    """Splits a stream of server-sent events into the data of each."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data = bytearray()
+
+    def read(self, piece: bytes) -> list[bytes]:
+        events = []
+        *ends_of_lines, rest = piece.split(b"\n")
+        for end in ends_of_lines:
+            line = (self._line + end).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
+            self._line.clear()
+            if line.startswith(b"data:"):
+                self._data += line[5:] + b"\n"
+            elif not line:
+                events.append(bytes(self._data.strip()))
+                self._data.clear()
+        self._line += rest
+        if len(self._line) + len(self._data) > MOST_BYTES_AT_ONCE:
+            raise _TooLarge("one event of its answer", MOST_BYTES_AT_ONCE)
+        return [data for data in events if data]
+
+
+async def _bound_body(response: httpx2.Response) -> None:
+    """A hook, so that it also covers the body of a redirect, which the client reads whole."""
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    response.stream = _BoundedBody(response.stream)
+
+
+class _BoundedBody(httpx2.AsyncByteStream):
+    """A response's body that ends at `MOST_BYTES`, and that can be left half read.
 
     httpx2 would abandon one of its async generators then, and trio warns of that. A read that is
     cancelled unwinds them all from the inside.
     """
 
-    def __init__(self, body: object) -> None:
-        assert isinstance(body, httpx2.AsyncByteStream)
-        self._body, self._pieces = body, aiter(body)
+    def __init__(self, body: httpx2.AsyncByteStream) -> None:
+        self._body = body
+        self._pieces = aiter(body)
+        self._bytes = 0
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        return await anext(self._pieces)
+        piece = await anext(self._pieces)
+        self._bytes += len(piece)
+        if self._bytes > MOST_BYTES:
+            raise _TooLarge("its answer", MOST_BYTES)
+        return piece
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True) as scope, suppress(httpx2.HTTPError):
@@ -99,10 +212,3 @@ class _Unwinding(httpx2.AsyncByteStream):
             async for _ in self._pieces:
                 pass
         await self._body.aclose()
-
-
-def _ambient_headers() -> list[str]:
-    """Those that the client takes from the environment, which are meant for OpenAI."""
-    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
-    names = [line.partition(":")[0].strip() for line in lines if ":" in line]
-    return ["OpenAI-Organization", "OpenAI-Project", *names]

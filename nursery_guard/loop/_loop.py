@@ -1,32 +1,89 @@
-"""The loop's public face, and what it keeps from one run to the next."""
+"""The loop's public face, and the parts that it puts together for each run."""
 
+import copy
+import functools
+import json
 import logging
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar, overload
 
 import trio
 
-from nursery_guard import Session
-from nursery_guard._util.checks import check_callable, check_text, check_type, url_fault
+from nursery_guard import Session, SessionLocal
+from nursery_guard._util.checks import (
+    check_callable,
+    check_limit,
+    check_text,
+    check_type,
+    url_fault,
+)
 from nursery_guard._util.extras import require
+from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
+from nursery_guard.config import ModelConfig
 from nursery_guard.config._config import key_variables
-from nursery_guard.loop._conversation import Conversations
-from nursery_guard.loop._endpoints import Endpoint, Endpoints
-from nursery_guard.loop._errors import LoopError
+from nursery_guard.loop._completion import Completion
+from nursery_guard.loop._connections import client_of
+from nursery_guard.loop._context import Window
+from nursery_guard.loop._conversation import Conversation
+from nursery_guard.loop._endpoints import Endpoints
+from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
+from nursery_guard.loop._fallbacks import Models
+from nursery_guard.loop._outages import health_of
+from nursery_guard.loop._output import Output
 from nursery_guard.loop._partial_work import Work
-from nursery_guard.loop._requests import Asker, Transport
+from nursery_guard.loop._requests import Requester
+from nursery_guard.loop._routes import Receive, Route, Transport
 from nursery_guard.loop._turns import Turns
+from nursery_guard.quota import Quota
 from nursery_guard.tools import Toolset
+
+T = TypeVar("T")
 
 logger = logging.getLogger("nursery_guard")
 
+_NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 _FORGOTTEN = "This task is being continued, but your earlier conversation is no longer kept."
 
+_unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
 
+
+@protected
 class ModelLoop:
-    """Runs models with the tools of one tree, by the settings in `toolset.config`.
+    """Runs a model with the tools of one tree until it has an answer.
 
-    `model` is for sessions that name none, such as the root. `transport` stands in for the
-    network, as a `nursery_guard.testing.ScriptedModel` does.
+    Its other settings come from `toolset.config`. A tree may have many loops. They share their
+    connections, which close with the tree, and what they know of models that are down.
+
+    Args:
+        toolset: The tools to offer. Each session gets those that it has the access for.
+        model: The model for sessions that name none, such as the root.
+        base_url: The server, for models whose provider has no address in the config.
+        transport: Stands in for the network, as a `ScriptedModel` does. It is called as
+            `await transport(body, receive)` with each request's JSON, and passes each chunk of
+            the reply to `receive` as a dict. It reports a failure as the chunk
+            `{"error": {"code": 429, "message": "...", "retry_after": 2}}`, whose fields are all
+            optional. An exception that it raises ends the run, and is not retried.
+        quota: Rates and a dollar cap for the requests. Without one, the tree's `Capacity` pools
+            bound them.
+        params: Fields for each request's body, such as `temperature`. They beat the model's own
+            `params` in the config.
+        fallback_models: The models to go on with, in order, when one fails for good.
+        max_turns: The turns of one run. The default is the config's.
+
+    Raises:
+        ImportError: There is no `transport`, and the `openai` extra is not installed.
+        ValueError: `params` is not JSON, or sets `model`, `messages` or `tools`.
+
+    Example:
+        ```python
+        toolset = Toolset(root)
+        loop = ModelLoop(toolset, "openai/gpt-5-mini", params={"seed": 1})
+        toolset.agents.add(*presets(loop.run))
+        print(await loop.run(root, "Explain tides"))
+        ```
     """
 
     def __init__(
@@ -36,73 +93,250 @@ class ModelLoop:
         base_url: str | None = None,
         *,
         transport: Transport | None = None,
+        quota: Quota | None = None,
+        params: Mapping[str, Any] = _NO_PARAMS,
+        fallback_models: Iterable[str] = (),
+        max_turns: int | None = None,
     ) -> None:
         check_type("toolset", toolset, Toolset)
         if model is not None:
             check_text("model", model)
         if base_url is not None:
             check_type("base_url", base_url, str)
-            if fault := url_fault(base_url):
+            fault = url_fault(base_url)
+            if fault:
                 raise ValueError(f"base_url {fault}")
         if transport is None:
-            require("openai", extra="openai")
+            require("httpx2", extra="openai")
         else:
             check_callable("transport", transport)
-        self._toolset, self._model, self._transport = toolset, model, transport
+        if quota is not None:
+            check_type("quota", quota, Quota)
+        check_limit("max_turns", max_turns)
+
+        self._toolset = toolset
+        self._model = model
         self._endpoints = Endpoints(toolset.config.providers, base_url, model)
-        self._clients: dict[Endpoint, Transport] = {}
-        self._setting_up = trio.Lock()
-        self._conversations = Conversations()
-        self._unpriced: set[str] = set()
+        self._transport = transport
+        self._quota = quota
+        self._params = _checked_params(params)
+        self._fallback_models = _checked_models(fallback_models)
+        self._max_turns = max_turns
+        self._conversations = SessionLocal("conversation", factory=lambda session: Conversation())
 
     async def run(self, session: Session, prompt: str, *, instructions: str = "") -> str:
+        """Return the text of `complete`'s answer. This fits an `Agent`'s `run` as it is."""
+        return (await self.complete(session, prompt, instructions=instructions)).text
+
+    @overload
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: None = None,
+        instructions: str = "",
+        params: Mapping[str, Any] = ...,
+    ) -> Completion[str]: ...
+
+    @overload
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: type[T],
+        instructions: str = "",
+        params: Mapping[str, Any] = ...,
+    ) -> Completion[T]: ...
+
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: type[Any] | None = None,
+        instructions: str = "",
+        params: Mapping[str, Any] = _NO_PARAMS,
+    ) -> Completion[Any]:
         """Give the model the prompt, and return its answer once its background work has ended.
 
-        Cancelling this closes the request and sees foreground tasks out. What the model has said
-        is the session's partial work, and the next run of this session id continues from there.
+        The next call for the same session continues the conversation, also after a resume.
+
+        Cancelling this closes the request, charges for what has come, and sees foreground tasks
+        out. Background work runs on. What the model has said is the session's partial work.
+
+        Args:
+            session: Who asks and pays. Its `model` is used, or else the loop's.
+            prompt: The user's message.
+            output: A dataclass, TypedDict or pydantic model for the answer. Its schema is added to
+                the system prompt. An invalid answer goes back with its faults, at most twice.
+            instructions: The start of the system prompt.
+            params: Fields for this call's requests. They beat the loop's.
+
+        Returns:
+            The answer, with its transcript and its cost.
+
+        Raises:
+            LoopError: There is no answer. Its subclass says why, and its `partial` has what the
+                model had said.
+            ImportError: `output` is given, and pydantic is not installed.
+            RuntimeError: This loop is already running for the session.
+
+        Example:
+            ```python
+            done = await loop.complete(root, "Is it safe?", output=Verdict, params={"seed": 1})
+            print(done.value.safe, done.usage.tokens)
+            ```
         """
         check_type("session", session, Session)
         check_type("prompt", prompt, str)
         check_type("instructions", instructions, str)
-        if (model := session.model or self._model) is None:
+        params = self._params | _checked_params(params)
+        model = session.model or self._model
+        if model is None:
             raise ValueError("model must be given, to the loop or to the agent that it runs")
+        parser = None if output is None else Output(output)
         await trio.lowlevel.checkpoint()
-        toolset, config = self._toolset, self._toolset.config
-        self._warn_if_unpriced(session, model)
-        work = Work(session, Keys(key_variables(config)))
-        with self._conversations.continued(session.id) as conversation:
-            forgotten = _FORGOTTEN if session.run > 1 and not conversation.messages else ""
-            # Made once for the run, because any change to it voids the server's prompt cache.
-            system = "\n\n".join(
-                filter(None, (instructions, toolset.instructions(session), forgotten))
+
+        conversation = self._conversations.get(session)
+        if conversation.in_use:
+            raise RuntimeError(
+                f"this loop is already running for session {session.id}: "
+                "give the second prompt a subagent of its own"
             )
-            conversation.tell(prompt)
-            transport = self._transport or await self._client(self._endpoints.endpoint_of(model))
-            asker = Asker(session, config, model, self._endpoints.name_of(model), transport, work)
-            try:
-                return await Turns(session, toolset, conversation, asker, work.keys, system).take()
-            except LoopError as error:
-                error.partial = work.partial
-                raise
+        work = Work(session, Keys(key_variables(self._toolset.config)))
+        models = Models(
+            session,
+            list(dict.fromkeys([model, *self._fallback_models])),
+            functools.partial(self._open_window, conversation, work, params),
+        )
+        turns = Turns(
+            session=session,
+            toolset=self._toolset,
+            conversation=conversation,
+            models=models,
+            keys=work.keys,
+            system_prompt=self._system_prompt(session, instructions, parser),
+            max_turns=self._max_turns or self._toolset.config.max_turns,
+            output=parser,
+        )
 
-    async def _client(self, endpoint: Endpoint) -> Transport:
-        async with self._setting_up:
-            if endpoint not in self._clients:
-                self._clients[endpoint] = await trio.to_thread.run_sync(
-                    _new_client, endpoint, abandon_on_cancel=True
-                )
-        return self._clients[endpoint]
+        conversation.begin(prompt)
+        conversation.in_use = True
+        try:
+            answer = await turns.take()
+        except LoopError as error:
+            error.partial = work.partial
+            if _may_be_the_prompts_fault(error):
+                conversation.withdraw_prompts()
+            raise
+        finally:
+            conversation.in_use = False
 
-    def _warn_if_unpriced(self, session: Session, model: str) -> None:
-        in_dollars = session.budget is not None and session.budget.usd is not None
-        if in_dollars and model not in self._toolset.config.prices and model not in self._unpriced:
-            self._unpriced.add(model)
-            logger.warning(
-                "%s has no price in toolset.config, so no dollar budget can stop it", model
-            )
+        system = {"role": "system", "content": turns.system_prompt}
+        return Completion(
+            value=answer.value,
+            text=answer.text,
+            messages=[system, *conversation.messages(models.origin)],
+            usage=work.usage,
+            stop=answer.stop,
+        )
+
+    def _system_prompt(self, session: Session, instructions: str, output: Output | None) -> str:
+        """It is made once for a run, because any change to it voids the server's prompt cache."""
+        parts = [instructions, self._toolset.instructions(session)]
+        if session.run > 1 and not self._conversations.get(session).entries:
+            parts.append(_FORGOTTEN)
+        if output is not None:
+            parts.append(output.instructions)
+        return encodable("\n\n".join(filter(None, parts)))
+
+    async def _open_window(
+        self,
+        conversation: Conversation,
+        work: Work,
+        params: Mapping[str, Any],
+        model: str,
+        has_fallback: bool,
+    ) -> Window:
+        session = work.session
+        route = await self._route(session, model, params)
+        if route.price is None:
+            _warn_of_no_price(session, model)
+        requester = Requester(
+            session=session,
+            config=self._toolset.config,
+            quota=self._quota,
+            route=route,
+            work=work,
+            health=health_of(route, session),
+            has_fallback=has_fallback,
+        )
+        return Window(conversation, self._toolset, requester)
+
+    async def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
+        transport: Transport
+        if self._transport is None:
+            endpoint = self._endpoints.endpoint_of(model)
+            client = await client_of(session)
+            url, transport = endpoint.url, functools.partial(client.post, endpoint)
+        else:
+            url, transport = None, functools.partial(_call_transport, self._transport)
+        config = self._toolset.config
+        settings = config.models.get(model) or ModelConfig()
+        return Route(
+            model=model,
+            name=self._endpoints.name_of(model),
+            url=url,
+            provider=self._endpoints.provider_for(model, url),
+            transport=transport,
+            params={**settings.params, **params},
+            context=settings.context,
+            price=config.prices.get(model),
+        )
 
 
-def _new_client(endpoint: Endpoint) -> Transport:
-    from nursery_guard.loop._http import HttpTransport
+async def _call_transport(transport: Transport, body: dict[str, Any], receive: Receive) -> None:
+    await await_user(transport, body, receive)
 
-    return HttpTransport(endpoint)
+
+def _checked_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict, not {params!r}")
+    if not params:
+        return {}
+    for key in ("model", "messages", "tools"):
+        if key in params:
+            raise ValueError(f"params must not have {key!r}, which the loop fills in")
+    try:
+        json.dumps(dict(params), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"params must be JSON: {error}") from None
+    return copy.deepcopy(dict(params))
+
+
+def _checked_models(models: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(models, str):
+        raise TypeError(f"fallback_models must be a list of models, such as [{models!r}]")
+    models = tuple(models)
+    for model in models:
+        check_text("each of fallback_models", model)
+    return models
+
+
+def _may_be_the_prompts_fault(error: LoopError) -> bool:
+    """A 400 counts too, since a server may word an overflow in a way that we do not know."""
+    is_bad_request = isinstance(error, ProviderError) and error.status in (400, 422)
+    return is_bad_request or isinstance(error, ContextError)
+
+
+def _warn_of_no_price(session: Session, model: str) -> None:
+    warned = _unpriced.get(session.root)
+    if model not in warned and any(budget.usd is not None for budget in session.budgets):
+        warned.add(model)
+        logger.warning(
+            "%s has no price in toolset.config, so a dollar budget can stop it only if its server "
+            "reports costs",
+            model,
+        )

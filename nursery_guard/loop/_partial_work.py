@@ -1,12 +1,13 @@
-"""What a model has said in one run, kept as the session's partial work."""
+"""What a model has said and cost in one run. The text is kept as the session's partial work."""
 
 import math
 
 import attrs
 import trio
 
-from nursery_guard import Session
+from nursery_guard import Session, Usage
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
 from nursery_guard.loop._stream import Stream
 
 REPORT_EVERY = 1
@@ -18,12 +19,14 @@ class Work:
     session: Session
     keys: Keys
     partial: str = ""
+    usage: Usage = attrs.Factory(Usage)
     _settled: str = ""
     """The text of the whole replies."""
     _reported_at: float = -math.inf
 
-    def progress(self, stream: Stream) -> None:
-        if trio.current_time() >= self._reported_at + REPORT_EVERY:
+    def progress(self, stream: Stream | None) -> None:
+        """Show a sign of life, and now and then the text of the stream, if one is given."""
+        if stream is not None and trio.current_time() >= self._reported_at + REPORT_EVERY:
             self.report(stream)
         else:
             self.session.heartbeat()
@@ -32,10 +35,15 @@ class Work:
         """Until it is whole, a reply's text gives way to that of the next attempt."""
         self._reported_at = trio.current_time()
         whole = stream.failure is None
-        text = (self.keys.hide if whole else self.keys.hide_in_unfinished)(stream.text())
+        hide = self.keys.hide if whole else self.keys.hide_in_unfinished
+        text = encodable(hide(stream.text()))
         if text.strip() or whole:
             self.partial = "\n\n".join(filter(str.strip, (self._settled, text)))
         self.session.heartbeat(self.partial or ...)
 
     def settle(self) -> None:
         self._settled = self.partial
+
+    def charge(self, usd: float, tokens: int, model: str) -> None:
+        self.usage = Usage(self.usage.usd + usd, self.usage.tokens + tokens)
+        self.session.charge(usd, tokens, model=model)

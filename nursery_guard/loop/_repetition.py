@@ -1,21 +1,18 @@
 """Telling a model that goes round in circles from one that makes progress."""
 
 import json
-import re
 from collections.abc import Iterable
 
 from nursery_guard._util.text import one_line
+from nursery_guard.loop._conversation import ToolCall
 from nursery_guard.loop._errors import RepetitionError
-from nursery_guard.loop._stream import ToolCall
+from nursery_guard.tools import ToolResult
 
 WARN_AT = 3
 STOP_AT = 4
 
+WAITS = ("task_wait", "delegation_read")
 _STARTERS = ("task", "delegate", "monitor")
-"""Each result has a new id in it, which does not make the same job a new one."""
-_RESUMES = re.compile(r'"task_id"\s*:\s*"[^"]')
-_WAITS = ("task_wait", "delegation_read")
-_STILL_RUNNING = re.compile(r'<task id="[^"]*" state="running">')
 
 _WARNING = (
     f"You have now made the same calls {WARN_AT} times over. If you make them again, you will be "
@@ -29,15 +26,18 @@ class Repetition:
     def __init__(self) -> None:
         self._turns: list[frozenset[tuple[str, str, str]]] = []
 
-    def check(self, results: Iterable[tuple[ToolCall, str]]) -> str | None:
+    def check(self, results: Iterable[tuple[ToolCall, ToolResult]]) -> str | None:
         """Take a turn's calls with their results. Returns a warning for the model, or raises."""
         turn = set()
         for call, result in results:
-            if call.name in _WAITS and _STILL_RUNNING.match(result):
+            if call.name in WAITS and result.state == "running":
                 self._turns.clear()
                 return None
-            turn.add((call.name, _normal(call.arguments), "" if _starts_afresh(call) else result))
+            # Each start gives a new id, which does not make the same job a new one.
+            outcome = "" if _starts_afresh(call, result) else result.text
+            turn.add((call.name, _normal(call.arguments), outcome))
         self._turns = [*self._turns[1 - 2 * STOP_AT :], frozenset(turn)]
+
         if self._came_round(STOP_AT):
             names = sorted({name for turn in self._turns[-2:] for name, _, _ in turn})
             raise RepetitionError(
@@ -53,8 +53,9 @@ class Repetition:
         )
 
 
-def _starts_afresh(call: ToolCall) -> bool:
-    return call.name in _STARTERS and not _RESUMES.search(call.arguments)
+def _starts_afresh(call: ToolCall, result: ToolResult) -> bool:
+    resumes = result.task_id is not None and result.task_id in call.arguments
+    return call.name in _STARTERS and not resumes
 
 
 def _normal(arguments: str) -> str:

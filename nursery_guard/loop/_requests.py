@@ -1,81 +1,236 @@
-"""Getting one whole reply from a provider: pauses, retries, silence and charges."""
+"""Getting one whole reply to one request: the gate, retries, silence and charges."""
 
 import itertools
 import json
 import logging
 import math
-import weakref
-from collections.abc import Awaitable, Callable
+from collections import Counter
 from typing import Any
 
 import attrs
 import trio
 
-from nursery_guard import Capacity, Session
-from nursery_guard._util.models import provider_of
-from nursery_guard._util.text import one_line
+from nursery_guard import Session
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import describe, encodable, one_line
 from nursery_guard.config import Config
+from nursery_guard.events import Requested
+from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._failures import Failure
+from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, Kind
+from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
-from nursery_guard.loop._stream import Stream
-
-Transport = Callable[[dict[str, Any], Callable[[dict[str, Any]], None]], Awaitable[None]]
+from nursery_guard.loop._routes import Route
+from nursery_guard.loop._routes import Transport as Transport
+from nursery_guard.loop._stream import OUT_OF_ROOM, TOO_LONG, Stream
+from nursery_guard.loop._usage import CHARACTERS_PER_TOKEN, Tokens, estimated_tokens
+from nursery_guard.quota import Quota
+from nursery_guard.quota._place import Place
 
 LONGEST_SILENCE = 600
-CHARACTERS_PER_TOKEN = 4
 
 logger = logging.getLogger("nursery_guard")
 
-_stand_ins: weakref.WeakKeyDictionary[Session, Capacity] = weakref.WeakKeyDictionary()
-"""By root: what holds the pauses of a tree that has no capacity."""
+_ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 @attrs.frozen
-class Asker:
+class Request:
+    system_prompt: str
+    tools: list[dict[str, Any]] = attrs.Factory(list)
+    messages: list[dict[str, Any]] = attrs.Factory(list)
+    is_last: bool = False
+    """The model may call no tool. It is still shown them, as its earlier calls name them."""
+    is_summary: bool = False
+    overdraw: bool = False
+    """It may go though a soft budget is used up."""
+
+    def around(self, messages: list[dict[str, Any]]) -> "Request":
+        return attrs.evolve(self, messages=messages)
+
+    def all_messages(self) -> list[dict[str, Any]]:
+        return [{"role": "system", "content": self.system_prompt}, *self.messages]
+
+    def size(self) -> int:
+        return len(json.dumps([self.all_messages(), self.tools or None], ensure_ascii=False))
+
+    def body(self, route: Route) -> dict[str, Any]:
+        body = {"model": route.name, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {**route.params, "messages": self.all_messages()}
+        unwanted = [] if body["stream"] and body["stream_options"] else ["stream_options"]
+        if not self.tools:  # servers refuse an empty list, and settings for tools without any
+            unwanted += _ABOUT_TOOLS
+        elif self.is_last:
+            body |= {"tools": self.tools, "tool_choice": "none"}
+        else:
+            body |= {"tools": self.tools}
+        if self.is_summary:
+            unwanted.append("response_format")
+        return {key: value for key, value in body.items() if key not in unwanted}
+
+
+@attrs.define(auto_exc=True)
+class FailedForGood(Exception):
+    """Carries an error up to the code that compacts or falls back, which needs its kind."""
+
+    kind: Kind
+    error: ProviderError
+
+
+@attrs.define(kw_only=True)
+class Requester:
+    """Makes one run's requests to one model."""
+
     session: Session
     config: Config
-    model: str
-    name: str
-    """The model's name at the server."""
-    transport: Transport
+    quota: Quota | None
+    route: Route
     work: Work
+    health: Health
+    has_fallback: bool
+    characters_per_token: float = CHARACTERS_PER_TOKEN
+    """Lowered if the server's reports show that this conversation's text is denser."""
 
-    async def ask(self, **request: object) -> Stream:
-        """Cancelling this charges for what has come, and keeps it as partial work."""
-        body = {"model": self.name, "stream": True, "stream_options": {"include_usage": True}}
-        for attempt in itertools.count(1):
-            await self._sit_out_pause()
-            stream = await self._attempt(body | request)
-            if stream.failure is None:
-                break
-            await self._recover(stream.failure, attempt)
+    @property
+    def keys(self) -> Keys:
+        return self.work.keys
+
+    async def ask(self, request: Request) -> ModelTurn:
+        """Cancelling this charges for what has come, and keeps it as partial work.
+
+        Raises:
+            FailedForGood: No more attempts are worth making.
+            BudgetExhaustedError: The gate refused it.
+        """
+        place = Place(self.session, self.route.model, self.quota)
+        failures: Counter[Kind] = Counter()
+        try:
+            for attempt in itertools.count(1):
+                self._check_health(may_probe=attempt == 1)
+                stream, gate_goes_on = await self._attempt(request, place, attempt)
+                failure = self._failure_of(stream)
+                if failure is None:
+                    break
+                failures[failure.kind] += 1
+                if not gate_goes_on or failures[failure.kind] >= ATTEMPTS.get(failure.kind, 1):
+                    raise self._give_up(failure, attempt)
+                await self._wait_to_retry(failure, failures[failure.kind], place)
+        finally:
+            self.health.stop_retrying(place)
+        self.health.mark_up()
         self.work.settle()
-        return stream
+        return stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
 
-    async def _attempt(self, body: dict[str, Any]) -> Stream:
-        stream, scope = Stream(), trio.move_on_after(self._patience(first=True))
+    # Between attempts
 
+    def _check_health(self, may_probe: bool) -> None:
+        """Leave a model that is down. One with no fallback after it is tried all the same."""
+        why = self.health.why_down
+        if why is not None and self.has_fallback and not (may_probe and self.health.claim_probe()):
+            raise FailedForGood(Kind.UNAVAILABLE, ProviderError(why))
+
+    def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
+        tries = f" after {attempts} attempts" if attempts > 1 else ""
+        message = f"{self.route.model} failed{tries}: {self._safe(failure.why)}"
+        if failure.kind in OUTAGES:
+            self.health.mark_down(message)
+        code = None if failure.code is None else self._safe(failure.code)
+        return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
+
+    async def _wait_to_retry(self, failure: Failure, count: int, place: Place) -> None:
+        logger.info("%s will be asked again: %s", self.route.model, self._safe(failure.why))
+        if failure.kind is Kind.RATE_LIMIT:  # the gate does the waiting
+            return
+        retry_at = trio.current_time() + failure.delay(count)
+        if self.has_fallback and self.health.why_down is None:
+            await self.health.take_turn_to_retry(place, self.session)
+        self._check_health(may_probe=False)
+        async with self.session.waiting():
+            await trio.sleep_until(retry_at)
+
+    def _safe(self, servers_words: str) -> str:
+        return one_line(self.keys.hide_in_error(servers_words), 300)
+
+    def _failure_of(self, stream: Stream) -> Failure | None:
+        """Local servers give a full context window the same finish_reason as `max_tokens`."""
+        failure, tokens, context = stream.failure, stream.tokens, self.route.context
+        if (
+            failure is TOO_LONG
+            and tokens
+            and context
+            and tokens.input + tokens.output >= context - 1
+        ):
+            return OUT_OF_ROOM
+        return failure
+
+    # One attempt
+
+    async def _attempt(self, request: Request, place: Place, number: int) -> tuple[Stream, bool]:
+        """Returns what came, and False if it was a 429 that the gate has given up on."""
+        size, stream, raised = request.size(), Stream(), None
+        estimate = Tokens(input=math.ceil(size / self.characters_per_token))
+        queued_at = trio.current_time()
+        async with place.request(
+            input_tokens=estimate.input,
+            input_usd=estimate.usd(self.route.price),
+            max_output=self.route.max_output,
+            overdraw=request.overdraw,
+        ):
+            sent_at = trio.current_time()
+            try:
+                await self._read(request, stream)
+            except BaseException as error:
+                raised = "cancelled" if isinstance(error, trio.Cancelled) else describe(error)
+                raise
+            finally:
+                tokens, usd = self._charge(stream, size, estimate)
+                if self.session.observed:
+                    failure = stream.failure
+                    why = raised or (failure and failure.why)
+                    event = Requested(
+                        session_id=self.session.id,
+                        run=self.session.run,
+                        model=self.route.model,
+                        provider=self.route.provider,
+                        attempt=number,
+                        status=(failure and failure.status) or stream.status,
+                        waited=sent_at - queued_at,
+                        latency=trio.current_time() - sent_at,
+                        input_tokens=tokens.input,
+                        cached_tokens=tokens.cached,
+                        output_tokens=tokens.output,
+                        usd=usd,
+                        error=self._safe(why) if why else None,
+                    )
+                    self.session.emit(event)
+            failure = stream.failure
+            if failure is not None and failure.kind is Kind.RATE_LIMIT:
+                return stream, place.rate_limited(failure.retry_after)
+        return stream, True
+
+    async def _read(self, request: Request, stream: Stream) -> None:
+        silence = trio.move_on_after(self._patience(first=True))
+
+        @protected
         def receive(chunk: dict[str, Any]) -> None:
             before = stream.size
             stream.add(chunk)
             if stream.fault is not None:
-                scope.cancel()
+                silence.cancel()
             elif stream.size > before:  # an empty chunk shows only that a proxy is alive
-                scope.relative_deadline = self._patience(first=False)
-                self.work.progress(stream)
+                silence.relative_deadline = self._patience(first=False)
+                self.work.progress(None if request.is_summary else stream)
 
         try:
-            with scope:
-                await self.transport(body, receive)
-            if scope.cancelled_caught and stream.fault is None:
+            with silence:
+                await self.route.transport(request.body(self.route), receive)
+            if silence.cancelled_caught and stream.fault is None:
                 seconds = self._patience(first=not stream.size)
-                stream.fault = Failure(f"it sent nothing for {seconds:g} s", attempts=2)
+                stream.fault = Failure(Kind.SILENCE, f"it sent nothing for {seconds:g} s")
         finally:
-            if stream.size or stream.failure is None:
+            if not request.is_summary and (stream.size or stream.failure is None):
                 self.work.report(stream)
-            self._charge(body, stream)
-        return stream
 
     def _patience(self, first: bool) -> float:
         seconds = (first and self.config.first_heartbeat) or self.config.stale_after
@@ -84,38 +239,16 @@ class Asker:
         # A subagent has a clock of its own with that setting, which is to ring first.
         return seconds if self.session.parent is None else seconds + 1
 
-    def _charge(self, body: dict[str, Any], stream: Stream) -> None:
-        if stream.usage is not None:
-            read, written = stream.usage
+    def _charge(self, stream: Stream, size: int, estimate: Tokens) -> tuple[Tokens, float]:
+        if stream.tokens is not None:
+            tokens = stream.tokens
+            self.characters_per_token = min(max(size / tokens.input, 1), CHARACTERS_PER_TOKEN)
         elif stream.size or stream.failure is None:
-            sent = json.dumps([body["messages"], body.get("tools")], ensure_ascii=False)
-            read, written = (math.ceil(n / CHARACTERS_PER_TOKEN) for n in (len(sent), stream.size))
+            tokens = Tokens(estimate.input, estimated_tokens(stream.size))
+        elif stream.usd:
+            tokens = Tokens()
         else:
-            return
-        price = self.config.prices.get(self.model)
-        usd = 0 if price is None else (read * price.input + written * price.output) / 1e6
-        self.session.charge(usd, read + written, model=self.model)
-
-    async def _recover(self, failure: Failure, attempt: int) -> None:
-        delay, why = (
-            failure.delay(attempt),
-            one_line(self.work.keys.hide_in_error(failure.why), 300),
-        )
-        if failure.rate_limited and (provider := provider_of(self.model)):
-            self._pauses().pause(provider, delay)
-        if attempt >= failure.attempts:
-            tries = f" after {attempt} attempts" if attempt > 1 else ""
-            raise ProviderError(f"{self.model} failed{tries}: {why}", failure.status)
-        logger.info("%s will be asked again in %g s: %s", self.model, delay, why)
-        async with self.session.waiting():
-            await trio.sleep(delay)
-
-    async def _sit_out_pause(self) -> None:
-        # Only if there is one: any wait gives the permit away, and restarts the staleness clock.
-        pauses = self._pauses()
-        while provider_of(self.model) in pauses.statistics().paused:
-            async with self.session.waiting():
-                await pauses.unpaused(self.model)
-
-    def _pauses(self) -> Capacity:
-        return self.session.capacity or _stand_ins.setdefault(self.session.root, Capacity())
+            return Tokens(), 0
+        usd = tokens.usd(self.route.price) if stream.usd is None else stream.usd
+        self.work.charge(usd, tokens.input + tokens.output, self.route.model)
+        return tokens, usd

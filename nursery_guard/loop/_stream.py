@@ -1,108 +1,202 @@
 """One reply, put together from the chunks of its stream."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 
-from nursery_guard._util.text import encodable
-from nursery_guard.loop._failures import Failure
+from nursery_guard.loop._conversation import ModelTurn, ToolCall
+from nursery_guard.loop._failures import Failure, Kind
+from nursery_guard.loop._pieces import join_fields, join_items, size_of
+from nursery_guard.loop._thinking import without_thinking
+from nursery_guard.loop._usage import Tokens, reported_tokens, reported_usd
 
 LONGEST = 2_000_000
-"""Characters in one reply. It ends a stream that never would."""
+"""Characters in one reply, in whatever field. It ends a stream that never would."""
+MOST_CALLS = 500
 
+_WANTS_CALLS = {"tool_calls", "tool_use", "function_call"}
+_FINISHED = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", *_WANTS_CALLS}
+TOO_LONG = Failure(Kind.REFUSED, "its answer was cut off at the server's limit on length")
+OUT_OF_ROOM = Failure(Kind.OVERFLOW, "its answer was cut off at the end of the context window")
+_FILTERED = Failure(Kind.REFUSED, "its answer was stopped by a content filter")
 _UNFINISHED = {
-    "length": Failure("its answer was cut off at the server's limit on length", attempts=1),
-    "content_filter": Failure("its answer was stopped by a content filter", attempts=1),
-    "error": Failure("the server failed in the middle of the answer"),
-    None: Failure("the stream ended before the answer did"),
+    "": Failure(Kind.BROKEN, "the stream ended before the answer did"),
+    **dict.fromkeys(("length", "max_tokens"), TOO_LONG),
+    **dict.fromkeys(("model_length", "model_context_window_exceeded"), OUT_OF_ROOM),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), _FILTERED),
 }
 
-
-@attrs.frozen
-class ToolCall:
-    id: str
-    name: str
-    arguments: str
+# What is not kept as the server's own: the API's fields, and labels that belong to the stream.
+_OF_A_DELTA = {"role", "content", "refusal", "tool_calls", "function_call", "index", "channel"}
+_OF_A_CALL = {"index", "id", "type", "function"}
 
 
 @attrs.define
-class _Pieces:
+class _CallPieces:
     id: str
     name: str = ""
     arguments: list[str] = attrs.Factory(list)
+    own_fields: list[dict[str, Any]] = attrs.Factory(list)
 
 
 class Stream:
     def __init__(self) -> None:
         self.size = 0
         """The characters that the model has produced, its reasoning included."""
-        self.usage: tuple[int, int] | None = None
+        self.status: int | None = None
+        self.tokens: Tokens | None = None
+        self.usd: float | None = None
         self.fault: Failure | None = None
+        """Once this is set, no more is read."""
+        self._kept = 0
         self._words: list[str] = []
-        self._calls: list[_Pieces] = []
-        self._by_index: dict[object, _Pieces] = {}
-        self._finish_reason: str | None = None
+        self._parts: list[Any] = []
+        """The content, if any of it came as a list of parts."""
+        self._own_fields: list[dict[str, Any]] = []
+        self._calls: list[_CallPieces] = []
+        self._by_index: dict[object, _CallPieces] = {}
+        self._finish_reason = ""
+
+    # Reading chunks
 
     def add(self, chunk: Any) -> None:
         if self.fault is not None:  # what follows a gap must not make the reply look whole
             return
         try:
             self._add(chunk)
-        except (AttributeError, TypeError):
-            self.fault = Failure("the server sent something that is not a chat completion")
-        if self.size > LONGEST:
-            self.fault = Failure(f"its answer ran past {LONGEST:,} characters", attempts=1)
+        except (AttributeError, TypeError, ValueError, RecursionError):
+            self.fault = Failure(
+                Kind.BROKEN, "the server sent something that is not a chat completion"
+            )
+        if self.size + self._kept > LONGEST:
+            self._overrun(f"its answer ran past {LONGEST:,} characters")
+        elif len(self._calls) > MOST_CALLS:
+            self._overrun(f"its answer had more than {MOST_CALLS} calls")
+
+    def _overrun(self, why: str) -> None:
+        self.fault = Failure(Kind.REFUSED, why)
+        self._finish_reason = ""
 
     def _add(self, chunk: Any) -> None:
-        if error := chunk.get("error"):
+        usage = chunk.get("usage")
+        if isinstance(usage, dict):
+            self.tokens = reported_tokens(usage) or self.tokens
+            usd = reported_usd(usage)
+            self.usd = self.usd if usd is None else usd
+        error = chunk if chunk.get("object") == "error" else chunk.get("error")
+        if error:
             self.fault = Failure.reported(error)
             return
-        usage = chunk.get("usage") or {}
-        match usage.get("prompt_tokens"), usage.get("completion_tokens"):
-            case int(read), int(written) if read > 0 <= written:
-                self.usage = read, written
+        self.status = 200
         for choice in chunk.get("choices") or ():
-            delta = choice.get("delta") or {}
-            self._count(delta.get("reasoning_content") or delta.get("reasoning"))
-            self._words.append(self._count(delta.get("content") or delta.get("refusal")))
-            for piece in delta.get("tool_calls") or ():
-                self._add_to_call(piece)
-            if reason := choice.get("finish_reason"):
-                self._finish_reason = str(reason)
+            if not choice.get("index"):  # with `n` in the params, only the first choice is used
+                self._add_choice(choice)
+
+    def _add_choice(self, choice: Any) -> None:
+        if choice.get("error"):
+            self.fault = Failure.reported(choice["error"])
+            return
+        # A server that does not stream sends the whole message in place of a delta.
+        delta = choice.get("delta", choice.get("message")) or {}
+        self._add_content(delta.get("content") or delta.get("refusal"))
+        self._keep_own(delta, _OF_A_DELTA, self._own_fields)
+        for piece in delta.get("tool_calls") or ():
+            self._add_to_call(piece)
+            if len(self._calls) > MOST_CALLS:
+                return
+        if choice.get("finish_reason"):
+            self._finish_reason = str(choice["finish_reason"]).lower()
+
+    def _add_content(self, content: object) -> None:
+        if not isinstance(content, list):
+            text = self._count(content)
+            if text:
+                self._words.append(text)
+            if text and self._parts:
+                self._parts.append({"type": "text", "text": text})
+            return
+        self.size += size_of(content)
+        if self._words and not self._parts:
+            self._parts.append({"type": "text", "text": "".join(self._words)})
+        self._parts += content
+        for part in content:
+            if part.get("type") == "text":
+                self._words.append(_text(part.get("text")))
 
     def _add_to_call(self, piece: Any) -> None:
         index, id = piece.get("index"), str(piece.get("id") or "")
         function = piece.get("function") or {}
-        call, name = self._by_index.get(index), self._count(function.get("name"))
+        name = self._count(function.get("name"))
+        call = self._by_index.get(index)
         # Some servers give every call the same index, or none.
         if call is None or (name and call.name and id and id != call.id):
-            call = self._by_index[index] = _Pieces(id)
+            call = self._by_index[index] = _CallPieces(id)
             self._calls.append(call)
+            self._kept += len(id) + size_of(index)
         call.name = call.name or name
         arguments = function.get("arguments")
-        call.arguments.append(
-            self._count(json.dumps(arguments) if isinstance(arguments, dict) else arguments)
-        )
+        if isinstance(arguments, dict):
+            arguments = json.dumps(arguments)
+        if arguments is not None and arguments != "":
+            call.arguments.append(self._count(arguments))
+        self._keep_own(piece, _OF_A_CALL, call.own_fields)
 
-    def _count(self, text: object) -> str:
-        if not isinstance(text, str | None):
-            raise TypeError
-        self.size += len(text or "")
-        return text or ""
+    def _keep_own(self, piece: Any, known: set[str], kept: list[dict[str, Any]]) -> None:
+        own = {key: value for key, value in piece.items() if key not in known and value is not None}
+        if not own:
+            return
+        content = sum(map(size_of, own.values()))
+        if content or not kept or own != kept[-1]:  # an empty field may come with every chunk
+            kept.append(own)
+            self.size += content
+            self._kept += size_of(dict.fromkeys(own))
+
+    def _count(self, value: object) -> str:
+        text = _text(value)
+        self.size += len(text)
+        return text
+
+    # The result
 
     @property
     def failure(self) -> Failure | None:
         """Once the model has finished, a lost connection costs only the report of its usage."""
-        if self._finish_reason not in _UNFINISHED:
+        reason = self._finish_reason
+        if reason in _WANTS_CALLS and not self._calls:
+            return Failure(Kind.SERVER, "it stopped to call a tool, but no call arrived")
+        if reason in _FINISHED:
             return None
-        return self.fault or _UNFINISHED[self._finish_reason]
+        unknown = Failure(Kind.SERVER, f"the server stopped in the middle of the answer: {reason}")
+        return self.fault or _UNFINISHED.get(reason, unknown)
 
     def text(self) -> str:
-        return encodable("".join(self._words))
+        """What the model has said so far, without its reasoning."""
+        return without_thinking("".join(self._words))
 
-    def calls(self) -> list[ToolCall]:
-        return [
-            ToolCall(*map(encodable, (call.id, call.name, "".join(call.arguments))))
+    def turn(self, origin: object, clean: Callable[[str], str]) -> ModelTurn:
+        """The whole reply, with each text in it passed through `clean`."""
+        content = "".join(self._words)
+        text = without_thinking(content)
+        own_fields = join_fields(self._own_fields, clean)
+        if self._parts:
+            own_fields["content"] = join_items(self._parts, clean)
+        elif text != content:
+            own_fields["content"] = clean(content)
+        calls = tuple(
+            ToolCall(
+                id=clean(call.id),
+                name=clean(call.name),
+                arguments=clean("".join(call.arguments)),
+                own_fields=join_fields(call.own_fields, clean),
+            )
             for call in self._calls
-        ]
+        )
+        return ModelTurn(clean(text), calls, origin, own_fields)
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str | None):
+        raise TypeError
+    return value or ""

@@ -1,108 +1,246 @@
 """One run of the loop: from a prompt, turn by turn, to an answer."""
 
+import re
+from contextlib import suppress
+from typing import Any, NoReturn
+
 import attrs
 import trio
 
-from nursery_guard import Session
+from nursery_guard import BudgetExhaustedError, Session
+from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import encodable
-from nursery_guard.loop._conversation import Conversation
-from nursery_guard.loop._errors import LoopError, TurnLimitError
-from nursery_guard.loop._repetition import Repetition
-from nursery_guard.loop._requests import Asker
-from nursery_guard.loop._stream import ToolCall
+from nursery_guard.loop._completion import Stop
+from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall
+from nursery_guard.loop._errors import LoopError, OutputError, ProviderError, TurnLimitError
+from nursery_guard.loop._fallbacks import Models
+from nursery_guard.loop._output import InvalidAnswer, Output
+from nursery_guard.loop._repetition import WAITS, Repetition
+from nursery_guard.loop._requests import Request
 from nursery_guard.notices import Notice, inbox_of
-from nursery_guard.tools import Toolset
+from nursery_guard.tools import ToolResult, Toolset
 
-_WRAP_UP = "The budget is used up. Call no more tools, and give your answer now with what you have."
-_ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
+MOST_FREE_TURNS = 1000
+"""Turns of one run that `max_turns` does not count. It makes the number of requests finite."""
+MOST_REPAIRS = 2
+SHORTEST_POLL = 1
+"""Seconds. A model that polls faster than this is spinning, not waiting."""
 _LAST_RESULTS = 10
+
+_FINISH_NOW = "Call no more tools, and give your answer now with what you have."
+_ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
+_EMPTY = "Your reply was empty. Give your answer."
+_NOT_RUN = "This call was not carried out, because you have no turns left."
 _OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
+
+_NOTICE_TAG = re.compile("<(?=/?task-notification)", re.IGNORECASE)
 
 
 @attrs.frozen
+class Answer:
+    text: str
+    value: Any
+    stop: Stop
+
+
+@protected
+@attrs.define(kw_only=True)
 class Turns:
     session: Session
     toolset: Toolset
     conversation: Conversation
-    asker: Asker
+    models: Models
     keys: Keys
     system_prompt: str
-    unread: list[str] = attrs.Factory(list)
-    """The ids in notices that no call has named since."""
+    max_turns: int
+    output: Output | None
 
-    async def take(self) -> str:
+    _counted: int = 0
+    _free: int = 0
+    _repairs: int = 0
+    _begun: bool = False
+    _answered: bool = False
+    """Whether the model has given an answer, which late news may have reopened."""
+    _asking_again: bool = False
+    """Whether the last reply was empty, and the model has been told so."""
+    _last_said: str = ""
+    _unread: list[str] = attrs.Factory(list)
+    """The tasks whose ends the model has been told of, and whose results it has not read."""
+    _repetition: Repetition = attrs.Factory(Repetition)
+
+    async def take(self) -> Answer:
         """Cancelling this cancels the request or the calls, and leaves background work running."""
-        inbox, budget, repetition = inbox_of(self.session), self.session.budget, Repetition()
-        most, turns, answer = self.toolset.config.max_turns, 0, ""
-        if budget is not None and budget.used_up:
-            raise LoopError(_OUT_OF_BUDGET)
-        while budget is None or not budget.used_up:
-            self._deliver(inbox.drain())
-            text, calls = await self._ask()
-            places = self.conversation.add_reply(text, calls)
-            if calls:
-                if (turns := turns + 1) == most:  # nobody would read their results
-                    raise TurnLimitError(
-                        f"The model was stopped unfinished after {most} of {most} turns."
-                    )
-                if warning := repetition.check(await self._run(calls, places)):
-                    self.conversation.tell(warning)
+        try:
+            return await self._take_turns()
+        except BudgetExhaustedError as refusal:
+            if refusal.budget_of is None:  # a quota's cap allows no last turn
+                raise _over_the_cap(refusal) from refusal
+        return await self._end_for_budget()
+
+    async def _take_turns(self) -> Answer:
+        while not any(budget.used_up for budget in self.session.budgets):
+            if self._counted >= self.max_turns:
+                await self._end_for_turns()
+            self._deliver(inbox_of(self.session).drain())
+            try:
+                turn = await self._ask()
+            except ProviderError:
+                if not (self._asking_again and self._answered):
+                    raise
+                turn = ModelTurn("")  # it has given an answer, and nothing since
+            if turn.calls:
+                await self._use_tools(turn)
                 continue
-            # Waiting costs no turn. It is bounded all the same, by the work that turns started.
-            answer = text if text.strip() else answer
-            if not (notices := await inbox.receive()):
+            answer = await self._take_answer(turn)
+            if answer is not None:
                 return answer
+            self._count_turn(free=True)
+        return await self._end_for_budget()
+
+    async def _ask(self, *, is_last: bool = False, overdraw: bool = False) -> ModelTurn:
+        tools = self.toolset.schemas(self.session)
+        frame = Request(self.system_prompt, tools, is_last=is_last, overdraw=overdraw)
+        turn = await self.models.reply(frame)
+        self._begun = True
+        if turn.text.strip():
+            self._last_said = turn.text
+        if turn.calls or turn.text.strip():
+            self._asking_again = False
+        return turn
+
+    def _count_turn(self, free: bool) -> None:
+        if free and self._free < MOST_FREE_TURNS:
+            self._free += 1
+        else:
+            self._counted += 1
+
+    def _deliver(self, notices: list[Notice]) -> None:
+        self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
+        if notices:
+            self.conversation.tell(self.keys.hide("\n".join(map(str, notices))))
+
+    # A turn without calls
+
+    async def _take_answer(self, turn: ModelTurn) -> Answer | None:
+        """Returns None if the model has been told something that needs another turn."""
+        self.conversation.add_turn(turn)
+        is_empty = not turn.text.strip()
+        self._answered |= not is_empty
+        # Nothing may be awaited between an empty inbox and the return, or a message could slip in.
+        notices = await inbox_of(self.session).receive()
+        if notices:
             self._deliver(notices)
             self.conversation.tell(_ANSWER_AGAIN)
-        if budget.hard:
-            raise LoopError(_OUT_OF_BUDGET)
-        return await self._wrap_up()
+            self._asking_again = False
+            return None
+        if is_empty and not self._asking_again:
+            self.conversation.tell(_EMPTY)
+            self._asking_again = True
+            return None
+        if not self._last_said:
+            raise LoopError("The model gave an empty answer, twice.")
+        try:
+            return self._answer("done")
+        except InvalidAnswer as fault:
+            if self._repairs == MOST_REPAIRS:
+                raise OutputError(f"The model's answer is still not valid: {fault}") from None
+            self._repairs += 1
+            self.conversation.tell(f"That does not fit the schema: {fault}\nGive it again, whole.")
+            return None
 
-    async def _wrap_up(self) -> str:
-        """One last turn, with the results that it can no longer ask for."""
-        while notices := await inbox_of(self.session).receive():
-            self._deliver(notices)
-        for id in self.unread[-_LAST_RESULTS:]:
-            result = await self.toolset.call(self.session, "delegation_read", {"id": id})
-            if result.text.startswith("<task "):  # else this toolset lacks the tool
-                self.conversation.tell(result.text)
-        self.conversation.tell(_WRAP_UP)
-        text, calls = await self._ask(last=True)
-        self.conversation.add_reply(text, calls)
-        if calls:
-            raise LoopError(_OUT_OF_BUDGET)
-        return text
+    def _answer(self, stop: Stop) -> Answer:
+        text = self._last_said
+        return Answer(text, text if self.output is None else self.output.parse(text), stop)
 
-    async def _ask(self, last: bool = False) -> tuple[str, list[ToolCall]]:
-        system = {"role": "system", "content": encodable(self.system_prompt)}
-        request: dict[str, object] = {"messages": [system, *self.conversation.messages]}
-        if tools := self.toolset.schemas(self.session):  # servers refuse an empty list
-            request |= {"tools": tools, "tool_choice": "none"} if last else {"tools": tools}
-        stream, hide = await self.asker.ask(**request), self.keys.hide
-        calls = [ToolCall(c.id, hide(c.name), hide(c.arguments)) for c in stream.calls()]
-        return hide(stream.text()), calls
+    # A turn with calls
 
-    async def _run(self, calls: list[ToolCall], places: list[int]) -> list[tuple[ToolCall, str]]:
+    async def _use_tools(self, turn: ModelTurn) -> None:
+        may_be_free = any(call.name in WAITS for call in turn.calls)
+        if self._counted + 1 >= self.max_turns and not may_be_free:
+            self._decline_calls(turn)
+            self._count_turn(free=False)
+            return
+
+        began = trio.current_time()
+        results = await self._run_calls(turn)
+        was_slow = trio.current_time() - began >= SHORTEST_POLL * 0.99
+        waits = [result for _, result in results if result.waited]
+        self._count_turn(free=any(was_slow or wait.state != "running" for wait in waits))
+        warning = self._repetition.check(results)
+        if warning is not None:
+            self.conversation.tell(warning)
+
+    def _decline_calls(self, turn: ModelTurn) -> None:
+        for place in self.conversation.add_turn(turn):
+            self.conversation.set_result(place, _NOT_RUN)
+
+    async def _run_calls(self, turn: ModelTurn) -> list[tuple[ToolCall, ToolResult]]:
         results = []
 
+        @protected
         async def run(call: ToolCall, place: int, task_status: trio.TaskStatus[None]) -> None:
             task_status.started()
             result = await self.toolset.call(self.session, call.name, call.arguments)
-            # This API has no flag for an error.
-            text = ("Error: " if result.is_error else "") + self.keys.hide(result.text)
-            self.conversation.set_result(place, text)
-            results.append((call, text))
-            self.unread[:] = [id for id in self.unread if id not in call.arguments]
+            self.conversation.set_result(place, self._shown(result))
+            results.append((call, result))
+            if result.state != "running":
+                self._unread = [id for id in self._unread if id != result.task_id]
             self.session.heartbeat()
 
+        places = self.conversation.add_turn(turn)
         async with trio.open_nursery() as nursery:
-            for call, place in zip(calls, places, strict=True):
+            for call, place in zip(turn.calls, places, strict=True):
                 # Each has a head start on the next, so a last free slot goes to the first asker.
                 await nursery.start(run, call, place, name=f"call of {call.name}")
         return results
 
-    def _deliver(self, notices: list[Notice]) -> None:
-        self.unread.extend(notice.task_id for notice in notices if notice.task_id)
-        if notices:
-            self.conversation.tell(self.keys.hide("\n".join(map(str, notices))))
+    def _shown(self, result: ToolResult) -> str:
+        """Notices share a message with results, so a result must not be able to forge one."""
+        text = _NOTICE_TAG.sub("&lt;", self.keys.hide(result.text))
+        return f"Error: {text}" if result.is_error else text  # this API has no flag for an error
+
+    # Last turns
+
+    async def _end_for_turns(self) -> NoReturn:
+        with suppress(ProviderError):  # the limit is the cause, and what was said is kept
+            await self._last_turn("You have no turns left.", overdraw=False)
+        most = self.max_turns
+        raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+
+    async def _end_for_budget(self) -> Answer:
+        if not self._begun or any(each.hard and each.used_up for each in self.session.budgets):
+            raise LoopError(_OUT_OF_BUDGET)
+        inbox = inbox_of(self.session)
+        while inbox.open:
+            self._deliver(await inbox.receive())
+        try:
+            turn = await self._last_turn("The budget is used up.", overdraw=True)
+        except BudgetExhaustedError as refusal:
+            raise _over_the_cap(refusal) from refusal
+        if turn.calls or not self._last_said:
+            raise LoopError(_OUT_OF_BUDGET)
+        try:
+            return self._answer("budget")
+        except InvalidAnswer as fault:
+            raise OutputError(f"{_OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
+
+    async def _last_turn(self, why: str, overdraw: bool) -> ModelTurn:
+        """A turn without tools, with the results that the model can no longer ask for."""
+        self._deliver(inbox_of(self.session).drain())
+        for id in self._unread[-_LAST_RESULTS:]:
+            result = await self.toolset.call(
+                self.session, "task_wait", {"task_id": id, "timeout": 0}
+            )
+            if result.task_id is None:
+                result = await self.toolset.call(self.session, "delegation_read", {"id": id})
+            if result.task_id is not None:  # else this toolset has neither tool
+                self.conversation.tell(result.text, "result")
+        self._unread = []
+        self.conversation.tell(f"{why} {_FINISH_NOW}")
+        turn = await self._ask(is_last=True, overdraw=overdraw)
+        self._decline_calls(turn)
+        return turn
+
+
+def _over_the_cap(refusal: BudgetExhaustedError) -> LoopError:
+    return LoopError(f"{_OUT_OF_BUDGET} {refusal.message}")

@@ -19,11 +19,13 @@ class ModelRequest:
     """One request, as the model got it."""
 
     body: dict[str, Any]
+    """The request's JSON, with the loop's `params` in it."""
     headers: dict[str, str] = attrs.field(repr=False)
     """By lower-case name. Empty unless it came over HTTP."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """The conversation so far, from the system prompt on."""
         return list(self.body["messages"])
 
     @property
@@ -33,20 +35,34 @@ class ModelRequest:
 
     @property
     def last(self) -> str:
-        """The text of the last message: a prompt, a tool's result or notices."""
+        """The text of the last message: a prompt or a tool's result, and any notices after it."""
         return str(self.messages[-1]["content"])
 
     @property
     def tools(self) -> list[str]:
-        """The names of those on offer."""
+        """The names of the tools on offer."""
         return [tool["function"]["name"] for tool in self.body.get("tools", ())]
 
 
 class ScriptedModel:
-    """Answers each request with a step, and keeps it in `requests`.
+    """A model that answers each request with a step of its script.
 
-    The script is a list of steps, a dict of such lists by words of the prompt, or a function from
-    a `ModelRequest` to a step. Give the model to a loop as its `transport`, or `serve()` it.
+    Give it to a loop as its `transport`, or `serve()` it. A step is text, a `Call` or a list of
+    them, a `Reply`, a `Cut`, a `Hang` or an `HttpError`.
+
+    Args:
+        script: A list of steps, which are used in order. Or a dict of such lists, of which a
+            request uses the first whose key is part of its `prompt`. Or a function from a
+            `ModelRequest` to a step. With no step left, the answer is a 400 that names the prompt.
+
+    Raises:
+        TypeError: A step is none of those.
+
+    Example:
+        ```python
+        model = ScriptedModel([HttpError(500), Call("read", {"path": "a.py"}), "It is fine."])
+        loop = ModelLoop(toolset, "acme/small", transport=model)
+        ```
     """
 
     def __init__(
@@ -54,11 +70,19 @@ class ScriptedModel:
         script: Iterable[Step] | Mapping[str, Iterable[Step]] | Callable[[ModelRequest], Step],
     ) -> None:
         self.requests: list[ModelRequest] = []
+        """Every request so far, in order."""
         self._choose = script if callable(script) else _following(script)
         self._lock = threading.Lock()
 
     def serve(self) -> AbstractContextManager[str]:
-        """Serve chat completions on a free loopback port, from threads. Yields the base URL."""
+        """Serve streamed chat completions on a free loopback port, for a `with` block.
+
+        The server runs in threads and on the real clock, so the block may wait for a subprocess.
+        An exception in a script's function is raised as the block ends.
+
+        Returns:
+            A context manager that gives the base URL.
+        """
         return serving(self._answer)
 
     async def __call__(
@@ -94,7 +118,8 @@ def _following(
     queues = {words: deque(map(in_full, steps)) for words, steps in lists.items()}
 
     def choose(request: ModelRequest) -> Step:
-        if queue := next((q for words, q in queues.items() if words in request.prompt), None):
+        queue = next((steps for words, steps in queues.items() if words in request.prompt), None)
+        if queue:
             return queue.popleft()
         return HttpError(400, f"the script has no step left for {one_line(request.prompt, 60)!r}")
 

@@ -12,10 +12,12 @@ from nursery_guard._util.checks import check_int, check_seconds, check_text, che
 
 @attrs.frozen
 class Call:
-    """A tool call. Arguments given as text are sent as they are, valid JSON or not."""
+    """A tool call by a scripted model."""
 
     name: str
+    """The tool's name, which need not be on offer."""
     arguments: Mapping[str, Any] | str = attrs.Factory(dict)
+    """A dict, or text that is sent as it is, valid JSON or not."""
 
     def __attrs_post_init__(self) -> None:
         check_text("name", self.name)
@@ -32,10 +34,12 @@ def _calls(calls: Iterable[Call]) -> tuple[Call, ...]:
 
 @attrs.frozen
 class Reply:
-    """Text, a word at a time, and then calls."""
+    """A whole reply by a scripted model."""
 
     text: str = ""
+    """What it says. This is streamed a word at a time."""
     calls: tuple[Call, ...] = attrs.field(default=(), converter=_calls)
+    """The calls that it makes after that."""
     delay: float = attrs.field(default=0, kw_only=True)
     """The seconds before each word and each call."""
     usage: tuple[int, int] | None = attrs.field(default=(10, 5), kw_only=True)
@@ -58,11 +62,14 @@ class Hang(Reply):
 
 @attrs.frozen
 class HttpError:
-    """An error status, such as 429 or 500. `retry_after` is that header's value."""
+    """A request that a scripted model's server refuses."""
 
     status: int
+    """The HTTP status, from 400 to 599."""
     message: str = "a scripted error"
+    """The server's words. "The prompt is too long", with a 400, makes a loop compact."""
     retry_after: float | str | None = attrs.field(default=None, kw_only=True)
+    """The value of the Retry-After header: seconds, or a date."""
 
     def __attrs_post_init__(self) -> None:
         check_int("status", self.status, 400, 599)

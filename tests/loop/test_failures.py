@@ -1,3 +1,5 @@
+import json
+import pickle
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -9,7 +11,7 @@ from nursery_guard.config import Config
 from nursery_guard.loop import ProviderError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import scheduled
-from tests.loop import answer, task, tree
+from tests.loop import answer, in_turn, task, tree
 
 
 @pytest.mark.parametrize(
@@ -19,6 +21,13 @@ from tests.loop import answer, task, tree
         (HttpError(500), 5, 7.5, 500),
         (HttpError(408), 5, 7.5, 408),
         (HttpError(503, retry_after=10), 5, 40, 503),
+        (HttpError(409), 5, 7.5, 409),
+        (HttpError(402, retry_after=1), 5, 4, 402),
+        (HttpError(402), 1, 0, 402),
+        (HttpError(429, "Request too large for big: Limit 30000, Requested 45000"), 1, 0, 429),
+        (HttpError(429, retry_after=86400), 1, 0, 429),
+        (HttpError(503, retry_after="Fri, 31 Dec 9999 23:59:59 GMT"), 1, 0, 503),
+        (HttpError(503, retry_after="Fri Dec 31 23:59:59 9999"), 1, 0, 503),
         (HttpError(400), 1, 0, 400),
         (HttpError(401), 1, 0, 401),
         (Cut("Half"), 5, 7.5, None),
@@ -38,13 +47,11 @@ async def test_retries_are_bounded(step, attempts, seconds, status, autojump_clo
     [
         ("7", 7),
         ("1.5", 1.5),
-        ("86400", 120),
-        ("inf", 120),
+        ("120", 120),
+        ("inf", 0.5),
         ("nan", 0.5),
         ("-3", 0.5),
         ("soon", 0.5),
-        ("Fri, 31 Dec 9999 23:59:59 GMT", 120),
-        ("Fri Dec 31 23:59:59 9999", 120),
         ("Sun, 06 Nov 1994 08:49:37 GMT", 0.5),
     ],
 )
@@ -78,12 +85,9 @@ async def test_a_429_pauses_its_provider_for_everyone_and_is_not_silence(capacit
         start_subagent(root, loop.run, "limited", model="acme/big")
         await trio.sleep(0.5)
         await loop.run(root, "root")
-    assert times == {
-        "limited": [0.5, 30.5],
-        "sibling": [0, 30.5],
-        "outsider": [0, 1],
-        "root": [30.5, 31.5],
-    }
+    assert (times["limited"][0], times["sibling"][0], times["outsider"]) == (0.5, 0, [0, 1])
+    resumed = sorted([times["limited"][1], times["sibling"][1], times["root"][0]])
+    assert 30.5 == resumed[0] < resumed[1] < resumed[2] < 32
 
 
 @pytest.mark.parametrize("status", [429, 503])
@@ -127,3 +131,36 @@ async def test_a_subagent_that_hangs_is_ended_by_its_own_clock():
         with pytest.raises(SubagentTimeoutError) as caught:
             await spawn_subagent(root, loop.run, "Go")
     assert (caught.value.partial, len(model.requests)) == ("so far", 1)
+
+
+async def test_each_kind_of_failure_has_its_own_count(autojump_clock):
+    steps = [*[HttpError(429)] * 7, *[HttpError(500)] * 4, *[Cut()] * 4, Hang(), "ok"]
+    assert await answer(ScriptedModel(steps)) == "ok"
+
+
+UPSTREAM = json.dumps({"error": {"message": "no such deployment", "code": "DeploymentNotFound"}})
+FORBIDDEN = {"type": "extra_forbidden", "loc": ["body", "store"], "msg": "Not permitted"}
+
+
+@pytest.mark.parametrize(
+    ("error", "words", "code"),
+    [
+        ({"code": "bad_value", "type": "invalid", "message": "no"}, "bad_value: no", "bad_value"),
+        ({"code": 1210, "message": "no"}, "1210: no", "1210"),
+        (
+            {"message": "Upstream failed" * 50, "metadata": {"raw": UPSTREAM}},
+            "no such deployment (reported as: Upstream failed",
+            "DeploymentNotFound",
+        ),
+        ({"message": {"detail": [FORBIDDEN]}}, "Not permitted: body.store", "extra_forbidden"),
+        ({"error": '[{"error": {"code": 400, "message": "in a list"}}]'}, "400: in a list", None),
+        ({"error": '{"odd": "shape"}'}, '{"odd": "shape"}', None),
+        ({"message": "[" * 100_000}, "[[[", None),
+    ],
+)
+async def test_an_error_keeps_the_servers_code_and_innermost_cause(error, words, code):
+    with pytest.raises(ProviderError) as caught:
+        await answer(in_turn([{"error": {"http_status": 400, **error}}]))
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert words in str(copy)
+    assert (copy.status, copy.code) == (400, code)

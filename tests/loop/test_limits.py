@@ -6,9 +6,9 @@ import pickle
 import pytest
 import trio
 
-from nursery_guard import Budget, Limits, Usage, events
+from nursery_guard import Budget, Limits, Usage, events, spawn_subagent
 from nursery_guard.config import Config, Price
-from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError
+from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError, _turns
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import of_kind, scheduled
 from tests.loop import answer, task, task_id, tree
@@ -27,7 +27,7 @@ async def test_the_turn_limit_keeps_the_text_and_does_not_run_the_last_calls():
     model = ScriptedModel([Reply("One.", [say("a")]), Reply("Two.", [task("Never")])])
     with pytest.raises(TurnLimitError, match="2 of 2 turns") as caught:
         await answer(model, config=Config(max_turns=2))
-    assert len(model.requests) == 2
+    assert [request.prompt for request in model.requests] == ["Lead"] * 3  # the last one fails
     assert pickle.loads(pickle.dumps(caught.value)).partial == "One.\n\nTwo."
 
 
@@ -50,9 +50,9 @@ async def test_a_blank_reply_to_a_late_notice_does_not_replace_the_answer():
 @scheduled(count=1)
 async def test_a_last_turn_has_the_results_of_earlier_notices_too():
     lead = [[task(job, background=True) for job in "AB"], "Waiting.", "Waiting.", "Summed up."]
-    jobs = {"A": [Reply("a" * 200, delay=1)], "B": [Reply("b" * 200, delay=9, usage=(900, 99))]}
+    jobs = {"A": [Reply("a" * 200, delay=1)], "B": [Reply("b" * 200, delay=9, usage=(99_999, 1))]}
     model = ScriptedModel({"Lead": lead, **jobs})
-    assert await answer(model, budget=Budget(tokens=1000)) == "Summed up."
+    assert await answer(model, budget=Budget(tokens=100_000)) == "Summed up."
     assert all(letter * 200 in model.requests[-1].last for letter in "ab")
 
 
@@ -167,13 +167,14 @@ async def test_usage_that_is_not_reported_is_estimated(step, autojump_clock):
 
 @scheduled
 async def test_a_used_up_budget_gives_each_loop_one_last_turn_the_root_after_its_children():
+    costly = Reply(calls=[say("a")], delay=1, usage=(1_000_000, 0))
     model = ScriptedModel(
         {
-            "Lead": [task("Side", background=True), Reply(calls=[say("a")], delay=1), "Summed up."],
+            "Lead": [task("Side", background=True), costly, "Summed up."],
             "Side": [Reply(calls=[say("b")], delay=9), "So far." * 50],
         }
     )
-    assert await answer(model, budget=Budget(tokens=30)) == "Summed up."
+    assert await answer(model, budget=Budget(tokens=1_000_000)) == "Summed up."
     assert [r.body.get("tool_choice") for r in model.requests] == [None] * 3 + ["none"] * 2
     assert "So far." * 50 in model.requests[-1].last
     assert "budget is used up" in model.requests[-1].last
@@ -193,3 +194,65 @@ async def test_a_dollar_budget_warns_once_of_each_model_without_a_price(log):
     model = ScriptedModel({"Lead": [[task("Job"), task("Job")], "ok"], "Job": ["a", "b"]})
     await answer(model, config=Config(prices={"acme/big": Price(1, 1)}), budget=Budget(usd=1))
     assert [message.split(" in ")[0] for message in log.messages] == ["acme/small has no price"]
+
+
+@scheduled(count=1)
+async def test_at_the_turn_limit_a_last_turn_without_tools_gives_the_findings():
+    def script(request):
+        return "Findings." if request.body.get("tool_choice") == "none" else endless(request)
+
+    model = ScriptedModel(script)
+    with pytest.raises(TurnLimitError, match="3 of 3") as caught:
+        await answer(model, loop={"max_turns": 3})
+    assert caught.value.partial == "On.\n\nOn.\n\nOn.\n\nFindings."
+    assert "not carried out" in model.requests[-1].last
+
+
+def polling(timeout):
+    def script(request):
+        if request.prompt == "Slow":
+            return Reply("found", delay=590)
+        if request.last == "Lead":
+            return task("Slow", background=True)
+        if "found" in request.last:
+            return "ok"
+        id = task_id(request.messages[3]["content"])
+        return Call("task_wait", {"task_id": id, "timeout": timeout})
+
+    return ScriptedModel(script)
+
+
+@scheduled(count=1)
+async def test_a_poll_that_really_waits_is_not_counted():
+    assert await answer(polling(30), loop={"max_turns": 2}) == "ok"
+
+
+@pytest.mark.parametrize(("timeout", "free"), [(0, 0), (0.01, 0), (1, 7)])
+async def test_no_way_of_polling_makes_requests_without_end(
+    timeout, free, monkeypatch, autojump_clock
+):
+    monkeypatch.setattr(_turns, "MOST_FREE_TURNS", 7)
+    model = polling(timeout)
+    with pytest.raises(TurnLimitError):
+        await answer(model, loop={"max_turns": 4})
+    assert sum(request.prompt == "Lead" for request in model.requests) == 4 + free + 1
+
+
+@scheduled(count=1)
+async def test_a_subtrees_budget_gives_its_loop_a_last_turn_and_spares_the_root():
+    model = ScriptedModel({"Job": [say("a"), "So far."], "Lead": [say("a"), "Whole."]})
+    async with tree(model, budget=Budget(tokens=1000)) as (root, loop):
+        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=10))
+        whole = await loop.complete(root, "Lead")
+    assert [(each.text, each.stop) for each in (cut, whole)] == [
+        ("So far.", "budget"),
+        ("Whole.", "done"),
+    ]
+
+
+@scheduled(count=1)
+async def test_a_budget_further_up_binds_a_loop_whose_own_has_room():
+    model = ScriptedModel([say("a"), "So far."])
+    async with tree(model, budget=Budget(tokens=10)) as (root, loop):
+        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=1000))
+    assert cut.stop == "budget"

@@ -5,15 +5,7 @@ import trio
 
 from nursery_guard.config import Config
 from nursery_guard.loop import ProviderError
-from tests.loop import answer
-
-
-def chunk(finish_reason=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish_reason}]}
-
-
-def piece(arguments, name=None, **fields):
-    return chunk(tool_calls=[{"function": {"name": name, "arguments": arguments}, **fields}])
+from tests.loop import answer, chunk, in_turn, piece
 
 
 def sending(*chunks):
@@ -63,6 +55,13 @@ async def test_calls_are_told_apart_however_they_are_labelled(pieces):
         ([chunk("error")], 5, "in the middle"),
         ([{"error": {"message": "overloaded"}}, chunk("stop")], 5, "overloaded"),
         ([{"error": {"code": 429, "type": "insufficient_quota"}}], 1, "insufficient_quota"),
+        ([chunk("MAX_TOKENS")], 1, "limit on length"),
+        ([chunk("insufficient_system_resource")], 5, "middle of the answer: insufficient_system"),
+        ([{"choices": [{"error": {"code": 502, "message": "gone"}}]}], 5, "HTTP 502: gone"),
+        ([{"object": "error", "code": 400, "message": "bad"}], 1, "HTTP 400: bad"),
+        ([piece("", index=n, id="x" * 100_000) for n in range(21)], 1, "ran past 2,000,000"),
+        ([piece("", mine=["x" * 100_000])] * 21, 1, "ran past 2,000,000"),
+        ([chunk("stop", tool_calls=[{"index": n} for n in range(9999)])], 1, "more than 500 calls"),
         ([None, chunk("stop")], 5, "not a chat completion"),
         ([chunk(content=7), chunk("stop")], 5, "not a chat completion"),
         ([chunk(reasoning_content="x" * 100_000)] * 21, 1, "ran past 2,000,000"),
@@ -92,3 +91,17 @@ async def test_reasoning_is_a_sign_of_life_and_an_empty_chunk_is_not(autojump_cl
 
 async def test_a_lone_surrogate_is_spelled_out():
     assert await answer(sending(chunk("stop", content="a\ud800"))) == "a\\ud800"
+
+
+@pytest.mark.parametrize("reason", ["stop", "STOP", "end_turn", "eos", "stop_sequence"])
+async def test_each_known_good_finish_is_a_success(reason):
+    assert await answer(sending(chunk(reason, content="fine"))) == "fine"
+
+
+async def test_a_stop_for_calls_that_never_came_is_asked_for_again(autojump_clock):
+    assert await answer(in_turn([chunk("tool_calls", content="Let me look.")])) == "ok"
+
+
+async def test_only_the_first_of_several_choices_is_read():
+    second = {"choices": [{"index": 1, "delta": {"content": "other"}}]}
+    assert await answer(sending(second, chunk("stop", content="first"))) == "first"

@@ -1,0 +1,63 @@
+"""A run's models in order: when one fails for good, the conversation goes on with the next."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import attrs
+
+from nursery_guard import Session
+from nursery_guard.events import FellBack
+from nursery_guard.loop._context import Window
+from nursery_guard.loop._conversation import ModelTurn
+from nursery_guard.loop._errors import ProviderError
+from nursery_guard.loop._requests import FailedForGood, Request
+
+logger = logging.getLogger("nursery_guard")
+
+
+@attrs.define
+class Models:
+    """A run never goes back to an earlier model. The next run starts from the first again."""
+
+    session: Session
+    left: list[str]
+    """The model in use, and then its fallbacks."""
+    open_window: Callable[[str, bool], Awaitable[Window]]
+    """Takes a model, and whether it has a fallback. Raises if it has no address or key."""
+    _window: Window | None = None
+
+    @property
+    def origin(self) -> object:
+        """That of the model which gave the last reply."""
+        assert self._window is not None
+        return self._window.requester.route.origin
+
+    async def reply(self, frame: Request) -> ModelTurn:
+        """Raises the last model's `ProviderError` if they all fail."""
+        while True:
+            has_fallback = len(self.left) > 1
+            try:
+                if self._window is None:
+                    self._window = await self.open_window(self.left[0], has_fallback)
+                return await self._window.reply(frame)
+            except FailedForGood as failed:
+                error = failed.error
+            except ProviderError as raised:
+                error = raised
+            if not has_fallback:
+                raise error
+            self._fall_back(error)
+
+    def _fall_back(self, error: ProviderError) -> None:
+        previous = self.left.pop(0)
+        self._window = None
+        logger.info("going on with %s: %s", self.left[0], error)
+        if self.session.observed:
+            event = FellBack(
+                session_id=self.session.id,
+                run=self.session.run,
+                previous=previous,
+                model=self.left[0],
+                error=error.message,
+            )
+            self.session.emit(event)

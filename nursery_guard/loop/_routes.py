@@ -1,0 +1,37 @@
+"""All that is known of one model before it is asked."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+import attrs
+
+from nursery_guard.config import Price
+
+Receive = Callable[[dict[str, Any]], None]
+Transport = Callable[[dict[str, Any], Receive], Awaitable[None]]
+
+
+@attrs.frozen(kw_only=True)
+class Route:
+    model: str
+    name: str
+    """The model's name at the server."""
+    url: str | None
+    """None if the user's transport stands in for the network."""
+    provider: str | None
+    """Who serves it, if that is known."""
+    transport: Transport
+    params: Mapping[str, Any]
+    context: int | None
+    price: Price | None
+
+    @property
+    def origin(self) -> object:
+        """Equal for the models of one maker at one server, since a gateway serves many makers."""
+        maker = self.model.rpartition("/")[0]
+        return self.url, maker if maker or self.url else self.model
+
+    @property
+    def max_output(self) -> int | None:
+        limit = self.params.get("max_completion_tokens") or self.params.get("max_tokens")
+        return limit if isinstance(limit, int) and limit > 0 else None

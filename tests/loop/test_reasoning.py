@@ -1,0 +1,89 @@
+"""What a server puts on a turn: it is never the answer, and it goes back to that server alone."""
+
+import re
+
+import pytest
+
+from tests.loop import answer, chunk, in_turn, piece
+
+SIGNATURE = {"google": {"thought_signature": "c2ln"}}
+THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+CALL = [piece("{}", "nap", id="toolu_a-long-id"), chunk("tool_calls")]
+
+
+def detail(kind, **fields):
+    return {"type": f"reasoning.{kind}", "index": 0, "format": "v1", **fields}
+
+
+@pytest.mark.parametrize(
+    ("deltas", "sent_back"),
+    [
+        ([{"reasoning_content": "hm"}] * 2, {"reasoning_content": "hmhm"}),
+        ([{"reasoning_content": ""}, {"reasoning_content": None}], {"reasoning_content": ""}),
+        ([{"role": "assistant", "reasoning": "hm", "channel": "analysis"}], {"reasoning": "hm"}),
+        ([{"extra_content": SIGNATURE}], {"extra_content": SIGNATURE}),
+        (
+            [
+                {"reasoning_details": [detail("text", text="a", signature=None)]},
+                {"reasoning_details": [detail("text", text="b")]},
+                {"reasoning_details": [detail("text", signature="s")]},
+                {"reasoning_details": [detail("encrypted", data="x")]},
+                {"reasoning_details": [detail("encrypted", data="y")]},
+            ],
+            {
+                "reasoning_details": [
+                    detail("text", text="ab", signature="s"),
+                    detail("encrypted", data="x"),
+                    detail("encrypted", data="y"),
+                ]
+            },
+        ),
+        ([{"content": "<think>h"}, {"content": "m</think>"}], {"content": "<think>hm</think>"}),
+        (
+            [{"content": [THOUGHT]}, {"content": "Look"}, {"content": "ing."}],
+            {"content": [THOUGHT, {"type": "text", "text": "Looking."}]},
+        ),
+    ],
+)
+async def test_what_came_on_a_turn_goes_back_with_it(deltas, sent_back):
+    transport = in_turn([*(chunk(**delta) for delta in deltas), *CALL])
+    await answer(transport)
+    turn = transport.bodies[1]["messages"][2]
+    del turn["tool_calls"]
+    assert turn == {"role": "assistant", "content": None} | sent_back
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "goes_back"),
+    [
+        ("acme/big", "acme/small", True),
+        ("acme/big", "other/big", False),
+        ("gateway/acme/big", "gateway/other/big", False),
+    ],
+)
+async def test_a_fallback_of_another_provider_gets_a_plain_turn(first, second, goes_back):
+    signed = piece("{}", "nap", id="toolu_a-long-id", extra_content=SIGNATURE)
+    thought = chunk("stop", reasoning_content="secret", content="<think>secret</think>Looking.")
+    transport = in_turn([signed, thought], [{"error": {"code": 401}}])
+    await answer(transport, model=first, loop={"fallback_models": [second]})
+    turn, result = transport.bodies[-1]["messages"][2:]
+    (call,) = turn["tool_calls"]
+    assert (call.get("extra_content") == SIGNATURE) == ("secret" in str(turn)) == goes_back
+    assert call["id"] == result["tool_call_id"]
+    assert re.fullmatch("toolu_a-long-id" if goes_back else "[a-z0-9]{9}", call["id"])
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("\n<think>\nHm.\n</think>\n\nYes.", "Yes."),
+        ("<thought>Hm.</thought><thought>So.</thought>Yes.", "Yes."),
+        ("Hm.\n</think>\n\nYes.", "Yes."),
+        ("<think>It never ends", "ok"),
+        ("Write <think>\nand\n</think>\nround it.", "Write <think>\nand\n</think>\nround it."),
+        ("It ends at </think>.", "It ends at </think>."),
+        ([THOUGHT, {"type": "text", "text": "Yes."}], "Yes."),
+    ],
+)
+async def test_reasoning_is_never_the_answer(content, text):
+    assert await answer(in_turn([chunk("stop", content=content)])) == text

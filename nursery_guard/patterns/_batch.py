@@ -4,8 +4,8 @@
                        ^         |
                        +- delayed
 
-An end is dealt with in `Subagent.on_end`, in the instant that its slot comes free: the outcome is
-judged, and only then does the next job start. So nothing starts after a decision, and no other
+An end is dealt with in the instant that its slot comes free: `Subagent.on_end` judges the outcome,
+and then the slot queue starts the next job. So nothing starts after a decision, and no other
 session can take the slot in between. The calling task sleeps, keeps the time for retries, and
 takes up the room that appears in other ways.
 
@@ -39,6 +39,7 @@ from nursery_guard import (
     wait_any,
 )
 from nursery_guard._util.checks import check_callable, check_type
+from nursery_guard._util.exceptions import is_a, raise_as_it_is, traceback_of
 from nursery_guard._util.interrupts import call_user, protected
 from nursery_guard.patterns._arguments import SpawnOptions, check_options, check_plain_function
 from nursery_guard.patterns._retry import Retry, next_delay, next_model, should_retry
@@ -46,8 +47,10 @@ from nursery_guard.patterns._slots import slot_queues
 
 logger = logging.getLogger("nursery_guard")
 
-_STARTS_PER_STEP = 256
-"""With no breadth limit, other tasks and a cancel get their chance after this many starts."""
+_STARTS_PER_STEP = 16
+"""Other tasks and a cancel get their chance after this many starts, however much room there is."""
+
+_ONE_ATTEMPT = Retry(attempts=1)
 
 
 @attrs.define(eq=False)
@@ -56,6 +59,7 @@ class Job:
 
     index: int
     args: tuple[Any, ...]
+    name: str | None
     attempts: int = 0
     child: Subagent[Any] | None = None
     """The latest attempt."""
@@ -97,12 +101,13 @@ class Batch:
         self.parent = parent
         self._fn = fn
         self._judge = judge
-        self._retry = retry or Retry(attempts=1)
+        self._retry = retry or _ONE_ATTEMPT
         self._name = name
         self._options = options
         self._queue = slot_queues.get(parent.root)
         self._context = contextvars.copy_context()
         """The caller's. Starts and callbacks run in it, whichever task they happen in."""
+        self._called_from_elsewhere = _caller_is_not(parent)
 
         self._calls: Iterator[tuple[int, tuple[Any, ...]]] | None = enumerate(calls)
         self._ready: deque[Job] = deque()
@@ -131,6 +136,7 @@ class Batch:
         self.stopped = True
         self.take_no_more()
         self._queue.leave(self)
+        self._queue.serve(self.parent, 0)  # if this batch was woken to serve, another takes over
         for job in (*self._ready, *(job for _, _, job in self._delayed)):
             self._log_lost(job.error)
         self._ready.clear()
@@ -154,22 +160,18 @@ class Batch:
                 else:
                     await self._decisive.wait()  # the trace names it as what woke the caller
         except BaseException:
-            if isinstance(self._error, Exception | None):
+            if not _is_interrupt(self._error):
                 self._log_lost(self._error)
                 raise
         if self._error is not None:
-            raise self._error
+            raise_as_it_is(self._error)
 
     async def _supervise(self) -> None:
         self._queue.join(self)
         self._queue.serve(self.parent, _STARTS_PER_STEP)
         if self._options.get("grant") is not None:
             self.take_turn()  # a grant opens a gate that looks full
-        while True:
-            if not (self._ready or self._running or self._delayed):
-                self._as_caller(self._take_item)  # the batch may be over, with or without room
-            if not (self._ready or self._running or self._delayed):
-                return
+        while not self._is_over():
             if self._delayed:
                 self._nap.deadline = self._delayed[0][0]
             with self._nap:
@@ -183,16 +185,17 @@ class Batch:
 
         The core knows that a session waits for its own subagents, but not that another does.
         """
-        if self._running:
+        if not self._called_from_elsewhere:
+            await trio.sleep_forever()
+        elif self._running:
             await next(iter(self._running)).wait()
-        elif self._ready and _caller_is_not(self.parent) and self.parent.statistics().running:
+        elif self._ready and self.parent.statistics().running:
             await wait_any(child for child in self.parent.children if not child.session.is_monitor)
         else:
             await trio.sleep_forever()
 
     async def _see_all_out(self) -> None:
         self.stop()
-        self._queue.serve(self.parent, 0)  # if this batch was woken to serve, another takes over
         with trio.CancelScope(shield=True):
             while self._running:
                 await next(iter(self._running)).wait()
@@ -200,6 +203,15 @@ class Batch:
     def wake(self) -> None:
         """Have the calling task look at the batch again."""
         self._nap.cancel()
+
+    def _is_over(self) -> bool:
+        if not (self._running or self._ready or self._delayed):
+            self._as_caller(self._take_item)  # to learn whether one is left, with or without room
+        return not (self._running or self._ready or self._delayed)
+
+    def _wake_if_needed(self) -> None:
+        if self._called_from_elsewhere or self._is_over():
+            self.wake()
 
     def _end_delays(self) -> None:
         while self._delayed and self._delayed[0][0] <= trio.current_time():
@@ -211,15 +223,11 @@ class Batch:
 
     def take_turn(self) -> bool:
         """Try to start one job. Return False if there was none to start."""
-        if not self._ready:
-            self._as_caller(self._take_item)
-        had_job = bool(self._ready)
-        if had_job:
-            self._as_caller(self._start_first)
-        if not self._ready and self._calls is None:
+        had_job = self._as_caller(self._start_next)
+        if self._calls is None and not self._ready:
             self._queue.leave(self)
-        self.wake()
-        return had_job
+        self._wake_if_needed()
+        return bool(had_job)
 
     def _take_item(self) -> None:
         if self._calls is None:
@@ -229,41 +237,41 @@ class Batch:
         except StopIteration:
             self.take_no_more()
         else:
-            self._ready.append(Job(index, args))
+            name = call_user(self._name, *args) if callable(self._name) else self._name
+            self._ready.append(Job(index, args, name))
 
-    def _start_first(self) -> None:
-        job = self._ready[0]
+    def _start_next(self) -> bool:
+        if not self._ready:
+            self._take_item()
+        if not self._ready:
+            return False
         self._check_parent()
+        job = self._ready.popleft()
         if job.child is None and self._refusal is not None:
-            self._judge.failed(self, self._ready.popleft(), self._refusal)
-            return
-        options = self._options_for(job)
+            self._judge.failed(self, job, self._refusal)
+            return True
         try:
-            if job.child is None:
-                child = start_subagent(self.parent, self._fn, *job.args, **options)
-            else:
-                child = resume_subagent(self.parent, job.child, self._fn, *job.args, **options)
+            child = self._start_attempt(job)
         except SpawnRefusedError as refusal:
-            if not refusal.retryable:
-                self._refuse(self._ready.popleft(), refusal)
-            return
-        self._ready.popleft()
+            self._take_refusal(job, refusal)
+            return True
         job.child = child
         job.error = None
         job.attempts += 1
-        if child.state.ended:  # `name` has stopped the parent
-            self._conclude(job, child)
-        else:
-            self._running[child] = job
-            child.on_end(functools.partial(self._on_end, child))
+        self._running[child] = job
+        child.on_end(functools.partial(self._on_end, child))
+        return True
 
-    def _options_for(self, job: Job) -> dict[str, Any]:
-        if job.child is not None:
-            return {**self._options, "model": next_model(self._retry, job.attempts)}
-        name = call_user(self._name, *job.args) if callable(self._name) else self._name
-        return {**self._options, "name": name}
+    def _start_attempt(self, job: Job) -> Subagent[Any]:
+        if job.child is None:
+            return start_subagent(self.parent, self._fn, *job.args, name=job.name, **self._options)
+        options = self._options | {"model": next_model(self._retry, job.attempts)}
+        return resume_subagent(self.parent, job.child, self._fn, *job.args, **options)
 
-    def _refuse(self, job: Job, refusal: SpawnRefusedError) -> None:
+    def _take_refusal(self, job: Job, refusal: SpawnRefusedError) -> None:
+        if refusal.retryable:  # a grant was of no use, or a callback has taken the slot
+            self._ready.appendleft(job)
+            return
         if job.child is None:
             self._refusal = refusal
         else:
@@ -282,8 +290,7 @@ class Batch:
         if not self.stopped:
             self._decisive = child
         self._as_caller(self._conclude, job, child)
-        self._queue.serve(self.parent, 1)
-        self.wake()
+        self._wake_if_needed()
 
     def _conclude(self, job: Job, child: Subagent[Any]) -> None:
         try:
@@ -298,20 +305,22 @@ class Batch:
         elif should_retry(self._retry, job.error, job.attempts):
             due = trio.current_time() + next_delay(self._retry, job.attempts)
             heapq.heappush(self._delayed, (due, job.index, job))
+            self.wake()
         else:
             self._judge.failed(self, job, job.error)
 
-    def _as_caller(self, step: Callable[..., None], *args: object) -> None:
+    def _as_caller(self, step: Callable[..., object], *args: object) -> object:
         """Run a step that may reach the user's code, and keep what it raises for `run`."""
         try:
-            self._context.run(step, *args)
+            return self._context.run(step, *args)
         except BaseException as error:
             self._fail(error)
+            return None
 
     def _fail(self, error: BaseException) -> None:
         """The first error wins, but an interrupt such as Ctrl-C beats any ordinary error."""
-        interrupts = not isinstance(error, Exception) and isinstance(self._error, Exception | None)
-        if interrupts or not self.stopped:
+        outranks = _is_interrupt(error) and not _is_interrupt(self._error)
+        if outranks or not self.stopped:
             self._log_lost(self._error)
             self._error = error
             self.stop()
@@ -319,14 +328,19 @@ class Batch:
             self._log_lost(error)
 
     def _log_lost(self, error: BaseException | None) -> None:
-        if error is None or isinstance(error, SubagentCancelledError):
-            return
-        logger.error(
-            "work under %r (%s) failed, but its map, race or retry ended for another reason",
-            self.parent.name,
-            self.parent.id,
-            exc_info=error,
-        )
+        if error is not None and not is_a(error, SubagentCancelledError):
+            log_unraised(logging.ERROR, self.parent, error, "the call ended for another reason")
+
+
+def log_unraised(level: int, parent: Session, error: BaseException, reason: str) -> None:
+    """Log an error that will not reach the caller of a map, race or retry."""
+    details = type(error), error, traceback_of(error)
+    message = "work under %r (%s) failed. This is not raised, since %s"
+    logger.log(level, message, parent.name, parent.id, reason, exc_info=details)
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    return error is not None and not is_a(error, Exception)
 
 
 def _caller_is_not(parent: Session) -> bool:

@@ -111,7 +111,7 @@ async def map_subagents(
     if isinstance(items, Sized):
         _check_fits(parent, call_user(len, items))
     await batch.run()
-    return results.values
+    return results.in_order()
 
 
 @protected
@@ -162,7 +162,7 @@ async def retry_subagent(
         check_type("name", name, str)
     results = _Results(return_exceptions=False, on_result=None)
     await Batch(parent, fn, iter([args]), results, retry, name, options).run()
-    value: T = results.values[0]
+    value: T = results.in_order()[0]
     return value
 
 
@@ -170,14 +170,15 @@ class _Results:
     """The judge of a map. It keeps each outcome in its item's place."""
 
     def __init__(self, return_exceptions: bool, on_result: Callable[..., object] | None) -> None:
-        self.values: list[Any] = []
+        self._values: dict[int, Any] = {}
         self._return_exceptions = return_exceptions
         self._on_result = on_result
 
+    def in_order(self) -> list[Any]:
+        return [self._values[index] for index in range(len(self._values))]
+
     def succeeded(self, batch: Batch, job: Job, value: object) -> None:
-        missing = job.index + 1 - len(self.values)
-        self.values.extend([None] * missing)
-        self.values[job.index] = value
+        self._values[job.index] = value
         if self._on_result is None:
             return
         try:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar, Unpack
 
 from nursery_guard import NurseryGuardError, Session
+from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.interrupts import call_user, protected
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.patterns._arguments import (
@@ -13,13 +14,11 @@ from nursery_guard.patterns._arguments import (
     check_plain_function,
     one_argument_each,
 )
-from nursery_guard.patterns._batch import Batch, Job
+from nursery_guard.patterns._batch import Batch, Job, log_unraised
 from nursery_guard.patterns._retry import Retry
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-
-logger = logging.getLogger("nursery_guard")
 
 
 class NoWinnerError(NurseryGuardError):
@@ -36,7 +35,7 @@ class NoWinnerError(NurseryGuardError):
     """
 
     def __init__(self, outcomes: Sequence[Any]) -> None:
-        errors = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+        errors = [outcome for outcome in outcomes if is_a(outcome, Exception)]
         rejected = len(outcomes) - len(errors)
         message = f"The race had no winner: {len(errors)} failed and {rejected} not accepted."
         if errors:
@@ -137,5 +136,4 @@ class _Race:
 
     def log_failures(self, parent: Session) -> None:
         for error in self._failures:
-            message = "a contender in a race under %r (%s) failed"
-            logger.warning(message, parent.name, parent.id, exc_info=error)
+            log_unraised(logging.WARNING, parent, error, "the race went on without it")

@@ -9,6 +9,7 @@ import trio
 
 from nursery_guard import SpawnRefusedError, SubagentCancelledError
 from nursery_guard._util.checks import check_int, check_seconds, check_text
+from nursery_guard._util.exceptions import is_a, leaves
 
 _MOST_DOUBLINGS = 32
 """Even a millisecond is then 50 days. Without a bound, the factor would overflow a float."""
@@ -70,22 +71,18 @@ def should_retry(retry: Retry, error: Exception, attempts_made: int) -> bool:
     """Whether another attempt follows this error."""
     if attempts_made >= retry.attempts:
         return False
-    causes = _causes(error)
+    causes = list(leaves(error))
     if any(map(_is_final, causes)):
         return False
-    return isinstance(error, retry.on) or all(isinstance(cause, retry.on) for cause in causes)
+    if issubclass(type(error), retry.on):
+        return True
+    return all(issubclass(type(cause), retry.on) for cause in causes)
 
 
-def _causes(error: Exception) -> list[Exception]:
-    if isinstance(error, ExceptionGroup):
-        return [cause for member in error.exceptions for cause in _causes(member)]
-    return [error]
-
-
-def _is_final(error: Exception) -> bool:
-    if isinstance(error, SpawnRefusedError):
+def _is_final(error: BaseException) -> bool:
+    if is_a(error, SpawnRefusedError):
         return not error.retryable
-    return isinstance(error, SubagentCancelledError)
+    return is_a(error, SubagentCancelledError)
 
 
 def next_delay(retry: Retry, attempts_made: int) -> float:

@@ -2,19 +2,33 @@ import re
 import subprocess
 import sys
 
+import attrs
 import pytest
 import trio
+from hypothesis import given, settings
 
-from nursery_guard import open_session, start_monitor, start_subagent
+from nursery_guard import (
+    Budget,
+    events,
+    open_session,
+    spawn_subagent,
+    start_monitor,
+    start_subagent,
+)
+from nursery_guard.quota import open_quota
+from nursery_guard.quota._place import Place
 from nursery_guard.testing import (
     DeadlockDetected,
+    Fault,
+    Node,
     assert_no_leaks,
     detect_deadlock,
+    play,
     run_seeded,
     run_seeds,
     trees,
 )
-from tests.helpers import forever, scheduled
+from tests.helpers import forever, of_kind, scheduled
 
 
 async def race():
@@ -85,3 +99,70 @@ def test_only_the_strategies_need_hypothesis(monkeypatch):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
     with pytest.raises(ImportError, match=r'pip install "\.\[testing\]"'):
         trees()
+
+
+@scheduled(count=1)
+async def test_the_leak_check_sees_a_hold_in_the_trees_budget_or_a_subtrees():
+    async def leak(session):
+        never_left = session.expense(usd=1)
+        await never_left.__aenter__()
+        with pytest.raises(AssertionError, match="request's hold: 1"):
+            assert_no_leaks(session.root)
+        with pytest.raises(AssertionError, match="request's hold: 2"):
+            assert_no_leaks(session.root, of_the_subtree)
+        await never_left.__aexit__(None, None, None)
+
+    of_the_subtree = Budget(usd=3)
+    async with open_session(budget=Budget(usd=5)) as root:
+        await spawn_subagent(root, leak, budget=of_the_subtree)
+    assert_no_leaks(root, of_the_subtree)
+    with pytest.raises(TypeError, match="a Budget or a Quota"):
+        assert_no_leaks(root, root)
+
+
+@scheduled(count=1)
+async def test_the_leak_check_sees_a_hold_in_a_budget_that_play_made():
+    async with open_session() as root:
+        await play(root, Node((Node(start="background", work=2, usd=1, budget=5),)))
+        await trio.sleep(1)
+        with pytest.raises(AssertionError, match="request's hold: 1"):
+            assert_no_leaks(root)
+    assert_no_leaks(root)
+
+
+@scheduled(count=1)
+async def test_the_leak_check_sees_a_lease_from_a_quota_or_from_the_capacity():
+    async with open_quota(usd=5) as quota, open_session() as root:
+        async with quota.request(root, "acme/big", usd=1):
+            with pytest.raises(AssertionError, match="leases: 1, quotas with dollars set aside: 1"):
+                assert_no_leaks(root, quota)
+        async with Place(root, "acme/big", None, pools=True).request_costing(None, None):
+            with pytest.raises(AssertionError, match=r"still held: leases: 1$"):
+                assert_no_leaks(root)
+    assert_no_leaks(root, quota)
+
+
+@settings(max_examples=10)
+@given(trees(max_nodes=4))
+def test_patterns_messages_and_spending_are_generated_only_on_request(tree):
+    extras = [field for field in attrs.fields(Node) if field.kw_only]
+    for node in (tree, *tree.children):
+        assert [getattr(node, field.name) for field in extras] == [each.default for each in extras]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "attempts", "ends"),
+    [
+        (None, 3, "failed failed completed completed"),
+        ("map", 1, "failed cancelled"),
+        ("map_with_exceptions", 2, "failed failed completed"),
+        ("race", 3, "failed failed completed cancelled"),
+    ],
+)
+@scheduled(count=1)
+async def test_play_acts_out_each_pattern(pattern, attempts, ends):
+    seen = []
+    children = Node(fault=Fault("raise"), attempts=attempts), Node(work=9)
+    async with open_session(observers=[seen.append]) as root:
+        await play(root, Node(children, pattern=pattern))
+    assert [each.state for each in of_kind(seen, events.Ended)] == ends.split()

@@ -13,6 +13,7 @@ from nursery_guard import (
     start_subagent,
     wait_any,
 )
+from nursery_guard.patterns import Retry, map_subagents, race_subagents, retry_subagent
 
 
 async def count(session: Session, text: str) -> int:
@@ -37,3 +38,19 @@ async def types_flow_through() -> None:
 async def wrong_arguments_are_caught(root: Session) -> None:
     await spawn_subagent(root, count, 3)  # type: ignore[arg-type]
     start_subagent(root, count)  # type: ignore[arg-type]
+
+
+async def patterns_keep_the_types(root: Session) -> None:
+    words = ["a", "bc"]
+    assert_type(await map_subagents(root, count, words, name=str.upper, timeout=1), list[int])
+    outcomes = await map_subagents(root, count, words, return_exceptions=True)
+    assert_type(outcomes, list[int | Exception])
+    assert_type(await race_subagents(root, count, words, accept=lambda size: size > 1), int)
+    assert_type(await retry_subagent(root, count, "abc", retry=Retry(models=["acme/big"])), int)
+
+
+async def wrong_arguments_to_patterns_are_caught(root: Session) -> None:
+    await map_subagents(root, count, [3])  # type: ignore[arg-type]
+    await map_subagents(root, count, ["a"], linked=True)  # type: ignore[call-overload]
+    await race_subagents(root, count, ["a"], timeout="1")  # type: ignore[arg-type]
+    await retry_subagent(root, count, 3)  # type: ignore[arg-type]

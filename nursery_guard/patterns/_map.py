@@ -199,11 +199,7 @@ def _check_fits(parent: Session, wanted: int) -> None:
     started = parent.statistics().started
     if limit is None or not wanted or started + wanted <= limit:
         return
-    refusal = TreeLimitError(spawner_id=parent.id, started=started, limit=limit)
-    refusal.args = (
-        f"Tree limit reached: this needs {wanted} subagents, and {started} of {limit} have been "
-        "started, so none was begun. Waiting will not help. Use fewer items, or a higher limit.",
-    )
+    refusal = TreeLimitError(spawner_id=parent.id, started=started, limit=limit, wanted=wanted)
     if parent.observed and not parent.state.ended:
         event = Refused(
             session_id=parent.id,

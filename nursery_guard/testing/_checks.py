@@ -1,14 +1,18 @@
 """The two checks that every scenario should pass: it ends, and it gives everything back."""
 
 import traceback
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
 
 import trio
 import trio.testing
 from trio.lowlevel import Task
 
-from nursery_guard import Session, Usage
+from nursery_guard import Budget, Session, SessionLocal, Usage
+from nursery_guard._util.exceptions import raise_as_it_is
+from nursery_guard._util.interrupts import protected_asynccontextmanager
+from nursery_guard.quota import Quota
+from nursery_guard.quota._pools import gate_of
 from nursery_guard.testing._trio_internals import unshield
 
 # A virtual clock gets this far only by jumping, which it does when every task is blocked.
@@ -19,11 +23,24 @@ class DeadlockDetected(AssertionError):
     """Every task was blocked, with no timer to wake one. The message says where each stood."""
 
 
-@asynccontextmanager
+@protected_asynccontextmanager
 async def detect_deadlock() -> AsyncIterator[None]:
-    """Raise `DeadlockDetected` if the block can never end. Needs an autojumping `MockClock`.
+    """Raise `DeadlockDetected` if the block can never end.
 
-    Such a clock takes a task that waits for a thread or for real I/O to be blocked.
+    This needs `trio.testing.MockClock(autojump_threshold=0)`. Such a clock takes a task that waits
+    for a thread or for real I/O to be blocked. On a deadlock, the tasks are cancelled,
+    through any shields.
+
+    Raises:
+        DeadlockDetected: Every task in the block was blocked for good.
+        RuntimeError: The clock is not of that kind.
+
+    Example:
+        ```python
+        async def test_it_ends(autojump_clock):
+            async with detect_deadlock():
+                await scenario()
+        ```
     """
     clock = trio.lowlevel.current_clock()
     if not isinstance(clock, trio.testing.MockClock) or clock.autojump_threshold == float("inf"):
@@ -55,7 +72,7 @@ async def detect_deadlock() -> AsyncIterator[None]:
     if stacks:
         raise DeadlockDetected("every task is blocked for good:\n" + "\n".join(stacks))
     if error is not None:
-        raise error
+        raise_as_it_is(error)
 
 
 def _tasks(task: Task) -> Iterator[Task]:
@@ -70,22 +87,56 @@ def _stack(task: Task) -> str:
     return f"Task {task.name}:\n{''.join(frames.format())}"
 
 
-def assert_no_leaks(session: Session) -> None:
+budgets_played = SessionLocal[list[Budget]]("budgets played", factory=lambda root: [])
+"""Under a root: the subtree budgets that `play` made, which the test has no other way to reach."""
+
+
+def assert_no_leaks(session: Session, *also: Budget | Quota) -> None:
     """Check that the session's tree holds nothing. Call it once the root has closed.
 
-    That covers its capacity and its budget, so any tree that shares them must have closed too.
+    This covers slots, permits, the leases that a model loop takes from the tree's capacity, and
+    the holds of reservations and requests in every budget over the session. Any tree that shares
+    the capacity, a budget or a quota must have closed too.
+
+    Args:
+        session: Any session of the tree.
+        *also: The quotas that the tree used, and the budgets that it gave to subtrees. A tree
+            keeps no record of those. The budgets that `play` made are checked anyway.
+
+    Raises:
+        AssertionError: Something is still held. The message says what.
     """
-    stats = session.root.statistics()
-    held = {
-        "slots of the root": stats.running,
-        "slots in the tree": stats.live,
-        "monitors": stats.monitors,
-        "handles": len(session.root.children),
-    }
-    if session.capacity is not None:
-        permits = session.capacity.statistics()
-        held |= {"permits": permits.in_use, "places in the queue": permits.queued}
-    if session.budget is not None:
-        held["reservations"] = session.budget.held != Usage()
-    if leaks := [f"{what}: {count}" for what, count in held.items() if count]:
+    root = session.root
+    stats = root.statistics()
+    held = Counter(
+        {
+            "slots of the root": stats.running,
+            "slots in the tree": stats.live,
+            "monitors": stats.monitors,
+            "handles": len(root.children),
+        }
+    )
+    if root.capacity is not None:
+        permits = root.capacity.statistics()
+        held["permits"] = permits.in_use
+        held["places in the queue"] = permits.queued
+    held["leases"] = _leases_from_capacity(root)
+    for shared in dict.fromkeys([*session.budgets, *budgets_played.get(root, []), *also]):
+        if isinstance(shared, Budget):
+            held["budgets with a reservation or a request's hold"] += shared.held != Usage()
+        elif isinstance(shared, Quota):
+            requests = shared.statistics()
+            held["leases"] += requests.in_use
+            held["requests in line"] += requests.queued
+            held["quotas with dollars set aside"] += requests.held != 0
+        else:
+            raise TypeError(f"each of also must be a Budget or a Quota, not {shared!r}")
+    leaks = [f"{what}: {count}" for what, count in held.items() if count]
+    if leaks:
         raise AssertionError(f"still held: {', '.join(leaks)}")
+
+
+def _leases_from_capacity(root: Session) -> int:
+    if not trio.lowlevel.in_trio_run():  # they ended with the run
+        return 0
+    return sum(ticket.session.root is root for ticket in gate_of(root.capacity).held)

@@ -33,7 +33,23 @@ class _HoldClockForThreads(trio.abc.Instrument):
 
 
 def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: int) -> T:
-    """Like `trio.run`, on a virtual clock, with deadlock detection, in the seed's task order."""
+    """Like `trio.run`, on a virtual clock, with deadlock detection, in the seed's task order.
+
+    The clock is held for up to 10 real seconds while a worker thread is busy, so `trio.to_thread`
+    and delegations work. A seed cannot replay the timing of threads or of real I/O.
+
+    Args:
+        scenario: An async function.
+        *args: Passed to it.
+        seed: Decides the order of the tasks that are ready at the same time.
+
+    Returns:
+        What the scenario returned. What it raised gets a note that names the seed.
+
+    Raises:
+        DeadlockDetected: Every task was blocked for good.
+        RuntimeError: This version of trio lacks the private switch that steers its scheduler.
+    """
 
     async def watched() -> T:
         async with detect_deadlock():
@@ -49,6 +65,20 @@ def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: in
 
 
 def run_seeds(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, count: int = 100) -> list[T]:
-    """Call `run_seeded` with each seed from 0 up. A failure's note names its seed."""
+    """Call `run_seeded` with each seed from 0 up, until the first failure.
+
+    Args:
+        scenario: An async function.
+        *args: Passed to it.
+        count: How many seeds to try.
+
+    Returns:
+        What the scenario returned for each seed.
+
+    Example:
+        ```python
+        assert set(run_seeds(scenario, count=20)) == {"the only right answer"}
+        ```
+    """
     check_int("count", count)
     return [run_seeded(scenario, *args, seed=seed) for seed in range(count)]

@@ -1,6 +1,7 @@
-"""Run asyncio code, such as an agent framework, under the supervisor.
+"""Call asyncio code from trio, and trio code from there.
 
-It runs in another thread, where a `Session` is not safe to use: go through `to_trio`.
+The asyncio code runs in another thread, where a `Session` is not safe to use: go through `to_trio`.
+For a subagent that runs wholly on asyncio, `nursery_guard.portals.on_asyncio` is simpler.
 """
 
 from nursery_guard._util.exports import publish

@@ -1,36 +1,62 @@
 """The two ways over the bridge, and the errors for taking one from the wrong side."""
 
-import functools
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
+from nursery_guard import SessionClosedError
+from nursery_guard._crossing.asyncio_link import current_loop
+from nursery_guard._crossing.callers import AsyncioCaller
+from nursery_guard._crossing.desk import Desk, call_at_home
+from nursery_guard._crossing.line import current_line
+from nursery_guard._crossing.outcomes import cancel_unless_interrupted
 from nursery_guard._util.checks import check_callable
-from nursery_guard.bridge._calls import Call, Errand, current_visit
-from nursery_guard.bridge._loop import current_bridge
+from nursery_guard._util.interrupts import protected
+from nursery_guard.bridge import _asyncio_tasks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_ENDED = "the to_asyncio() call that started this code has ended"
 
-@enable_ki_protection
+
+class _BridgeDesk(Desk):
+    def closed_error(self) -> Exception:
+        return RuntimeError(_ENDED)
+
+
+@protected
 async def to_asyncio(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """From trio, run an asyncio function on the bridge's loop, and return its value or raise.
+    """From trio, run an asyncio function on the bridge's loop, or on an `aio` host's.
 
-    Cancelling this cancels it. Either way, the tasks that it started and their `to_trio` calls
-    are cancelled, and have ended when this does. A worker thread cannot be stopped, and runs on.
+    Context variables are copied to it, and an exception crosses as the same object.
+
+    Cancelling this cancels the function. However it ends, the tasks that it started and their
+    `to_trio` calls are cancelled, and have ended when this does. So a client that keeps tasks of
+    its own loses them: to share one, use `on_asyncio`. A task that is still running 5 seconds
+    after a cancel is named in a warning, and cancelled again. A worker thread runs on.
+
+    Returns:
+        The value of `await fn(*args, **kwargs)`.
+
+    Raises:
+        RuntimeError: If this is not trio code, if there is no loop, or if other asyncio code
+            cancelled the function's task.
     """
     check_callable("fn", fn)
     if not trio.lowlevel.in_trio_task():
         raise RuntimeError("to_asyncio() is for trio code. In asyncio, await the function itself")
-    if (bridge := current_bridge.get(None)) is None:
+    far_loop = current_loop.get(None)
+    if far_loop is None:
         raise RuntimeError(
             "to_asyncio() needs a bridge: async with open_bridge(), open_session() as root"
         )
     await trio.lowlevel.checkpoint_if_cancelled()
-    value: T = await bridge.visit(Call(functools.partial(fn, *args, **kwargs)))
+    desk = _BridgeDesk()
+    desk.grace = _asyncio_tasks.PATIENCE
+    value: T = await far_loop.run(lambda _: fn(*args, **kwargs), desk, _asyncio_tasks.OwnedFamily)
     return value
 
 
@@ -39,18 +65,38 @@ async def to_trio(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.k
 @overload
 async def to_trio(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 async def to_trio(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """From asyncio, run a trio function, async or plain, in the calling session.
+    """From asyncio code that trio started, run a trio function in the calling session.
 
-    In a worker thread, write `asyncio.run(to_trio(...))`. Cancelling this cancels the function,
-    and unwinds once its cleanup is done. It always runs up to its first checkpoint, so a charge
-    made in a `finally` counts.
+    The function may be async or plain. Context variables are copied to it, so a wait in it gives
+    up the session's permit. Its exception comes to the caller, and does not fail the session.
+    In a worker thread, write `asyncio.run(to_trio(...))`.
+
+    Cancelling this cancels the function, and unwinds once its cleanup is done. It always runs up
+    to its first checkpoint, so a charge made in a `finally` counts.
+
+    Returns:
+        The value of `fn(*args, **kwargs)`, awaited if it can be.
+
+    Raises:
+        RuntimeError: If this is trio code, if `to_asyncio` did not start this code, or if that
+            call has ended.
     """
     check_callable("fn", fn)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("to_trio() is for asyncio code. In trio, call the function itself")
-    if (visit := current_visit.get()) is None:
+    line = current_line.get()
+    if line is None:
         raise RuntimeError(
             "to_trio() is for code that to_asyncio() started, and finds it by a context variable. "
             "To keep those in a thread, start it with asyncio.to_thread()"
         )
-    return await visit.send(Errand(functools.partial(fn, *args, **kwargs)))
+    caller = AsyncioCaller()
+    try:
+        outcome = await line.exchange(caller, lambda _: call_at_home(fn, *args, **kwargs))
+    except SessionClosedError:
+        raise RuntimeError(_ENDED) from None
+    if caller.cancel is not None:
+        raise cancel_unless_interrupted(caller.cancel, outcome)
+    if outcome.cancelled:
+        raise asyncio.CancelledError
+    return outcome.unwrap()

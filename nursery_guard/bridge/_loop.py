@@ -5,28 +5,38 @@ import contextlib
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
-from typing import Any
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
 from nursery_guard import current_session
-from nursery_guard.bridge._asyncio_tasks import create_task
-from nursery_guard.bridge._calls import Call, Visit, see_out
-
-current_bridge: ContextVar["Bridge"] = ContextVar("bridge")
+from nursery_guard._crossing.asyncio_link import FarLoop, current_loop
+from nursery_guard._crossing.families import TaskFactory
+from nursery_guard._crossing.outcomes import Outcome
+from nursery_guard._crossing.visit import Visit, see_out
+from nursery_guard._util.interrupts import protected
 
 
 def open_bridge() -> contextlib.AbstractAsyncContextManager[None]:
-    """Run an asyncio loop in a thread: `async with open_bridge(), open_session() as root`.
+    """From trio, run an asyncio loop in a thread, for `on_asyncio` and `to_asyncio` to use.
 
     However the block ends, leaving it waits for the loop's tasks, its executor and its thread.
+    The executor has no limit, so tools that block cannot starve the subagents they wait for.
+
+    Raises:
+        RuntimeError: On entering, if this is not trio code, or is inside a session. There the
+            bridge would close before the background subagents that need it.
+
+    Example:
+        ```python
+        async with open_bridge(), open_session() as root:
+            await spawn_subagent(root, on_asyncio(agent))
+        ```
     """
     return Bridge()
 
 
-class Bridge:
+@protected
+class Bridge(FarLoop):
     def __init__(self) -> None:
         self._visits: set[Visit] = set()
         self._interruption: BaseException | None = None
@@ -36,7 +46,6 @@ class Bridge:
 
     # The trio side
 
-    @enable_ki_protection
     async def __aenter__(self) -> None:
         if not trio.lowlevel.in_trio_task():
             raise RuntimeError("open_bridge() is for trio code: call it under trio.run()")
@@ -47,36 +56,34 @@ class Bridge:
             )
         await trio.lowlevel.checkpoint()
         self._token, self._finished = trio.lowlevel.current_trio_token(), trio.Event()
-        self._loop = asyncio.SelectorEventLoop()  # Windows's default would take over trio's signals
-        self._loop.set_task_factory(create_task)
+        self.loop = asyncio.SelectorEventLoop()  # Windows's default would take over trio's signals
+        self.loop.set_task_factory(TaskFactory())
         # Unbounded, or sync tools that wait for subagents could hold every thread that those need.
-        self._loop.set_default_executor(ThreadPoolExecutor(sys.maxsize, "asyncio"))
+        self.loop.set_default_executor(ThreadPoolExecutor(sys.maxsize, "asyncio"))
         self._thread = threading.Thread(target=self._serve, name="asyncio bridge", daemon=True)
         self._thread.start()
-        self._outer = current_bridge.set(self)
+        self._outer = current_loop.set(self)
 
-    @enable_ki_protection
     async def __aexit__(self, kind: object, exc: BaseException | None, traceback: object) -> None:
         self._open = False
         for visit in self._visits:  # of tasks that were started in a nursery outside the block
             visit.stop(RuntimeError("the open_bridge() block ended during this call"))
         for visit in tuple(self._visits):
             await see_out(visit.over, self._interrupt)
-        self._loop.call_soon_threadsafe(self._stop_serving)
+        self.loop.call_soon_threadsafe(self._stop_serving)
         await see_out(self._finished, self._interrupt)
         self._thread.join()  # setting `_finished` was its last act
-        current_bridge.reset(self._outer)
+        current_loop.reset(self._outer)
         if self._interruption is not None and self._interruption is not exc:
             raise self._interruption
         if exc is None:
             await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def visit(self, call: Call) -> Any:
+    async def attend(self, visit: Visit) -> Outcome:
         if not self._open:
             raise RuntimeError("the open_bridge() block in which this task started has ended")
         if self._interruption is not None:
             raise self._interruption
-        visit = Visit(self._loop, call)
         self._visits.add(visit)
         try:
             return await visit.run()
@@ -93,10 +100,10 @@ class Bridge:
 
     def _serve(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop):  # for its way of closing
+            with asyncio.Runner(loop_factory=lambda: self.loop):  # for its way of closing
                 while self._serving:
                     try:
-                        self._loop.run_forever()
+                        self.loop.run_forever()
                     except (KeyboardInterrupt, SystemExit) as exc:
                         # From any task or callback. The loop must go on, for the others' cleanup.
                         self._token.run_sync_soon(self._interrupt, exc)
@@ -106,7 +113,7 @@ class Bridge:
 
     def _stop_serving(self) -> None:
         self._serving = False
-        self._loop.stop()
+        self.loop.stop()
 
 
 def _in_session() -> bool:

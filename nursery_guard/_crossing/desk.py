@@ -1,0 +1,209 @@
+"""Home's side of a line: it runs what one far end asks for. Everything here runs in trio.
+
+Invariants:
+
+- Requests begin in the order in which they were sent. An errand runs up to its first checkpoint
+  before the next request begins.
+- Every errand gets exactly one reply, as its last act.
+- Errands are shielded. The desk's owner cancels them, after it has cancelled the far code.
+  Otherwise a framework could take a cancelled tool for a failed one, and go back to its model.
+- No exception enters the nursery, so none is wrapped or replaced.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+from trio.lowlevel import disable_ki_protection
+
+from nursery_guard import SessionClosedError, SubagentCancelledError
+from nursery_guard._crossing.line import current_line
+from nursery_guard._crossing.messages import Kind, Message, Send
+from nursery_guard._crossing.outcomes import CANCELLED, Outcome, logger
+from nursery_guard._util.interrupts import protected
+
+PATIENCE = 5.0
+"""Seconds between cancels of far code that has no session to take a `stop_grace` from."""
+
+
+@attrs.define(eq=False)
+class Errand:
+    """One request that gets a reply."""
+
+    desk: Any
+    request: Message
+    scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
+    inside: contextvars.Context | None = None
+    """While it holds a block open: the context of that block."""
+    leave: Callable[[Outcome], None] | None = None
+    """While it holds a block open: tells it how the far code left the block."""
+
+
+@protected
+class Desk:
+    """Takes the messages of one far end. Its owner sets `send`, and then calls `open`."""
+
+    send: Send
+    grace = PATIENCE
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._cancelled = False
+        self._context = contextvars.copy_context()
+        self._errands: dict[int, Errand] = {}
+        self._queue: deque[Errand | Callable[[], None]] = deque()
+        self._unwinding: set[Errand] = set()
+        self._on_unwound: Callable[[], None] | None = None
+        self._on_empty: Callable[[], None] | None = None
+
+    def open(
+        self, nursery: trio.Nursery, on_interruption: Callable[[BaseException], None] | None = None
+    ) -> None:
+        """Begin to serve. Without `on_interruption`, Ctrl-C and its like go to the caller."""
+        self._nursery = nursery
+        self._on_interruption = on_interruption
+
+    def closed_error(self) -> Exception:
+        return SessionClosedError("The session of this portal has ended.")
+
+    # Taking messages
+
+    def receive(self, message: Message) -> None:
+        if message.kind is Kind.CALL:
+            self._admit(Errand(self, message))
+        elif message.kind is Kind.POST:
+            self.in_turn(functools.partial(self._run_post, message))
+        elif message.kind is Kind.LEAVE:
+            self.in_turn(functools.partial(self._leave, message))
+        elif message.number in self._errands:
+            self._errands[message.number].scope.cancel()
+
+    def in_turn(self, fn: Callable[[], None]) -> None:
+        """Call `fn` once every earlier request has begun."""
+        if self._queue:
+            self._enqueue(fn)
+        else:
+            fn()
+
+    def _admit(self, errand: Errand) -> None:
+        if self.closed:
+            self._reply(errand, Outcome(error=self.closed_error()))
+            return
+        if self._cancelled:
+            errand.scope.cancel()
+        self._errands[errand.request.number] = errand
+        self._enqueue(errand)
+
+    def _enqueue(self, work: Errand | Callable[[], None]) -> None:
+        self._queue.append(work)
+        self._context.run(self._nursery.start_soon, self._take_next)
+
+    async def _take_next(self) -> None:
+        """Trio starts tasks in any order, so a task learns its work only as it starts."""
+        work = self._queue.popleft()
+        if isinstance(work, Errand):
+            await self._run_errand(work)
+        else:
+            work()
+        self._report_if_empty()
+
+    # Running them
+
+    def _take_on_context(self, message: Message) -> None:
+        """Lay the caller's blocks, and then its own variables, over the desk's context."""
+        for number in message.blocks:
+            block = self._errands.get(number)
+            if block is not None and block.inside is not None:
+                for variable, value in block.inside.items():
+                    variable.set(value)
+        for variable, value in message.variables.items():
+            variable.set(value)
+        current_line.set(None)
+
+    def _run_post(self, message: Message) -> None:
+        def run() -> None:
+            self._take_on_context(message)
+            message.payload(self)
+
+        try:
+            self._context.copy().run(run)
+        except Exception as error:
+            if self.closed or self._on_interruption is None:
+                logger.exception("a one-way call from a portal failed")
+            else:  # nobody waits for it, and a lost charge must not pass in silence
+                self._on_interruption(error)
+
+    async def _run_errand(self, errand: Errand) -> None:
+        self._take_on_context(errand.request)
+        outcome = CANCELLED
+        try:
+            with errand.scope:
+                outcome = Outcome(await errand.request.payload(errand))
+        except SubagentCancelledError as error:
+            if not errand.scope.cancel_called:  # else the same cancel got to the child first
+                outcome = Outcome(error=error)
+        except BaseException as error:
+            if isinstance(error, Exception) or self._on_interruption is None:
+                outcome = Outcome(error=error)
+            else:  # no tool or framework may swallow Ctrl-C
+                self._on_interruption(error)
+        del self._errands[errand.request.number]
+        self._reply(errand, outcome)
+        self.stop_waiting_for(errand)
+
+    def _reply(self, errand: Errand, outcome: Outcome) -> None:
+        self.send(Message(Kind.REPLY, errand.request.number, outcome))
+
+    def _leave(self, message: Message) -> None:
+        errand = self._errands.get(message.number)
+        if errand is not None and errand.leave is not None:
+            errand.leave(message.payload)
+
+    # Stopping
+
+    def cancel(self, on_unwound: Callable[[], None]) -> None:
+        """Cancel every errand, now and to come. Say when those in flight now have ended.
+
+        Open blocks do not count, because they wait for the far code.
+        """
+        self._cancelled = True
+        for errand in self._errands.values():
+            errand.scope.cancel()
+        self._unwinding = {errand for errand in self._errands.values() if errand.leave is None}
+        self._on_unwound = on_unwound
+        if not self._unwinding:
+            on_unwound()
+
+    def stop_waiting_for(self, errand: Errand) -> None:
+        if errand in self._unwinding:
+            self._unwinding.remove(errand)
+            if not self._unwinding and self._on_unwound is not None:
+                self._on_unwound()
+
+    def close(self, on_empty: Callable[[], None]) -> None:
+        """Take no more errands, end those that are left, and say when the last has gone."""
+        self.closed = True
+        self._on_empty = on_empty
+        for errand in tuple(self._errands.values()):
+            errand.scope.cancel()
+            if errand.leave is not None:
+                errand.leave(CANCELLED)
+        self._report_if_empty()
+
+    def _report_if_empty(self) -> None:
+        if self._on_empty is not None and not self._errands and not self._queue:
+            self._on_empty()
+
+
+@disable_ki_protection
+async def call_at_home(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the user's function, and await what it gives if that can be awaited."""
+    result = fn(*args, **kwargs)
+    return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,54 @@
+"""All that passes between a far end and home."""
+
+import enum
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import attrs
+
+BODY = 0
+"""The number that stands for a subagent's whole function. Errands count from 1."""
+
+
+class Kind(enum.Enum):
+    # To home
+    CALL = enum.auto()
+    """Start an errand. The payload is an async function that takes the `Errand`."""
+    POST = enum.auto()
+    """Call the payload, a plain function, with the `Desk`. Nothing comes back."""
+    WITHDRAW = enum.auto()
+    """Cancel an errand. Its reply still comes."""
+    LEAVE = enum.auto()
+    """The far code has left a block, or its whole function. The payload is an `Outcome`."""
+
+    # To the far end
+    REPLY = enum.auto()
+    """An errand has ended. The payload is an `Outcome`."""
+    ENTERED = enum.auto()
+    """An errand has entered its context manager. The payload is what that gave."""
+    STOP = enum.auto()
+    """Cancel the far code inside a block, or its whole function."""
+
+    # Only between processes
+    START = enum.auto()
+    """The subagent's function, and its arguments."""
+    READY = enum.auto()
+    """The far end has loaded the function, and is about to call it."""
+    PING = enum.auto()
+    """A sign of life from the far end, or home's answer to one."""
+
+
+@attrs.define
+class Message:
+    kind: Kind
+    number: int
+    """Which errand it is about."""
+    payload: Any = None
+    variables: Mapping[ContextVar[Any], Any] = {}
+    """Context variables for the other side to take on. They never leave the process."""
+    blocks: tuple[int, ...] = ()
+    """The errands whose blocks the caller is inside, outermost first."""
+
+
+Send = Callable[[Message], None]

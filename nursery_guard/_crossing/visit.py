@@ -1,0 +1,110 @@
+"""Home's wait for one piece of far code. Everything here runs in trio.
+
+Invariants:
+
+- A visit is over once the far code and all its errands have ended, and not before, whatever
+  is cancelled. So a slot is never released ahead of the far end's cleanup.
+- A stop reaches the far code first, and its errands second.
+- The grace period begins when the errands that the stop caught in flight have ended. Until then
+  the far code may only be waiting for a slow child.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Protocol
+
+import trio
+
+from nursery_guard._crossing.desk import Desk
+from nursery_guard._crossing.outcomes import Outcome, graver
+from nursery_guard._util.interrupts import protected
+
+SHORTEST_GRACE = 0.01
+"""Seconds. With none at all, insisting would be a busy loop."""
+
+
+class Link(Protocol):
+    """What differs from one place to another."""
+
+    def start(self, visit: "Visit") -> None:
+        """Set the far code going. Unless this raises, `visit.far_ended` must follow, once."""
+
+    def cancel(self) -> None:
+        """Ask the far code to stop."""
+
+    def insist(self) -> None:
+        """Do what can be done about far code that has outstayed a grace period."""
+
+
+@protected
+class Visit:
+    nursery: trio.Nursery
+
+    def __init__(self, link: Link, desk: Desk) -> None:
+        self.desk = desk
+        self.over = trio.Event()
+        self._link = link
+        self._outcome: Outcome | None = None
+        self._stopped_by: BaseException | None = None
+        self._deadline = math.inf
+        self._waiting = trio.CancelScope()
+
+    async def run(self) -> Outcome:
+        """Run the far code. After a stop, raise its cause or a graver error of the far code's."""
+        async with trio.open_nursery() as self.nursery:
+            self.desk.open(self.nursery, self.stop)
+            try:
+                self._link.start(self)
+            except Exception as error:
+                self.far_ended(Outcome(error=error))
+            while not self.over.is_set():
+                await self._wait()
+        assert self._outcome is not None
+        if self._stopped_by is not None:
+            raise graver(self._stopped_by, self._outcome.error)
+        return self._outcome
+
+    async def _wait(self) -> None:
+        stopped = self._stopped_by is not None
+        self._waiting = trio.CancelScope(deadline=self._deadline, shield=stopped)
+        try:
+            with self._waiting:
+                await self.over.wait()
+        except (trio.Cancelled, KeyboardInterrupt) as why:
+            self.stop(why)
+        if self._waiting.cancelled_caught:
+            self._start_grace()
+            if self._outcome is None:
+                self._link.insist()
+
+    def _start_grace(self) -> None:
+        self._deadline = trio.current_time() + max(self.desk.grace, SHORTEST_GRACE)
+        self._waiting.deadline = self._deadline
+
+    def stop(self, why: BaseException) -> None:
+        """Cancel both sides, and have `run` raise `why`."""
+        if self._stopped_by is not None:
+            self._stopped_by = graver(self._stopped_by, why)
+            return
+        self._stopped_by = why
+        if self._outcome is None:
+            self._link.cancel()
+        self.desk.cancel(on_unwound=self._start_grace)
+
+    def far_ended(self, outcome: Outcome) -> None:
+        if self._outcome is None:
+            self._outcome = outcome
+            self.desk.in_turn(lambda: self.desk.close(on_empty=self.over.set))
+
+
+@protected
+async def see_out(event: trio.Event, stop: Callable[[BaseException], object]) -> None:
+    """Wait for the event, come what may. A cancellation or a Ctrl-C is handed to `stop`."""
+    shield = False
+    while not event.is_set():
+        try:
+            with trio.CancelScope(shield=shield):
+                await event.wait()
+        except (trio.Cancelled, KeyboardInterrupt) as why:
+            shield = True
+            stop(why)

@@ -1,0 +1,194 @@
+"""The two places in home's own process: a thread, and an asyncio loop."""
+
+import contextvars
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, TypeVar, TypeVarTuple
+
+import trio
+
+from nursery_guard import Session
+from nursery_guard._crossing.asyncio_link import current_loop, forget_async_library
+from nursery_guard._crossing.callers import ThreadCaller
+from nursery_guard._crossing.families import Family
+from nursery_guard._crossing.line import Line, current_line
+from nursery_guard._crossing.messages import Kind, Message
+from nursery_guard._crossing.outcomes import Outcome
+from nursery_guard._crossing.visit import Visit
+from nursery_guard._util.interrupts import protected_contextmanager
+from nursery_guard._util.threads import own_limiter
+from nursery_guard.portals._blocking import BlockingPortal, run_plain
+from nursery_guard.portals._portal import Portal
+from nursery_guard.portals._requests import Arguments, Function, Place, Placed, SessionDesk
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+def in_thread(
+    fn: Callable[[BlockingPortal, *Args], T],
+) -> Callable[[Session, *Args], Coroutine[Any, Any, T]]:
+    """Make a subagent's function that runs the plain `fn(portal, *args)` in a thread.
+
+    Each run gets a new thread, so no pool can fill up with parents that wait for their children.
+    Context variables are copied to it.
+
+    A thread cannot be killed. After a cancel, its next use of the portal raises `Cancelled`, and
+    the subagent keeps its slot until `fn` has returned.
+
+    Args:
+        fn: Takes a `BlockingPortal`, and then the arguments of the spawn.
+
+    Example:
+        ```python
+        def agent(portal, prompt):
+            portal.heartbeat()
+            return client.ask(prompt)
+
+
+        answer = await spawn_subagent(root, in_thread(agent), "Why tides?")
+        ```
+    """
+    return Placed(_InThread(), fn)
+
+
+def on_asyncio(
+    fn: Callable[[Portal, *Args], Awaitable[T]],
+) -> Callable[[Session, *Args], Coroutine[Any, Any, T]]:
+    """Make a subagent's function that awaits `fn(portal, *args)` in an asyncio task.
+
+    The task runs on the host's own loop if the tree was opened through `aio`, or else on the loop
+    of `open_bridge`. With neither, the subagent fails with `RuntimeError`. Context variables are
+    copied to it.
+
+    A cancel cancels that task once, and again after each `stop_grace`. The subagent keeps its slot
+    until the task has ended, and so have any tasks that it started and that are being cancelled.
+    Its other tasks are left alone, since a shared client may own them.
+
+    Args:
+        fn: Takes a `Portal`, and then the arguments of the spawn.
+
+    Example:
+        ```python
+        async with open_bridge(), open_session() as root:
+            answer = await spawn_subagent(root, on_asyncio(agent), "Why tides?")
+        ```
+    """
+    return Placed(OnAsyncio(), fn)
+
+
+class ClockHold:
+    """Counts far code among the library's threads, so that a virtual clock waits for it."""
+
+    def __init__(self) -> None:
+        self._held = False
+
+    def set(self, held: bool) -> None:
+        if held and not self._held:
+            own_limiter().acquire_on_behalf_of_nowait(self)
+        elif self._held and not held:
+            own_limiter().release_on_behalf_of(self)
+        self._held = held
+
+
+@protected_contextmanager
+def holding_clock() -> Iterator[ClockHold]:
+    hold = ClockHold()
+    hold.set(True)
+    try:
+        yield hold
+    finally:
+        hold.set(False)
+
+
+class OnAsyncio(Place):
+    name = "on_asyncio"
+
+    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+        far_loop = current_loop.get(None)
+        if far_loop is None:
+            raise RuntimeError(
+                "on_asyncio() needs an asyncio loop. From asyncio, use aio.open_session(). "
+                "From trio, open a bridge: async with open_bridge(), open_session() as root"
+            )
+
+        def body(line: Line) -> Any:
+            return fn(Portal(line, desk.identity), *args)
+
+        with holding_clock():
+            return await far_loop.run(body, desk, Family)
+
+
+class _InThread(Place):
+    name = "in_thread"
+
+    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+        with holding_clock() as hold:
+            outcome = await Visit(_ThreadLink(desk, fn, args, hold), desk).run()
+        if outcome.cancelled:
+            raise RuntimeError("this subagent was not cancelled, but its function raised a cancel")
+        return outcome.unwrap()
+
+
+class _ThreadLink:
+    def __init__(self, desk: SessionDesk, fn: Function, args: Arguments, hold: ClockHold) -> None:
+        self._desk = desk
+        self._fn = fn
+        self._args = args
+        self._hold = hold
+        self._body = ThreadCaller()
+        self._blocked_on: int | None = None
+        """The errand for which the subagent's own thread is waiting. Time may pass meanwhile."""
+
+    # At home
+
+    def start(self, visit: Visit) -> None:
+        self._visit = visit
+        self._token = trio.lowlevel.current_trio_token()
+        self._home = Line.to_thread(self._token, self._desk.receive).send
+        self._line = Line(self._send_home)
+        self._desk.send = self._send_far
+        self._thread = threading.Thread(
+            target=contextvars.copy_context().run,
+            args=(self._main,),
+            name=f"subagent {self._desk.identity.id}",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def cancel(self) -> None:
+        self._body.interrupt()
+
+    def insist(self) -> None:
+        """A thread cannot be made to stop."""
+
+    def _send_far(self, message: Message) -> None:
+        if message.number == self._blocked_on:
+            self._blocked_on = None
+            self._hold.set(True)
+        self._line.receive(message)
+
+    def _receive_from_own_thread(self, message: Message) -> None:
+        self._blocked_on = message.number
+        self._hold.set(False)
+        self._desk.receive(message)
+
+    def _finish(self, outcome: Outcome) -> None:
+        self._thread.join()  # asking for this was its last act
+        self._visit.far_ended(outcome)
+
+    # In the thread
+
+    def _send_home(self, message: Message) -> None:
+        waits = message.kind in (Kind.CALL, Kind.LEAVE)
+        if waits and threading.current_thread() is self._thread:
+            self._token.run_sync_soon(self._receive_from_own_thread, message)
+        else:
+            self._home(message)
+
+    def _main(self) -> None:
+        current_line.set(self._line)
+        forget_async_library()
+        portal = BlockingPortal(self._line, self._desk.identity, self._body)
+        outcome = run_plain(self._fn, self._args, portal)
+        self._token.run_sync_soon(self._finish, outcome)

@@ -1,0 +1,107 @@
+"""The far end in another process, whatever carries its bytes."""
+
+import inspect
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+import trio
+
+from nursery_guard._crossing.callers import Caller, ThreadCaller, TrioCaller
+from nursery_guard._crossing.line import Line
+from nursery_guard._crossing.messages import BODY, Kind, Message
+from nursery_guard._crossing.outcomes import CANCELLED, Outcome
+from nursery_guard.portals._blocking import BlockingPortal, run_plain
+from nursery_guard.portals._pickling import Envelope, decode, encode
+from nursery_guard.portals._portal import Portal
+from nursery_guard.portals._remote import ping_interval
+from nursery_guard.portals._requests import Arguments, Function, Identity
+
+
+class Outpost:
+    """Runs one subagent's function. Its owner passes it each frame from home, in order."""
+
+    def __init__(
+        self, write: Callable[[bytes], None], max_silence: float, give_up: Callable[[], NoReturn]
+    ) -> None:
+        self._write = write
+        self._max_silence = max_silence
+        self._give_up = give_up
+        self._line = Line(lambda message: write(encode(message)))
+        self._job: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
+        self._silence = 0.0
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._body: Caller | None = None
+
+    def receive(self, frame: bytes) -> None:
+        self._silence = 0
+        envelope = decode(frame)
+        if envelope.kind is Kind.START:
+            self._job.put(envelope)  # loading it imports the user's modules, which may take long
+        elif envelope.kind is Kind.STOP and envelope.number == BODY:
+            self._stop()
+        elif envelope.kind is not Kind.PING:
+            self._line.receive(envelope.open())
+
+    def run(self) -> None:
+        """Wait for the function, run it in this thread, and report how it ended."""
+        threading.Thread(target=self._ping, name="nursery_guard pings", daemon=True).start()
+        try:
+            job = self._job.get().open().payload
+            identity, fn, args = job()
+            self._line.send(Message(Kind.READY, BODY))
+            outcome = self._run_body(identity, fn, args)
+        except BaseException as error:
+            outcome = Outcome.of_exception(error)
+        _flush_output()
+        self._line.send(Message(Kind.LEAVE, BODY, outcome))
+
+    def _run_body(self, identity: Identity, fn: Function, args: Arguments) -> Outcome:
+        if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
+            return trio.run(self._run_async, identity, fn, args)
+        body = ThreadCaller()
+        self._attach(body)
+        return run_plain(fn, args, BlockingPortal(self._line, identity, body))
+
+    async def _run_async(self, identity: Identity, fn: Function, args: Arguments) -> Outcome:
+        body = TrioCaller()
+        if self._attach(body):
+            with body.interruptible():
+                return Outcome(await fn(Portal(self._line, identity), *args))
+        return CANCELLED
+
+    def _attach(self, body: Caller) -> bool:
+        """Aim home's stop at this body. Returns whether none has come yet."""
+        with self._lock:
+            self._body = body
+            if self._stopped:
+                body.interrupt()
+            return not self._stopped
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._body is not None:
+                self._body.interrupt()
+
+    def _ping(self) -> None:
+        """Silence is counted in pings, so that a pause of this process is not held against home."""
+        interval = ping_interval(self._max_silence)
+        while self._silence <= self._max_silence:
+            self._line.send(Message(Kind.PING, BODY))
+            time.sleep(interval)
+            self._silence += interval
+        self._give_up()
+
+
+def _flush_output() -> None:
+    """Home may kill this process as soon as it has the result."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except (AttributeError, OSError, ValueError):  # it is missing, broken or closed
+            continue

@@ -1,0 +1,184 @@
+"""Messages as bytes.
+
+A payload is pickled apart from its envelope. So one that cannot be pickled, or cannot be loaded,
+fails the call that it belongs to, and the link carries on.
+"""
+
+import functools
+import inspect
+import io
+import pickle
+import traceback
+from collections.abc import Iterator
+from types import FunctionType, MethodType, TracebackType
+from typing import Any, NoReturn
+
+import attrs
+import cloudpickle
+from tblib import pickling_support
+
+from nursery_guard._crossing.messages import Kind, Message
+from nursery_guard._crossing.outcomes import Outcome
+from nursery_guard._util.text import describe
+from nursery_guard.portals._errors import RemoteError, UnpicklableError
+
+_WHAT = {
+    Kind.START: "A subagent's function or argument",
+    Kind.CALL: "A function or argument given to a portal",
+    Kind.POST: "A value given to a portal",
+    Kind.LEAVE: "A subagent's result",
+    Kind.REPLY: "The result of a call at home",
+    Kind.ENTERED: "The value of a context manager at home",
+}
+_HAS_OUTCOME = (Kind.LEAVE, Kind.REPLY)
+
+_SEARCH_DEPTH = 10
+"""How far into a payload to look for the part that cannot be pickled."""
+
+
+@attrs.frozen
+class Envelope:
+    kind: Kind
+    number: int
+    blocks: tuple[int, ...]
+    payload: bytes
+    traceback: str | None
+    """If the payload is an error: its text, for a receiver that cannot load it."""
+
+    def open(self) -> Message:
+        return Message(self.kind, self.number, self._load(), blocks=self.blocks)
+
+    def _load(self) -> Any:
+        try:
+            return pickle.loads(self.payload)
+        except Exception as cause:
+            if self.traceback is not None:
+                return Outcome(error=RemoteError(self.traceback))
+            what = _WHAT[self.kind]
+            error = UnpicklableError(f"{what} could not be unpickled: {describe(cause)}")
+            error.__cause__ = cause
+            return _substitute(self.kind, error)
+
+
+def encode(message: Message) -> bytes:
+    """Raises `UnpicklableError` if the sender is there to take it, or else sends that error."""
+    kind = message.kind
+    text = None
+    if kind in _HAS_OUTCOME and message.payload.error is not None:
+        text = _traceback_text(message.payload.error)
+    try:
+        payload = _dumps(message.payload)
+    except Exception as cause:
+        if text is not None:
+            payload = _dumps(Outcome(error=RemoteError(text)))
+        elif kind in (*_HAS_OUTCOME, Kind.ENTERED):
+            payload = _dumps(_substitute(kind, _refusal(message, cause)))
+        else:
+            raise _refusal(message, cause) from None
+    return pickle.dumps(Envelope(kind, message.number, message.blocks, payload, text))
+
+
+def decode(frame: bytes) -> Envelope:
+    envelope: Envelope = pickle.loads(frame)
+    return envelope
+
+
+def _substitute(kind: Kind, error: UnpicklableError) -> object:
+    """A payload that raises the error where the real one would have been used."""
+    return Outcome(error=error) if kind in _HAS_OUTCOME else _StandIn(error)
+
+
+class _StandIn:
+    def __init__(self, error: UnpicklableError) -> None:
+        self._error = error
+
+    def __repr__(self) -> str:
+        return f"<{self._error}>"
+
+    def __reduce__(self) -> Any:
+        return _StandIn, (self._error,)
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise self._error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise self._error
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps an exception's traceback and causes, without tblib's process-wide registration."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, TracebackType):
+            return pickling_support.pickle_traceback(obj)
+        if isinstance(obj, BaseException):
+            if not _can_pickle((type(obj), vars(obj))):  # it may be only one link of a chain
+                return RemoteError, (_traceback_text(obj),)
+            return pickling_support.pickle_exception(obj)
+        return super().reducer_override(obj)
+
+
+def _dumps(value: object) -> bytes:
+    file = io.BytesIO()
+    _Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def _traceback_text(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+def _refusal(message: Message, cause: Exception) -> UnpicklableError:
+    """Name the way from the payload to the part of it that cannot be pickled."""
+    steps = []
+    value = message.payload
+    for _ in range(_SEARCH_DEPTH):
+        culprit = next((part for part in _parts(value) if not _can_pickle(part[1])), None)
+        if culprit is None:
+            break
+        label, value = culprit
+        if label:
+            steps.append(label)
+    steps.append(f"a {type(value).__qualname__}")
+    return UnpicklableError(
+        f"{_WHAT[message.kind]} cannot be pickled, so it cannot reach another process: "
+        f"{' -> '.join(steps)} ({describe(cause)})"
+    )
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    """What is pickled along with a value. The library's own wrappers have no labels."""
+    if isinstance(value, Outcome):
+        yield "", value.value
+    elif isinstance(value, functools.partial):
+        yield from (("", part) for part in (value.func, *value.args, value.keywords))
+    elif isinstance(value, tuple | list | set | frozenset):
+        yield from (("", item) for item in value)
+    elif isinstance(value, dict):
+        yield from ((repr(key), item) for key, item in value.items())
+    elif isinstance(value, MethodType):
+        yield f"the method {value.__qualname__}", value.__self__
+    elif isinstance(value, FunctionType):
+        for name, item in _variables(value).items():
+            yield f"the variable {name!r} of {value.__name__}()", item
+    elif not type(value).__module__.startswith(("nursery_guard", "trio", "asyncio")):
+        for name, item in getattr(value, "__dict__", {}).items():
+            yield f"{type(value).__name__}.{name}", item
+
+
+def _variables(fn: FunctionType) -> dict[str, object]:
+    try:
+        found = inspect.getclosurevars(fn)
+    except ValueError:  # one of them has no value yet
+        return {}
+    return {**found.globals, **found.nonlocals}

@@ -1,0 +1,227 @@
+"""Home's link to a far end in another process, whatever carries its bytes.
+
+    far end:  PING (it is alive)          READY   calls and pings ...   LEAVE (the outcome)
+    home:                         START           replies and pings ...
+
+Invariants:
+
+- None of the user's code runs before START, so until then a cancel just kills the far end.
+- The visit hears of the end only once the transport has closed, and so the far end is gone.
+"""
+
+import abc
+import contextlib
+import functools
+import math
+from typing import Any, Protocol
+
+import trio
+
+from nursery_guard._crossing.messages import BODY, Kind, Message
+from nursery_guard._crossing.outcomes import CANCELLED, Outcome, logger
+from nursery_guard._crossing.visit import Visit
+from nursery_guard._util.checks import check_seconds
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.text import describe
+from nursery_guard.portals._errors import PlacementError, SubagentLostError
+from nursery_guard.portals._local import holding_clock
+from nursery_guard.portals._pickling import decode, encode
+from nursery_guard.portals._requests import Arguments, Function, Identity, Place, SessionDesk
+
+LAST_WORDS = 1.0
+"""Seconds for which to go on reading after a kill, for charges that were already on their way."""
+
+
+def ping_interval(max_silence: float) -> float:
+    return min(1.0, max_silence / 4)
+
+
+class Gone(Exception):
+    """The far end can no longer be reached. The text says why, as in "it exited with status 3"."""
+
+
+class Transport(Protocol):
+    """One process or actor, and an ordered stream of frames each way."""
+
+    async def open(self) -> None: ...
+
+    async def send(self, frames: list[bytes]) -> None:
+        """Raises `Gone`."""
+
+    async def receive(self) -> list[bytes]:
+        """Wait for a sign of life, and return the frames that are whole. Raises `Gone`."""
+
+    async def kill(self) -> None: ...
+
+    async def close(self, patience: float) -> None:
+        """Give the far end this many seconds to exit, then kill it, and wait until it is gone."""
+
+
+class RemotePlace(Place):
+    shares_memory = False
+    placement_advice = ""
+
+    def __init__(self, max_silence: float, placement_timeout: float) -> None:
+        _check_patience("max_silence", max_silence)
+        _check_patience("placement_timeout", placement_timeout)
+        self.max_silence = max_silence
+        self.placement_timeout = placement_timeout
+
+    @abc.abstractmethod
+    def transport(self) -> Transport: ...
+
+    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+        job = encode(Message(Kind.START, BODY, functools.partial(_job, desk.identity, fn, args)))
+        link = _RemoteLink(self, desk, job)
+        with holding_clock():
+            outcome = await Visit(link, desk).run()
+        if outcome.cancelled:
+            raise link.lost("its function raised a cancel, though nobody had cancelled it")
+        return outcome.unwrap()
+
+
+def _check_patience(name: str, seconds: float) -> None:
+    check_seconds(name, seconds)
+    if seconds == 0:
+        raise ValueError(f"{name} must be more than 0 seconds")
+
+
+def _job(identity: Identity, fn: Function, args: Arguments) -> tuple[Identity, Function, Arguments]:
+    """The far end calls its job, so that one which failed to load can raise the reason."""
+    return identity, fn, args
+
+
+@protected
+class _RemoteLink:
+    def __init__(self, place: RemotePlace, desk: SessionDesk, job: bytes) -> None:
+        self._place = place
+        self._desk = desk
+        self._job = job
+        self._transport = place.transport()
+        self._who = f"Subagent {desk.identity.name!r} ({desk.identity.id})"
+        self._outbox, self._unsent = trio.open_memory_channel[bytes](math.inf)
+        self._talking = trio.CancelScope()
+        self._placing = contextlib.ExitStack()
+        self._placed = False
+        self._silence = 0.0
+        self._overdue = trio.Event()
+        self._outcome: Outcome | None = None
+        self._left_cleanly = False
+
+    def lost(self, why: str) -> SubagentLostError:
+        return SubagentLostError(f"{self._who} was lost: {why}.")
+
+    # The link
+
+    def start(self, visit: Visit) -> None:
+        self._desk.send = self._send
+        visit.nursery.start_soon(self._attend, visit)
+
+    def cancel(self) -> None:
+        if self._placed:
+            self._send(Message(Kind.STOP, BODY))
+        else:
+            self._end(CANCELLED)
+
+    def insist(self) -> None:
+        self._overdue.set()
+
+    # The conversation
+
+    def _send(self, message: Message) -> None:
+        if self._outcome is None:
+            self._outbox.send_nowait(encode(message))
+
+    def _end(self, outcome: Outcome) -> None:
+        if self._outcome is None:
+            self._outcome = outcome
+            self._talking.cancel()
+
+    async def _attend(self, visit: Visit) -> None:
+        with trio.CancelScope(shield=True):
+            try:
+                with self._placing:
+                    self._placing.enter_context(self._desk.session.throttled("placement"))
+                    await self._transport.open()
+                    await self._talk()
+            except Exception as error:
+                self._end(Outcome(error=error))
+            await self._transport.close(self._desk.grace if self._left_cleanly else 0)
+        assert self._outcome is not None
+        visit.far_ended(self._outcome)
+
+    async def _talk(self) -> None:
+        with self._talking:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._write)
+                nursery.start_soon(self._watch)
+                nursery.start_soon(self._kill_when_overdue)
+                await self._read()
+
+    async def _write(self) -> None:
+        async for first in self._unsent:
+            frames = [first]
+            while self._unsent.statistics().current_buffer_used:
+                frames.append(self._unsent.receive_nowait())
+            with contextlib.suppress(Gone):  # the reader finds out why, after the last frame
+                await self._transport.send(frames)
+
+    async def _read(self) -> None:
+        try:
+            while self._outcome is None:
+                frames = await self._transport.receive()
+                self._silence = 0
+                for frame in frames:
+                    self._take(decode(frame).open())
+        except Gone as why:
+            self._end(CANCELLED if self._overdue.is_set() else Outcome(error=self.lost(str(why))))
+
+    def _take(self, message: Message) -> None:
+        if message.kind is Kind.PING:
+            self._answer_ping()
+        elif message.kind is Kind.READY:
+            self._placing.close()
+        elif message.kind is Kind.LEAVE and message.number == BODY:
+            self._take_outcome(message.payload)
+        else:
+            self._desk.receive(message)
+
+    def _answer_ping(self) -> None:
+        if self._placed:
+            self._send(Message(Kind.PING, BODY))
+        else:
+            self._placed = True
+            self._outbox.send_nowait(self._job)
+
+    def _take_outcome(self, outcome: Outcome) -> None:
+        self._left_cleanly = True
+        if outcome.error is not None and not isinstance(outcome.error, Exception):
+            # A `sys.exit()` there ends that process, and must not end this one.
+            lost = self.lost(f"it raised {describe(outcome.error)}")
+            lost.__cause__ = outcome.error
+            outcome = Outcome(error=lost)
+        self._end(outcome)
+
+    async def _watch(self) -> None:
+        """Silence is counted in steps, so that a pause of home is not held against the far end."""
+        place = self._place
+        interval = ping_interval(min(place.max_silence, place.placement_timeout))
+        while self._silence < (place.max_silence if self._placed else place.placement_timeout):
+            await trio.sleep(interval)
+            self._silence += interval
+        error: Exception
+        if self._placed:
+            error = self.lost(f"it was silent for {place.max_silence:g} s")
+        else:
+            error = PlacementError(
+                f"{self._who} did not get its place within {place.placement_timeout:g} s."
+                f"{place.placement_advice}"
+            )
+        self._end(Outcome(error=error))
+
+    async def _kill_when_overdue(self) -> None:
+        await self._overdue.wait()
+        logger.warning("%s did not stop within %g s, and is killed", self._who, self._desk.grace)
+        await self._transport.kill()
+        await trio.sleep(LAST_WORDS)
+        self._end(CANCELLED)

@@ -1,0 +1,152 @@
+"""What a portal asks of its session. Everything here runs at home.
+
+A request is a `functools.partial` of one of these functions, so that it can be pickled.
+"""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import trio
+
+from nursery_guard import Session, SessionClosedError, Subagent, spawn_subagent, start_subagent
+from nursery_guard._crossing.blocks import Block
+from nursery_guard._crossing.desk import Desk, Errand, call_at_home
+from nursery_guard._util.checks import check_callable
+from nursery_guard._util.interrupts import call_user, protected
+
+Function = Callable[..., Any]
+Arguments = tuple[object, ...]
+Options = dict[str, Any]
+
+
+class Place(abc.ABC):
+    """A kind of place in which a subagent's function can run."""
+
+    name: str
+    """The public function that puts code there."""
+    shares_memory = True
+
+    @abc.abstractmethod
+    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+        """Run `fn(portal, *args)` there, and return its value or raise."""
+
+
+class Placed:
+    """A subagent's function, whose body runs in some other place."""
+
+    def __init__(self, place: Place, fn: Function) -> None:
+        check_callable("fn", fn)
+        if isinstance(fn, Placed):
+            raise TypeError(f"fn must take a portal, but {fn!r} already has a place")
+        self._place = place
+        self._fn = fn
+        self.__name__ = getattr(fn, "__name__", "subagent")
+
+    def __repr__(self) -> str:
+        return f"{self._place.name}({self.__name__})"
+
+    @protected
+    async def __call__(self, session: Session, *args: object) -> Any:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        return await self._place.run(SessionDesk(session, self._place), self._fn, args)
+
+
+@attrs.frozen
+class Identity:
+    """The facts about a session that never change, and so can be copied to the far end."""
+
+    id: str
+    name: str
+    model: str | None
+    depth: int
+
+
+@attrs.frozen
+class Child:
+    """How a far end names a subagent that it started."""
+
+    id: str
+    name: str
+    reference: Subagent[Any] | int
+    """The handle itself if memory is shared, or else the number under which the desk keeps it."""
+
+
+@protected
+class SessionDesk(Desk):
+    """The desk that serves the portal of one session."""
+
+    def __init__(self, session: Session, place: Place) -> None:
+        super().__init__()
+        self.session = session
+        self.identity = Identity(session.id, session.name, session.model, session.depth)
+        self.grace = session.stop_grace
+        self._place = place
+        self._children: dict[int, Subagent[Any]] = {}
+        self._numbers = itertools.count()
+
+    def closed_error(self) -> Exception:
+        name, id = self.identity.name, self.identity.id
+        return SessionClosedError(f"The function of session {name!r} ({id}) has ended.")
+
+    def place(self, fn: Function) -> Placed:
+        return fn if isinstance(fn, Placed) else Placed(self._place, fn)
+
+    def keep(self, child: Subagent[Any]) -> Child:
+        if self._place.shares_memory:
+            return Child(child.id, child.name, child)
+        number = next(self._numbers)
+        self._children[number] = child
+        return Child(child.id, child.name, number)
+
+    def find(self, child: Child) -> Subagent[Any]:
+        reference = child.reference
+        return self._children[reference] if isinstance(reference, int) else reference
+
+
+# One-way
+
+
+def heartbeat(partial: object, desk: SessionDesk) -> None:
+    desk.session.heartbeat(partial)
+
+
+def charge(usd: float, tokens: int, model: str | None, desk: SessionDesk) -> None:
+    desk.session.charge(usd, tokens, model=model)
+
+
+def cancel(child: Child, desk: SessionDesk) -> None:
+    desk.find(child).cancel()
+
+
+# With a reply
+
+
+async def spawn(fn: Function, args: Arguments, options: Options, errand: Errand) -> Any:
+    return await spawn_subagent(errand.desk.session, errand.desk.place(fn), *args, **options)
+
+
+async def start(fn: Function, args: Arguments, options: Options, errand: Errand) -> Child:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    desk: SessionDesk = errand.desk
+    return desk.keep(start_subagent(desk.session, desk.place(fn), *args, **options))
+
+
+async def wait(child: Child, errand: Errand) -> None:
+    await errand.desk.find(child).wait()
+
+
+async def result(child: Child, errand: Errand) -> Any:
+    return await errand.desk.find(child).result()
+
+
+async def call(fn: Function, args: Arguments, options: Options, errand: Errand) -> Any:
+    return await call_at_home(fn, errand.desk.session, *args, **options)
+
+
+async def enter(fn: Function, args: Arguments, options: Options, errand: Errand) -> bool:
+    return await Block(errand).hold(call_user(fn, errand.desk.session, *args, **options))

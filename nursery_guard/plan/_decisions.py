@@ -24,8 +24,10 @@ def read_decisions(section: Section, found: Findings) -> list[Decision]:
         elif not columns:
             found.fault(line.number, f"the table must begin with the header {_HEADER}")
             columns = list(_COLUMNS)
-        elif line.text.strip("|-: \t") and (decision := _read_row(line, columns, found)):
-            decisions.append(decision)
+        elif line.text.strip("|-: \t"):  # or else it is the rule under the header
+            decision = _read_row(line, columns, found)
+            if decision is not None:
+                decisions.append(decision)
         last_row = line.number
     if not columns and any(re.match(r"(?:[-*+]|\d++\.)\s", line.text) for line in section.prose):
         found.fault(section.heading.number, f"put the decisions in a table headed {_HEADER}")

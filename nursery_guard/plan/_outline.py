@@ -98,7 +98,8 @@ def _mark_hidden(lines: list[Line], found: Findings) -> Iterator[Line]:
             yield from _comment(line, rest, found)
             prose = None
         else:
-            yield (prose := line)
+            prose = line
+            yield line
 
 
 def _is_indented_code(line: Line, prose: Line, continued: bool) -> bool:

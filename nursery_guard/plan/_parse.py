@@ -74,11 +74,12 @@ def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
     phases = read_phases(kinds["phase"], found)
     if not kinds["phase"]:
         found.fault(last_line, 'the plan has no phase; add "## Phase 1: Name [PENDING]" and a task')
-    outside_notes = (line for one in sections if _kind(one) != "notes" for line in one.lines)
+    outside_notes = (line for each in sections if _kind(each) != "notes" for line in each.lines)
     check_hidden(outside_notes, phases, found)
     values = read_front(front, {phase.number for phase in phases}, found)
     if store is not None:
-        check_known((line for one in sections for line in (one.heading, *one.prose)), store, found)
+        prose = (line for section in sections for line in (section.heading, *section.prose))
+        check_known(prose, store, found)
 
     if found.faults:
         raise PlanError(in_order(found.faults))

@@ -35,7 +35,7 @@ def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
         at = section.heading.number
         number, name, status = _read_heading(section, found)
         before = len(found.faults)
-        tasks = tuple(task for line in section.prose if (task := reader.read(line, number)))
+        tasks = tuple(filter(None, (reader.read(line, number) for line in section.prose)))
         if number is None:
             continue
         if not tasks and len(found.faults) == before:
@@ -63,8 +63,10 @@ def _no_task(section: Section, number: int) -> str:
 
 def _read_heading(section: Section, found: Findings) -> tuple[int | None, str, str]:
     title = _TITLE.fullmatch(section.title)
-    if section.is_second_level and title and title[2].strip() and (mark := MARKER.match(title[3])):
-        return int(title[1]), title[2].strip(), re.sub("[_-]", " ", mark[1].upper())
+    if section.is_second_level and title:
+        name, marker = title[2].strip(), MARKER.match(title[3])
+        if name and marker:
+            return int(title[1]), name, re.sub("[_-]", " ", marker[1].upper())
     heading = section.heading
     found.fault(heading.number, f"{quoted(heading.text)} is not a phase heading; write {_FORM}")
     numbered = _NUMBERED.match(section.title)

@@ -106,7 +106,8 @@ class TaskReader:
             self._found.warn(line, f"the end of task {task.id} is read as plain text; {_MARKERS}")
 
     def _check_unique(self, task: Task, line: int) -> None:
-        if (first := self._lines.setdefault(task.id, line)) != line:
+        first = self._lines.setdefault(task.id, line)
+        if first != line:
             self._found.fault(
                 line, f"the id {task.id} is already used on line {first}; renumber it"
             )
@@ -119,7 +120,8 @@ class TaskReader:
 def _task(match: re.Match[str]) -> Task:
     text, is_current = _CURRENT.subn("", match["rest"], count=1)
     text = text.strip()
-    if cited := _CITED.search(text):
+    cited = _CITED.search(text)
+    if cited:
         text = text[: cited.start()]
     if match["bold"]:  # it closes after the id, after some of the text, or after the markers
         text = text.replace(match["bold"], "", 1).removeprefix(":")

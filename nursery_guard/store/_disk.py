@@ -61,8 +61,8 @@ def write(path: Path, data: bytes, *, exclusive: bool = False, claim: bool = Fal
             (os.link if exclusive else os.replace)(name, path)
             if claim:
                 undo.pop_all()
-                if (old := _claims.get(path)) is not None:
-                    undo.callback(os.close, old)
+                if path in _claims:
+                    undo.callback(os.close, _claims[path])
                 _claims[path] = held
     _sync(path.parent)
 

@@ -184,7 +184,8 @@ def _status(text: str) -> Status:
 
 def _moment(text: str) -> datetime:
     with contextlib.suppress(ValueError, OverflowError):
-        if (moment := datetime.fromisoformat(text)).tzinfo:
+        moment = datetime.fromisoformat(text)
+        if moment.tzinfo:
             return moment.astimezone(UTC)
     raise ValueError("not a time such as 2026-03-04T10:15:00.000Z")
 

@@ -35,7 +35,10 @@ def pieces(file: BinaryIO, line: int = 1, column: int = 1) -> Generator[tuple[in
                 yield number, at, piece
             number, at = (number + 1, 1) if piece[-1] == "\n" else (number, at + len(piece))
             # So many characters cannot hold all the line ends that are still to be passed.
-            while line - number > _FEW and (block := text.read(min(line - number - 1, _BLOCK))):
+            while line - number > _FEW:
+                block = text.read(min(line - number - 1, _BLOCK))
+                if not block:
+                    return
                 check_cancelled()
                 number += block.count("\n")
 

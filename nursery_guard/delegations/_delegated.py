@@ -1,6 +1,5 @@
-"""A delegation as `Work`: through its keeper while it has one, or else through its file."""
+"""A delegation as a `Job`: through its keeper while it has one, or else through its file."""
 
-import logging
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -10,9 +9,10 @@ import trio
 
 from nursery_guard import Session, Subagent
 from nursery_guard._util.ids import parent_id
+from nursery_guard._util.logs import logger
 from nursery_guard._util.threads import run_blocking
+from nursery_guard.delegations._jobs import Job, Report
 from nursery_guard.delegations._keeper import Keeper
-from nursery_guard.delegations._work import Report, Work
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._outcome import text_of
 from nursery_guard.store import Delegation, Status, Store
@@ -20,10 +20,8 @@ from nursery_guard.store import Delegation, Status, Store
 POLL_EVERY = 1
 """Seconds between looks at a file that another process is writing."""
 
-logger = logging.getLogger("nursery_guard")
 
-
-class Delegated(Work):
+class Delegated(Job):
     """One reader's view of a delegation."""
 
     def __init__(

@@ -4,7 +4,6 @@ It is a helper of the parent, and not part of the child, because a child that is
 queued never runs, and one that is stopping does not know why.
 """
 
-import logging
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -16,7 +15,7 @@ from nursery_guard import State, Subagent
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.ids import new_id
 from nursery_guard._util.interrupts import await_user, protected
-from nursery_guard._util.logs import log_failure
+from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import describe, one_line
 from nursery_guard._util.threads import run_blocking
 from nursery_guard.notices import Notice
@@ -29,8 +28,6 @@ Summariser = Callable[[str], Awaitable[tuple[str, str]]]
 SAVE_EVERY = 1
 """The fewest seconds between two saves of partial work."""
 SUMMARISE_WITHIN = 30
-
-logger = logging.getLogger("nursery_guard")
 
 _ENDS = {
     State.COMPLETED: Status.COMPLETE,

@@ -14,9 +14,9 @@ from nursery_guard._util.threads import run_blocking
 from nursery_guard.agents import Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._delegated import Delegated
+from nursery_guard.delegations._jobs import emit_name
 from nursery_guard.delegations._keeper import Keeper, Summariser, headings
 from nursery_guard.delegations._recap import recap
-from nursery_guard.delegations._work import emit_name
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._tree_thread import check_tree_thread
 from nursery_guard.store import Delegation, Listing, Status, Store
@@ -170,15 +170,15 @@ class Delegations:
         """
         if timeout is not None:
             check_seconds("timeout", timeout)
-        work = await self._find(id)
-        work.check_reader(self._agents, reader)
-        if not work.ended:
+        job = await self._find(id)
+        job.check_reader(self._agents, reader)
+        if not job.ended:
             seconds = math.inf if timeout is None else timeout
-            await work.wait_within(reader, trio.move_on_after(seconds))
-        if not work.ended:
+            await job.wait_within(reader, trio.move_on_after(seconds))
+        if not job.ended:
             raise TimeoutError("the delegation is still running")
-        await work.mark_read(reader)
-        return work.record, work.body
+        await job.mark_read(reader)
+        return job.record, job.body
 
     async def stop(self, caller: Session, id: str) -> Delegation:
         """Cancel a descendant's work, and return its record once the partial work is saved.
@@ -190,13 +190,13 @@ class Delegations:
             UnknownDelegationError: Nothing has that id.
             InvalidNameError: That is not an id.
         """
-        work = await self._find(id)
-        work.cancel(caller)
-        if work.ended:
+        job = await self._find(id)
+        job.cancel(caller)
+        if job.ended:
             await trio.lowlevel.checkpoint()
         else:
-            await work.wait_within(caller, trio.CancelScope())
-        return work.record
+            await job.wait_within(caller, trio.CancelScope())
+        return job.record
 
     async def _find(self, id: str) -> Delegated:
         self._check_thread()

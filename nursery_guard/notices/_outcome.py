@@ -1,15 +1,12 @@
 """What a run has to show, as plain text, whatever the user's objects do when they are looked at."""
 
-import logging
 from typing import Any
 
 import attrs
 
 from nursery_guard import State, Subagent
 from nursery_guard._util.exceptions import is_a
-from nursery_guard._util.text import describe
-
-logger = logging.getLogger("nursery_guard")
+from nursery_guard._util.logs import log_failure
 
 STATUSES = {
     State.COMPLETED: "completed",
@@ -31,7 +28,7 @@ def text_of(value: object, *, otherwise: str = "") -> str:
         text = value if is_a(value, str) else str(value)
     except BaseException as error:  # whatever it is, the caller has work to finish
         kind = type(value).__name__
-        logger.error("a %s could not be made text: %s", kind, describe(error))
+        log_failure(error, "a %s could not be made text", kind)
         return otherwise or f"[a {kind} that could not be shown]"
     return str.__str__(text)
 

@@ -11,7 +11,7 @@ from nursery_guard import Session, State, Subagent
 from nursery_guard._util.ids import new_id, parent_id
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe, one_line
-from nursery_guard.delegations._work import Report, Work, emit_name
+from nursery_guard.delegations._jobs import Job, Report, emit_name
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._outcome import outcome_of, text_of
 
@@ -26,7 +26,7 @@ def looks_like_an_id(text: str) -> bool:
     return _ANY_ID.fullmatch(text) is not None
 
 
-class Task(Work):
+class Task(Job):
     """A subagent or a monitor, whose results are in memory only."""
 
     def __init__(self, id: str, run: Subagent[Any]) -> None:

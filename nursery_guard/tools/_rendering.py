@@ -2,7 +2,7 @@
 
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
-from nursery_guard.delegations._work import Work
+from nursery_guard.delegations._jobs import Job
 from nursery_guard.tools._tool import TaskState, ToolError, ToolResult
 
 PAGE = 20_000
@@ -33,33 +33,33 @@ def running(id: str, words: str) -> ToolResult:
     return _task(id, "running", escape(words))
 
 
-def progress(work: Work, advice: str, keys: Keys) -> ToolResult:
+def progress(job: Job, advice: str, keys: Keys) -> ToolResult:
     """Show work that has not ended."""
-    facts = f"Age: {work.age():,.0f} s."
-    if work.runs:
-        run = work.current_run()
-        used = work.runs[0].session.statistics().subtree
+    facts = f"Age: {job.age():,.0f} s."
+    if job.runs:
+        run = job.current_run()
+        used = job.runs[0].session.statistics().subtree
         state = "ending" if run is None else run.state
         dollars = f"{used.usd:,.9f}".rstrip("0").rstrip(".")
         facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, ${dollars}."
     lines = [advice, facts]
-    partial = glimpse(work.partial(), keys)
+    partial = glimpse(job.partial(), keys)
     if partial:
         lines += ["Its latest work, unfinished:", partial]
-    return running(work.id, "\n".join(lines))
+    return running(job.id, "\n".join(lines))
 
 
-def ending(work: Work, offset: int, keys: Keys) -> ToolResult:
+def ending(job: Job, offset: int, keys: Keys) -> ToolResult:
     """Show one page of work that has ended."""
-    report = work.report()
-    shown, more = page(work.id, keys.hide(report.text), offset)
+    report = job.report()
+    shown, more = page(job.id, keys.hide(report.text), offset)
     if report.fault is None:
         note = f"\n{escape(report.note)}" if report.note else ""
-        return _task(work.id, "completed", escape(shown), more + note)
+        return _task(job.id, "completed", escape(shown), more + note)
     lead = one_line(keys.hide(report.fault), 1000)
     if report.text:
         lead += "\nIts work so far, unfinished:\n"
-    return _task(work.id, "error", escape(lead + shown), more)
+    return _task(job.id, "error", escape(lead + shown), more)
 
 
 def _task(id: str, state: TaskState, inside: str, after: str = "") -> ToolResult:

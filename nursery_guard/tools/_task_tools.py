@@ -18,7 +18,7 @@ from nursery_guard.agents import AgentFn, Agents
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
-from nursery_guard.delegations._work import Work
+from nursery_guard.delegations._jobs import Job
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._messages import send_as, too_late
 from nursery_guard.store import InvalidNameError, UnknownDelegationError
@@ -47,7 +47,7 @@ _SENT = "Sent. It gets the message at its next turn. If it ends first, a notice 
 
 @protected
 @attrs.frozen
-class WorkTools:
+class TaskTools:
     agents: Agents
     delegations: Delegations
     watchers: Mapping[str, AgentFn]
@@ -165,20 +165,20 @@ class WorkTools:
         return await self._wait(session, id, offset, self.config.task_timeout)
 
     async def _wait(self, session: Session, id: str, offset: int, most: float | None) -> ToolResult:
-        work = await self._find(id)
-        work.check_reader(self.agents, session)
-        if work.ended:
-            return await self._show(session, work, offset, _STILL_RUNNING)
+        job = await self._find(id)
+        job.check_reader(self.agents, session)
+        if job.ended:
+            return await self._show(session, job, offset, _STILL_RUNNING)
 
         began = trio.current_time()
         deadline = min(reply_by.get(), math.inf if most is None else began + most)
         scope = trio.CancelScope(deadline=deadline)
-        with inbox_of(session)._mailbox.interrupting(scope, work.id) as wait:
-            await work.wait_within(session, scope)
+        with inbox_of(session)._mailbox.interrupting(scope, job.id) as wait:
+            await job.wait_within(session, scope)
         advice = _MESSAGE_CAME if wait.interrupted else _STILL_RUNNING
-        result = await self._show(session, work, offset, advice)
+        result = await self._show(session, job, offset, advice)
         # A monitor may never end, so polling it must not be free.
-        may_end = work.ended or work.agent is not None
+        may_end = job.ended or job.agent is not None
         return attrs.evolve(result, waited=deadline > began and may_end and not wait.at_once)
 
     async def task_send(
@@ -188,31 +188,31 @@ class WorkTools:
         message: Annotated[str, "A correction or a new fact, in at most 10,000 characters."],
     ) -> ToolResult:
         """Send a message to a subagent of your own while it works. This does not wait for it."""
-        work = await self._find(task_id)
-        if isinstance(work, Task) and work.agent is not None:
-            instead = f'To resume it with the message, call task with task_id="{work.id}".'
+        job = await self._find(task_id)
+        if isinstance(job, Task) and job.agent is not None:
+            instead = f'To resume it with the message, call task with task_id="{job.id}".'
         else:
             instead = "Only a task can be resumed, so start it afresh with the message."
-        if not work.runs and not work.ended:
-            raise ToolError(f"Not sent: {work.id} runs in another process.")
-        if work.runs and parent_id(work.runs[0].id) != session.id:
-            raise ToolError(f"Not sent: {work.id} is not a subagent of your own.")
-        run = work.listening_run()
+        if not job.runs and not job.ended:
+            raise ToolError(f"Not sent: {job.id} runs in another process.")
+        if job.runs and parent_id(job.runs[0].id) != session.id:
+            raise ToolError(f"Not sent: {job.id} is not a subagent of your own.")
+        run = job.listening_run()
         if run is None:
-            raise too_late(work.id, instead, stopping=work.current_run() is not None)
-        send_as(run, message, task_id=work.id, instead=instead)
-        return _rendering.running(work.id, _SENT)
+            raise too_late(job.id, instead, stopping=job.current_run() is not None)
+        send_as(run, message, task_id=job.id, instead=instead)
+        return _rendering.running(job.id, _SENT)
 
     async def task_stop(self, session: Session, task_id: TaskId) -> ToolResult:
         """Stop background work that you or your subagents started, and all that it started."""
-        work = await self._find(task_id)
-        work.cancel(session)
-        if not work.ended:
-            await _wait_while_it_stops(session, work)
-        work.check_reader(self.agents, session)
-        was_resumed = work.listening_run() is not None  # by a parallel call
+        job = await self._find(task_id)
+        job.cancel(session)
+        if not job.ended:
+            await _wait_while_it_stops(session, job)
+        job.check_reader(self.agents, session)
+        was_resumed = job.listening_run() is not None  # by a parallel call
         advice = _STILL_RUNNING if was_resumed else _STILL_STOPPING
-        return attrs.evolve(await self._show(session, work, 0, advice), is_error=False)
+        return attrs.evolve(await self._show(session, job, 0, advice), is_error=False)
 
     async def delegation_list(self, session: Session) -> str:
         """List the delegations, those from before a restart too, and which are unread."""
@@ -226,7 +226,7 @@ class WorkTools:
         lines += [f"Unreadable: {message}" for message in listing.damaged]
         return escape("\n".join(lines)) or "There are no delegations."
 
-    async def _find(self, given: str) -> Work:
+    async def _find(self, given: str) -> Job:
         id = _bare(given)
         try:
             return self.registry.get(id) or await self.delegations._find(id)
@@ -236,12 +236,12 @@ class WorkTools:
                 "or find it with delegation_list."
             ) from None
 
-    async def _show(self, reader: Session, work: Work, offset: int, advice: str) -> ToolResult:
+    async def _show(self, reader: Session, job: Job, offset: int, advice: str) -> ToolResult:
         """Show the result, or if there is none yet, the progress and the advice."""
-        if not work.ended:
-            return _rendering.progress(work, advice, self.keys)
-        result = _rendering.ending(work, offset, self.keys)
-        await work.mark_read(reader)
+        if not job.ended:
+            return _rendering.progress(job, advice, self.keys)
+        result = _rendering.ending(job, offset, self.keys)
+        await job.mark_read(reader)
         return result
 
 
@@ -250,19 +250,19 @@ def _in_background(session: Session, task: Task, description: str) -> ToolResult
     return _rendering.running(task.id, _STARTED)
 
 
-async def _wait_while_it_stops(session: Session, work: Work) -> None:
+async def _wait_while_it_stops(session: Session, job: Job) -> None:
     """Unlike other waits this keeps the permit, which a child that will not stop might hold on to.
 
     That is safe, because a run that is stopping never queues for one.
     """
     with session.throttled("task_stop"), trio.move_on_at(reply_by.get()):
         with trio.move_on_after(session.stop_grace):
-            for run in tuple(work.runs):
+            for run in tuple(job.runs):
                 ended = trio.Event()
                 run.on_end(ended.set)
                 await ended.wait()
-        if work.current_run() is None:
-            await work.wait_until_saved()
+        if job.current_run() is None:
+            await job.wait_until_saved()
 
 
 def _bare(id: str) -> str:

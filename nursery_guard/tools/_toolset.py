@@ -24,7 +24,7 @@ from nursery_guard.tools._dispatch import dispatch
 from nursery_guard.tools._hints import hints_for_hosts, hints_for_ours
 from nursery_guard.tools._parameters import quoted, schema_of
 from nursery_guard.tools._plans import PlanTools
-from nursery_guard.tools._task_tools import WorkTools, reply_by
+from nursery_guard.tools._task_tools import TaskTools, reply_by
 from nursery_guard.tools._tool import Tool, ToolResult
 
 Shape = Literal["openai", "anthropic", "mcp"]
@@ -89,8 +89,8 @@ class Toolset:
         """The service behind `delegate`, `delegation_read` and `delegation_list`."""
         self._root = root
         self._keys = Keys(key_variables(config))
-        work = WorkTools(self.agents, self.delegations, self._watchers, config, self._keys)
-        self._ours = (*work.tools(), *PlanTools(self.delegations.store).tools())
+        task_tools = TaskTools(self.agents, self.delegations, self._watchers, config, self._keys)
+        self._ours = (*task_tools.tools(), *PlanTools(self.delegations.store).tools())
         self._tools: dict[str, Tool] = {}
         for tool in (*self._ours, *tools):
             check_type("each of tools", tool, Tool)

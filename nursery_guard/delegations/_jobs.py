@@ -1,6 +1,6 @@
-"""The one way to wait for, stop and read what a model knows by an id.
+"""The one way to wait for, stop and read a job: a task, a monitor or a delegation.
 
-Tasks, monitors and delegations differ only in where their result is kept.
+A model knows each by an id. They differ only in where their result is kept.
 """
 
 import abc
@@ -27,7 +27,7 @@ class Report:
     """What went wrong around a result that is whole."""
 
 
-class Work(abc.ABC):
+class Job(abc.ABC):
     id: str
     agent: str | None
     """None for a monitor."""

@@ -13,6 +13,7 @@ import time
 
 import aiometer
 import trio
+import trio.lowlevel
 
 from benchmarks._measure import medians, table
 from nursery_guard import Limits, open_session, start_subagent
@@ -35,7 +36,7 @@ async def by_map(count, breadth, bystanders=0):
     async with open_session(Limits(breadth=breadth, tree=None)) as root:
         for _ in range(bystanders):
             start_subagent(root, idle)
-        await trio.sleep(0)
+        await trio.lowlevel.checkpoint()
         start = time.process_time()
         results = await map_subagents(root, work, range(count))
         seconds = time.process_time() - start

@@ -12,7 +12,6 @@ Invariants, between calls:
 from __future__ import annotations
 
 import itertools
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
@@ -20,7 +19,7 @@ from decimal import Decimal
 import attrs
 
 from nursery_guard._accounting.errors import BudgetExhaustedError
-from nursery_guard._util.checks import check_type
+from nursery_guard._util.checks import check_amount, check_type
 from nursery_guard._util.ownership import ThreadOwner
 
 _PER_USD = 10**18
@@ -48,13 +47,7 @@ class Amount:
 
     @classmethod
     def of(cls, usd: float, tokens: int) -> Amount:
-        for name, value in (("usd", usd), ("tokens", tokens)):
-            if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-                raise TypeError(f"{name} must be a number, not {value!r}")
-            if not math.isfinite(value) or value < 0:
-                raise ValueError(f"{name} must be finite and not negative, not {value}")
-        if tokens != int(tokens):
-            raise ValueError(f"tokens must be a whole number, not {tokens}")
+        check_amount(usd, tokens)
         return cls(round(Decimal(str(usd)) * _PER_USD), int(tokens))  # 0.1 means a tenth
 
     def __add__(self, other: Amount) -> Amount:

@@ -54,7 +54,7 @@ from nursery_guard._core.failures import (
 from nursery_guard._core.home import Home
 from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
-from nursery_guard._util.interrupts import protected
+from nursery_guard._util.interrupts import is_protected, protected
 from nursery_guard.events import Event, State
 
 if TYPE_CHECKING:
@@ -222,7 +222,10 @@ class Run:
         """A helper's task."""
         current.set(session)
         try:
-            await _call(fn, args, None)
+            if is_protected(fn):  # Ctrl-C in `_call` could end a service's task before its start
+                await fn(*args)
+            else:
+                await _call(fn, args, None)
         except BaseException as exc:
             self.fail(exc)
         self._task_done()

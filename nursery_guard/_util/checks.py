@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from urllib.parse import urlsplit
 
 MAX_DEPTH = 10
@@ -29,6 +30,16 @@ def check_seconds(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a number of seconds, not {value!r}")
     if not value >= 0:  # written this way round to catch NaN
         raise ValueError(f"{name} must be 0 or more seconds, not {value}")
+
+
+def check_amount(usd: float, tokens: int) -> None:
+    for name, value in (("usd", usd), ("tokens", tokens)):
+        if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        if not math.isfinite(value) or value < 0:
+            raise ValueError(f"{name} must be finite and not negative, not {value}")
+    if tokens != int(tokens):
+        raise ValueError(f"tokens must be a whole number, not {tokens}")
 
 
 def check_type(name: str, value: object, kind: type) -> None:

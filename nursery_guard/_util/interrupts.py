@@ -7,9 +7,10 @@ A Ctrl-C that arrives in protected code is raised at the main task's next checkp
 
 import functools
 import inspect
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from types import TracebackType
+from types import FunctionType, MethodType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
@@ -20,14 +21,22 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Protected = TypeVar("Protected", bound=Callable[..., Any])
 
+_protected: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
 
 def protected(target: Protected) -> Protected:
     """Protect a function, or every method that a class defines."""
     members = vars(target).values() if isinstance(target, type) else [target]
     for member in members:
         if inspect.isfunction(member):
-            enable_ki_protection(member)
+            _protected.add(enable_ki_protection(member))
     return target
+
+
+def is_protected(fn: object) -> bool:
+    """Whether it is a function or method that `protected` has marked, and so is our own."""
+    function = fn.__func__ if type(fn) is MethodType else fn
+    return type(function) is FunctionType and function in _protected
 
 
 @disable_ki_protection

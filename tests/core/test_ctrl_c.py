@@ -17,6 +17,7 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._util.interrupts import protected
 from nursery_guard.testing import assert_no_leaks
 from tests.ctrl_c import interrupt_everywhere
 from tests.helpers import forever, scheduled, sleep
@@ -90,12 +91,28 @@ async def test_ctrl_c_while_the_root_waits_for_its_children_leaves_unwrapped():
 
 @scheduled(count=1)
 async def test_users_code_is_open_to_ctrl_c():
-    async def protected(session):
-        return trio.lowlevel.currently_ki_protected()
+    async def look(session):
+        seen.append(trio.lowlevel.currently_ki_protected())
 
+    seen = []
     async with open_session() as root:
-        assert not await spawn_subagent(root, protected)
-        assert not await protected(root)
+        await spawn_subagent(root, look)
+        await look(root)
+        root.start_soon(look, root)
+    assert seen == [False] * 3
+
+
+@scheduled(count=1)
+async def test_a_services_helper_has_no_frame_that_is_open_to_ctrl_c():
+    @protected
+    class Service:
+        async def keep(self):
+            callers.append(sys._getframe(1).f_code.co_name)
+
+    callers = []
+    async with open_session() as root:
+        root.start_soon(Service().keep)
+    assert callers == ["helper"]
 
 
 CHURN = """

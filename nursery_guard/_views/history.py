@@ -26,7 +26,7 @@ _OURS = frozenset(KINDS.values())
 
 @attrs.define
 class ModelTotals:
-    """The runs that were given one model, and the requests that really went to it."""
+    """The runs that were given one model, and the requests and charges that really went to it."""
 
     runs: int = 0
     queued: float = 0
@@ -66,7 +66,8 @@ class History:
     first_refusal: dict[str, str] = attrs.Factory(dict)
     answers: Counter[str] = attrs.Factory(Counter)
     usage: Usage = NOTHING
-    requests: defaultdict[str, ModelTotals] = attrs.Factory(lambda: defaultdict(ModelTotals))
+    models: defaultdict[str | None, ModelTotals] = attrs.Factory(lambda: defaultdict(ModelTotals))
+    """The requests and the charges. Runs are counted afterwards, from the rows."""
 
     # What the charts are drawn from, each with its time.
     limit_changes: list[tuple[float, Limits]] = attrs.Factory(list)
@@ -322,11 +323,12 @@ class History:
         self.usage = plus(self.usage, event.usd, event.tokens)
         if self.whole:
             self.usage_changes.append((self.now, self.usage))
+            totals = self.models[event.model]
+            totals.usage = plus(totals.usage, event.usd, event.tokens)
         # A session can be charged after its end, by when its row may be forgotten.
         row = self._row(event) if self.whole else self._rows.get((event.session_id, event.run))
         if row is not None:
             row.own = plus(row.own, event.usd, event.tokens)
-            row.charged_model = event.model
         while row is not None:
             row.subtree = plus(row.subtree, event.usd, event.tokens)
             row = row.parent
@@ -334,16 +336,18 @@ class History:
     def _count_request(self, event: events.Requested) -> None:
         if not self.whole:
             return
-        tokens = event.input_tokens + event.output_tokens
-        totals = self.requests[event.model]
+        totals = self.models[event.model]
         totals.requests += 1
         totals.rate_limited += event.status == 429
         totals.retries += event.attempt > 1
         totals.gate_seconds += event.waited
-        totals.usage = plus(totals.usage, event.usd, tokens)
         row = self._row(event)
+        wanted_at = self.now - event.latency - event.waited
+        if event.attempt > 1 and row.last_request_ended is not None:
+            wanted_at = min(wanted_at, row.last_request_ended)
+        row.explain_waits(wanted_at, self.now)
+        row.last_request_ended = self.now
         row.requests += 1
-        row.requested = plus(row.requested, event.usd, tokens)
         if event.error is not None:
             row.incidents.append(event)
 

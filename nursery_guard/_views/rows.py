@@ -19,12 +19,15 @@ import attrs
 from nursery_guard import State, Usage, events
 
 NOTHING = Usage()
+_CLOCK_SLACK = 0.001
+"""Seconds. Two readings of the clock for one instant may differ by this much."""
 
 FOR_PERMIT = "for a permit"
 FOR_PERMIT_BACK = "for its permit back"
 FOR_EARLIER_RUN = "behind its earlier run"
 FOR_PERSON = "for a person"
 AT_GATE = "at the request gate"
+FOR_BACK_OFF = "by a pause or a back-off"
 
 Incident = events.Requested | events.FellBack | events.Compacted
 
@@ -39,6 +42,7 @@ class Activity(enum.StrEnum):
 
 _THROTTLES: dict[str, tuple[Activity, str | None]] = {
     "throttled": (Activity.THROTTLED, None),
+    "rate": (Activity.THROTTLED, AT_GATE),
     "budget": (Activity.THROTTLED, "for room in its budget"),
     # The toolset uses `throttled` only to keep these from counting as silence.
     "tool": (Activity.RUNNING, None),
@@ -135,10 +139,8 @@ class Row:
     subtree: Usage = NOTHING
     budget_usd: float | None = None
     budget_tokens: int | None = None
-    charged_model: str | None = None
     requests: int = 0
-    requested: Usage = NOTHING
-    """The part of `own` that its requests account for."""
+    last_request_ended: float | None = None
 
     refusals: list[events.Refused] = attrs.Factory(list)
     incidents: list[Incident] = attrs.Factory(list)
@@ -159,6 +161,16 @@ class Row:
         doing = self.holdups.explain(self.state)
         if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
             self.phases.append(Phase(step, now, *doing))
+
+    def explain_waits(self, since: float, now: float) -> None:
+        """A request was held up from `since`. So what looked like a wait was a pause before it."""
+        end = now
+        for phase in reversed(self.phases):
+            if end <= since + _CLOCK_SLACK:
+                break
+            if (phase.activity, phase.reason, phase.released_by) == (Activity.WAITING, None, None):
+                phase.activity, phase.reason = Activity.THROTTLED, FOR_BACK_OFF
+            end = phase.start
 
     def phase_before(self, step: int) -> Phase:
         """The phase that it was in just before that step."""

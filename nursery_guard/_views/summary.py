@@ -12,8 +12,6 @@ from nursery_guard._views.history import History, ModelTotals
 from nursery_guard._views.rows import Activity, Row, plus
 
 Peaks = dict[str, tuple[int, int | None]]
-_ROUNDING = 1e-12
-"""Dollars. Two sums of the same charges may differ by this much."""
 
 
 def peaks(trees: Iterable[History]) -> Peaks:
@@ -28,21 +26,14 @@ def peaks(trees: Iterable[History]) -> Peaks:
 
 
 def by_model(trees: Iterable[History]) -> dict[str | None, ModelTotals]:
-    """A request counts for the model that it went to. Any other charge counts for its session's."""
+    """After a fallback, a run counts for one model, and its later requests for another."""
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
     for tree in trees:
         for row in tree.rows():
             if row.admitted and not row.is_monitor:
                 totals[row.model].runs += 1
                 totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
-            usd = row.own.usd - row.requested.usd
-            tokens = max(0, row.own.tokens - row.requested.tokens)
-            if row.requests and usd < _ROUNDING:
-                usd = 0
-            if usd or tokens:
-                total = totals[row.charged_model]
-                total.usage = plus(total.usage, usd, tokens)
-        for model, more in tree.requests.items():
+        for model, more in tree.models.items():
             total = totals[model]
             total.requests += more.requests
             total.rate_limited += more.rate_limited

@@ -7,6 +7,7 @@ import pytest
 import trio
 
 from nursery_guard import (
+    Budget,
     Capacity,
     Limits,
     SpawnRefusedError,
@@ -93,3 +94,27 @@ def test_a_peak_that_lasted_no_time_is_still_reported():
             start_subagent(root, sleep, 0)
 
     assert charts_of(history_of(body))["Live"].peak == 3
+
+
+def test_each_pool_and_the_total_are_charted_against_their_limits():
+    async def body(root):
+        for model, seconds in ("a/x", 3), ("a/y", 2), ("b/z", 1), (None, 1):
+            start_subagent(root, sleep, seconds, model=model)
+
+    found = charts_of(history_of(body, capacity=Capacity(total=2, providers={"a": 1})))
+    pool, total = found["Permits: a/*"], found["Permits in all"]
+    assert (pool.counts, pool.queued, pool.limits) == ([(0, 1), (5, 0)], [(0, 1), (3, 0)], [(0, 1)])
+    assert (total.counts, total.limits) == ([(0, 2), (2, 1), (5, 0)], [(0, 2)])
+    assert found["Permits: no model"].counts == [(1, 1), (2, 0)]
+
+
+def test_spending_is_charted_against_the_budget():
+    async def body(root):
+        for _ in range(3):
+            await trio.sleep(1)
+            root.charge(usd=0.1, tokens=5)
+
+    found = charts_of(history_of(body, budget=Budget(usd=1, tokens=99)))
+    dollars, tokens = found["Dollars spent"], found["Tokens spent"]
+    assert (dollars.counts, dollars.limits) == ([(1, 0.1), (2, 0.2), (3, 0.3)], [(0, 1)])
+    assert (tokens.peak, tokens.limits) == (15, [(0, 99)])

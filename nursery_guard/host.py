@@ -17,7 +17,7 @@ from nursery_guard.config import AgentConfig, Config, ConfigError
 from nursery_guard.config._config import key_variables
 from nursery_guard.events import Event
 from nursery_guard.loop import ModelLoop
-from nursery_guard.loop._requests import Transport
+from nursery_guard.loop._routes import Transport
 from nursery_guard.notices._messages import takes_no_messages
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Tool, Toolset
@@ -107,7 +107,7 @@ def open_host(
         store: The folder for delegations and plans. None is the user's data folder.
         id: The root's id. The same id finds the same delegations and plan again, and the
             root's model is told of them. None makes a new id.
-        observers: Each is called with every event of the tree.
+        observers: Each is called with every event of the tree. They are read on entering.
         transport: Stands in for the network, as a `nursery_guard.testing.ScriptedModel` does.
 
     Returns:
@@ -117,6 +117,7 @@ def open_host(
         ConfigError: An agent has nothing to run on.
         InvalidNameError: The id cannot name a folder.
         OSError: The workspace is not a folder.
+        QuotaError: On entering, if the quota's store cannot be used.
 
     Example:
         ```python
@@ -138,9 +139,14 @@ def open_host(
 
     @protected_asynccontextmanager
     async def opened() -> AsyncIterator[Host]:
-        async with config.open_session(id=root_id, observers=observers) as root:
+        async with (
+            config.open_quota() as quota,
+            config.open_session(id=root_id, observers=observers) as root,
+        ):
             toolset = Toolset(root, config=config, store=root_store, tools=all_tools)
-            new_loop = partial(ModelLoop, toolset, model, base_url, transport=transport)
+            new_loop = partial(
+                ModelLoop, toolset, model, base_url, transport=transport, quota=quota
+            )
             maker = _AgentMaker(config, model, workspace, new_loop)
             toolset.agents.add(*(maker.configured() if config.agents else maker.usual(all_tools)))
             yield Host(root, toolset, new_loop() if model else None, recap=id is not None)
@@ -206,7 +212,10 @@ class _AgentMaker:
             )
         if agent.command:
             return partial(self._run_command, agent)
-        return partial(self._new_loop().run, instructions=agent.instructions)
+        loop = self._new_loop(
+            params=agent.params, fallback_models=agent.fallback_models, max_turns=agent.max_turns
+        )
+        return partial(loop.run, instructions=agent.instructions)
 
     @takes_no_messages
     async def _run_command(self, agent: AgentConfig, session: Session, prompt: str) -> str:

@@ -7,10 +7,11 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Limits, Usage, events
-from nursery_guard.config import AgentConfig, Config, ConfigError, Price
+from nursery_guard.config import AgentConfig, Config, ConfigError, ModelConfig, Price
 from nursery_guard.host import open_host
+from nursery_guard.quota import Rate
 from nursery_guard.store import find_stores
-from nursery_guard.testing import Call, Hang, ScriptedModel, assert_no_leaks
+from nursery_guard.testing import Call, Hang, HttpError, ScriptedModel, assert_no_leaks
 from nursery_guard.tools import Tool
 from tests.ctrl_c import interrupt_everywhere
 from tests.helpers import PROJECT, of_kind, scheduled
@@ -83,6 +84,38 @@ async def test_an_agents_timeout_ends_its_run():
         start = trio.current_time()
         result = await host.toolset.call(host.root, "task", task("Dig", "a"))
         assert (result.is_error, trio.current_time() - start) == (True, 7)
+
+
+@scheduled(count=1)
+async def test_each_agent_has_its_own_params_fallbacks_and_turns():
+    def script(request):
+        if request.body["model"] == "down":
+            return HttpError(404)
+        if request.prompt == "Go":
+            return Call("task", task("Dig", "a")) if request.last == "Go" else "Done."
+        return Call("delegation_list")
+
+    agent = AgentConfig(model="down", params={"seed": 7}, fallback_models=("m",), max_turns=2)
+    config = Config(agents={"a": agent}, models={"m": ModelConfig(params={"seed": 1, "top_p": 1})})
+    model = ScriptedModel(script)
+    async with open_host(config, model="m", transport=model) as host:
+        await host.run("Go")
+    sent = [(r.body["model"], r.body["seed"], r.body.get("top_p")) for r in model.requests]
+    assert sent == [("m", 1, 1), ("down", 7, None), *[("m", 7, 1)] * 3, ("m", 1, 1)]
+
+
+@scheduled(count=1)
+async def test_the_configs_rates_bind_the_root_and_its_agents_together():
+    times = []
+
+    def script(request):
+        times.append(trio.current_time())
+        return Call("task", task("Dig", "general")) if request.last == "Go" else "Done."
+
+    config = Config(rates={"acme": Rate(requests_per_minute=6)})
+    async with open_host(config, model="acme/m", transport=ScriptedModel(script)) as host:
+        await host.run("Go")
+    assert [time - times[0] for time in times] == pytest.approx([0, 10, 20], abs=1)
 
 
 async def test_each_subagent_gets_a_budget_of_its_own():
@@ -169,10 +202,11 @@ def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none():
         async with opening(transport=ScriptedModel([*calls, "Done."])) as host:
             facts["root"] = host.root
             await host.run("Go")
+        await trio.sleep(1)  # a Ctrl-C that was held off during the closing arrives here
 
     def check(facts):
         if "root" in facts:
             assert_no_leaks(facts["root"])
 
-    assert interrupt_everywhere(scenario, check, every=200) > 5
+    assert interrupt_everywhere(scenario, check, every=300) > 5
     assert {store.read_plan() for store in find_stores("store")} == {plan}

@@ -28,7 +28,7 @@ def main(args: argparse.Namespace) -> int:
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise UsageError("the prompt is empty")
-    require("openai", extra="openai")
+    require("httpx2", extra="openai")  # before there is a tree to summarise
     try:
         answer = trio.run(_run, args, prompt)
     except LoopError as error:

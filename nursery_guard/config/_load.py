@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -74,8 +75,16 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
     name = os.fspath(path)
     if tables is None or found.faults:
         raise ConfigError(printable(f"{name}: {fault}") for fault in found.faults)
+    found.warnings.extend(_without_effect(tables))
     found.warnings = [printable(f"{name}: {warning}") for warning in found.warnings]
     return _with_whole_store_path(tables, Path(path)), found
+
+
+def _without_effect(tables: Tables) -> Iterator[str]:
+    for name, agent in tables.agents.items():
+        for key in ("params", "fallback_models", "max_turns"):
+            if (agent.command or agent.cli) and getattr(agent, key):
+                yield f"{dotted(('agents', name, key))}: ignored, as a program has its own loop"
 
 
 def _with_whole_store_path(tables: Tables, file: Path) -> Tables:

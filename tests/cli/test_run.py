@@ -50,7 +50,7 @@ def test_a_model_delegates_reads_and_answers_with_a_summary(capfd, tmp_path):
     assert out == "At noon.\n"
     sent = json.dumps([request.body for request in model.requests])
     assert ("High at noon." in sent, "hidden" in sent) == (True, False)
-    assert re.search(r"explore completed", err)
+    assert re.search(r"explore task-\S+ completed", err)
     assert re.search(r"tree +1, such as: Tree limit reached", err)
     assert "60 tokens, $0.0800" in err
     assert "Slots still held: 0" in err
@@ -156,8 +156,18 @@ def test_a_bad_option_is_one_line(capfd, more, said):
     assert (said in line, model.requests) == (True, [])
 
 
+def test_a_quotas_spending_outlives_a_run(capfd, tmp_path):
+    (tmp_path / "c.toml").write_text(
+        'quota = { store = "quota.db", usd = 0.01 }\nprices.m = { input = 1000, output = 2000 }'
+    )
+    model = ScriptedModel(["Fine."] * 2)
+    assert [run(model, "Go", "--config", "c.toml") for _ in range(2)] == [0, 1]
+    assert len(model.requests) == 1
+    assert "quota" in capfd.readouterr().err.splitlines()[-1]
+
+
 def test_a_missing_extra_gives_the_install_command(capfd, monkeypatch):
-    monkeypatch.setitem(sys.modules, "openai", None)
+    monkeypatch.setitem(sys.modules, "httpx2", None)
     assert main(["run", "Go", "--model", "m"]) == 1
     assert 'pip install ".[openai]"' in capfd.readouterr().err
 

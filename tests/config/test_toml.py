@@ -98,6 +98,12 @@ def test_resumes_are_limited_unless_the_file_says_otherwise(load):
     assert load('loop.max_resumes = "unlimited"').max_resumes is None
 
 
+def test_a_model_loops_setting_beside_a_program_draws_a_warning(load):
+    assert load('agents.a = { cli = "claude", max_turns = 3 }').warnings == (
+        "c.toml: agents.a.max_turns: ignored, as a program has its own loop",
+    )
+
+
 def test_args_need_a_cli(faults):
     assert faults('agents.a = { command = ["x"], args = ["-p"] }') == [
         "agents.a: args are for a cli; a command's arguments go in its own list"

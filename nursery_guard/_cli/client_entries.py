@@ -74,6 +74,7 @@ def _codex_entry(words: list[str], timeout: float, variables: list[str]) -> str:
 command = {toml(sys.executable)}
 args = {toml(words)}
 env_vars = {toml(variables)}
+required = true  # or Codex begins its first turn without these tools
 startup_timeout_sec = 30
 tool_timeout_sec = {timeout:g}
 # `codex exec` cannot ask, so it calls only the read-only tools unless you add this:

@@ -1,5 +1,6 @@
 # ruff: noqa: ASYNC220, ASYNC240
 import contextlib
+import functools
 import os
 import shlex
 import signal
@@ -22,6 +23,7 @@ from nursery_guard.commands import (
     _command,
     _guardian,
     _pipes,
+    run_coding_agent,
     run_command,
 )
 from nursery_guard.config import Config
@@ -36,6 +38,7 @@ from tests.commands.programs import (
     speaking,
     until,
 )
+from tests.ctrl_c import interrupt_everywhere
 
 DEAF = shlex.quote("trap '' TERM; echo $$; exec sleep 300")
 ESCAPES = {
@@ -291,3 +294,23 @@ print(os.read(read_end, 99).decode())
 """
     neglectful, _ = (await run(python(code))).split()
     assert (is_alive(neglectful), log.messages) == (False, [])
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("fn", [run_command, run_coding_agent])
+def test_ctrl_c_at_any_call_leaves_no_process_and_no_descriptor(fn, tmp_path):
+    pids = tmp_path / "pids"
+    command = sh(f"trap '' TERM; sleep 300 >&- 2>&- & echo $PPID $! >>{pids}; echo {{}}")
+    options = {} if fn is run_command else {"cli": "codex"}
+    pids.touch()
+    descriptors = len(os.listdir("/dev/fd"))
+
+    async def scenario(facts):
+        async with open_session() as root:
+            await spawn_subagent(root, functools.partial(fn, command=command, **options), "go")
+
+    def check(facts):
+        assert not any(map(is_alive, pids.read_text().split()[-2:]))
+        assert len(os.listdir("/dev/fd")) == descriptors
+
+    assert interrupt_everywhere(scenario, check, every=int(os.environ.get("EV", 4))) > 50

@@ -298,7 +298,10 @@ print(os.read(read_end, 99).decode())
 
 @pytest.mark.integration
 @pytest.mark.parametrize("fn", [run_command, run_coding_agent])
-def test_ctrl_c_at_any_call_leaves_no_process_and_no_descriptor(fn, tmp_path):
+def test_ctrl_c_at_any_call_leaves_no_process_and_no_descriptor(fn, tmp_path, monkeypatch):
+    # The seeded runner would take a wait for a real process to be a deadlock.
+    monkeypatch.setattr("tests.ctrl_c.run_seeded", lambda main, seed: trio.run(main))
+    monkeypatch.setattr(_command, "GRACE", 0)
     pids = tmp_path / "pids"
     command = sh(f"trap '' TERM; sleep 300 >&- 2>&- & echo $PPID $! >>{pids}; echo {{}}")
     options = {} if fn is run_command else {"cli": "codex"}
@@ -313,4 +316,4 @@ def test_ctrl_c_at_any_call_leaves_no_process_and_no_descriptor(fn, tmp_path):
         assert not any(map(is_alive, pids.read_text().split()[-2:]))
         assert len(os.listdir("/dev/fd")) == descriptors
 
-    assert interrupt_everywhere(scenario, check, every=int(os.environ.get("EV", 4))) > 50
+    assert interrupt_everywhere(scenario, check, every=4) > 50

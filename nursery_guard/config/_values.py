@@ -1,5 +1,6 @@
 """The kinds of value in a file. Each type carries the function that reads it, or says why not."""
 
+import contextlib
 import json
 import math
 import re
@@ -7,7 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from nursery_guard._util.checks import ACCESS, MAX_DEPTH, url_fault
+from nursery_guard._util.extras import MissingExtraError
 from nursery_guard._util.text import one_line
+from nursery_guard.quota import open_quota
 
 _LARGEST = 10**18
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
@@ -140,6 +143,8 @@ def _quota_store(value: object) -> str:
     is_path = store and not re.search(r"://|\0", store) and not (":" in store and "@" in store)
     if not (is_url or is_path):
         raise ValueError("must be the path of an SQLite file, or a valkey:// or redis:// URL")
+    with contextlib.suppress(MissingExtraError):  # opening the quota will say how to install it
+        open_quota(store=store)  # which checks a URL's parts, and opens nothing until it is entered
     return store
 
 

@@ -38,6 +38,8 @@ def test_a_stores_password_is_in_no_repr(load):
         'quota.store = "postgres://me:hush@localhost"',
         'quota.store = "redis:/:hush@localhost"',
         'quota.store = ["redis://:hush@localhost"]',
+        'quota.store = "redis://:hush@localhost:port"',
+        'quota.store = "redis://:hush/more@localhost"',
         'quota.store = ""',
         'quota.url = "redis://:hush@localhost"',
         'quota = "redis://:hush@localhost"',

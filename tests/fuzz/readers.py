@@ -102,10 +102,11 @@ def words(data, folder):
         assert rest in text
 
 
-def _view(path, **options):
-    args = {"trace": str(path), "follow": False, "rows": 60, "json": False, "html": None} | options
+def _view(path, *options):
+    parser = argparse.ArgumentParser()
+    view.configure(parser)
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
-        view.main(argparse.Namespace(**args))
+        view.main(parser.parse_args([str(path), *options]))
     assert out.getvalue().replace("\n", "").isprintable()
     return out.getvalue()
 
@@ -114,8 +115,8 @@ def trace(data, folder):
     (path := folder / "t.jsonl").write_bytes(data)
     with contextlib.suppress(TraceError):
         _view(path)
-        _view(path, html=str(folder / "t.html"))
-        printed = _view(path, json=True).partition("\n")[0]
+        _view(path, "--html", str(folder / "t.html"))
+        printed = _view(path, "--json").partition("\n")[0]
         json.dumps(json.loads(printed), allow_nan=False)
 
 

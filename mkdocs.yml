@@ -24,6 +24,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
+  - tutorial.md
   - subagents.md
   - limits.md
   - models.md

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import ssl
 from contextlib import aclosing, suppress
@@ -13,6 +14,7 @@ import trio
 from nursery_guard._util.text import describe
 from nursery_guard.loop._endpoints import Endpoint
 from nursery_guard.loop._routes import Receive
+from nursery_guard.loop._sse import EventSplitter
 
 MOST_BYTES = 128 * 2**20
 """In one response. Each streamed token comes in a few hundred bytes of wrapping."""
@@ -100,82 +102,38 @@ async def _read(response: httpx2.Response, receive: Receive) -> None:
         receive({"error": await _read_error(response)})
         return
     receive({})  # a response has begun
-    if "json" not in response.headers.get("content-type", ""):
-        await _read_events(response, receive)
-        return
-    data = await _read_start(response, MOST_BYTES_AT_ONCE)
-    if len(data) > MOST_BYTES_AT_ONCE:
-        raise _TooLarge("its answer", MOST_BYTES_AT_ONCE)
-    receive(json.loads(data))
+    events = EventSplitter()
+    with trio.CancelScope() as after_the_last:
+        async with aclosing(response.aiter_bytes()) as pieces:
+            async for piece in pieces:
+                for data in events.feed(piece):
+                    if not data.startswith("[DONE]"):
+                        receive(json.loads(data))
+                    elif after_the_last.deadline == math.inf:
+                        after_the_last.relative_deadline = _GRACE
+                if events.pending > MOST_BYTES_AT_ONCE:
+                    raise _TooLarge("one piece of its answer", MOST_BYTES_AT_ONCE)
+    for data in events.end():
+        with suppress(ValueError):  # [DONE], or an event that was cut
+            receive(json.loads(data))
 
 
 async def _read_error(response: httpx2.Response) -> dict[str, Any]:
     data = b""
-    with suppress(httpx2.HTTPError, _TooLarge):  # the status says enough
-        data = await _read_start(response, MOST_ERROR_BYTES)
+    with suppress(httpx2.HTTPError):  # the status says enough
+        async with aclosing(response.aiter_bytes()) as pieces:
+            async for piece in pieces:
+                data += piece[: MOST_ERROR_BYTES - len(data)]
+                if len(data) == MOST_ERROR_BYTES:
+                    break
     headers = response.headers
     return {
         "http_status": response.status_code,
-        "error": data[:MOST_ERROR_BYTES].decode(errors="replace").strip() or response.reason_phrase,
+        "error": data.decode(errors="replace").strip() or response.reason_phrase,
         "retry_after": headers.get("retry-after"),
         "retry_after_ms": headers.get("retry-after-ms"),
         "should_retry": {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
     }
-
-
-async def _read_start(response: httpx2.Response, most: int) -> bytes:
-    """The whole body, or a little over `most` bytes of it."""
-    data = bytearray()
-    async with aclosing(response.aiter_bytes()) as pieces:
-        async for piece in pieces:
-            data += piece
-            if len(data) > most:
-                break
-    return bytes(data)
-
-
-async def _read_events(response: httpx2.Response, receive: Receive) -> None:
-    """httpx2's own event reader cannot be left early without trio warning of its generators."""
-    events = _Events()
-    with trio.CancelScope() as after_the_last:
-        async with aclosing(response.aiter_bytes()) as pieces:
-            async for piece in pieces:
-                for data in events.read(piece):
-                    if data.startswith(b"[DONE]"):
-                        after_the_last.deadline = min(after_the_last.deadline, _soon())
-                    else:
-                        receive(json.loads(data.decode(errors="replace")))
-            for data in events.read(b"\n\n"):
-                with suppress(ValueError):  # [DONE], or an event that was cut
-                    receive(json.loads(data))
-
-
-def _soon() -> float:
-    return trio.current_time() + _GRACE
-
-
-class _Events:
-    """Splits a stream of server-sent events into the data of each."""
-
-    def __init__(self) -> None:
-        self._line = bytearray()
-        self._data = bytearray()
-
-    def read(self, piece: bytes) -> list[bytes]:
-        events = []
-        *ends_of_lines, rest = piece.split(b"\n")
-        for end in ends_of_lines:
-            line = (self._line + end).removeprefix(b"\xef\xbb\xbf").rstrip(b"\r")
-            self._line.clear()
-            if line.startswith(b"data:"):
-                self._data += line[5:] + b"\n"
-            elif not line:
-                events.append(bytes(self._data.strip()))
-                self._data.clear()
-        self._line += rest
-        if len(self._line) + len(self._data) > MOST_BYTES_AT_ONCE:
-            raise _TooLarge("one event of its answer", MOST_BYTES_AT_ONCE)
-        return [data for data in events if data]
 
 
 async def _bound_body(response: httpx2.Response) -> None:

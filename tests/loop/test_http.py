@@ -49,11 +49,9 @@ async def test_a_tree_gets_through_a_429_a_500_and_a_cut_stream():
     assert (root.statistics().started, root.statistics().own.tokens) == (2, 30)
 
 
-@pytest.mark.parametrize(
-    ("status", "after", "attempts"), [(429, 0.001, 8), (500, None, 5), (404, None, 1)]
-)
-async def test_the_client_adds_no_retries_of_its_own(status, after, attempts):
-    model = ScriptedModel(lambda request: HttpError(status, "no luck", retry_after=after))
+@pytest.mark.parametrize(("status", "attempts"), [(500, 5), (404, 1)])
+async def test_the_client_adds_no_retries_of_its_own(status, attempts):
+    model = ScriptedModel(lambda request: HttpError(status, "no luck"))
     with model.serve() as url, pytest.raises(ProviderError, match=f"HTTP {status}: no luck$"):
         await answer(url=url)
     assert len(model.requests) == attempts

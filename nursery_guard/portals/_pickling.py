@@ -11,7 +11,7 @@ import pickle
 import traceback
 from collections.abc import Iterator
 from types import FunctionType, MethodType, TracebackType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import attrs
 import cloudpickle
@@ -114,10 +114,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, TracebackType):
             return pickling_support.pickle_traceback(obj)
         if isinstance(obj, BaseException):
-            if not _can_pickle((type(obj), vars(obj))):  # it may be only one link of a chain
-                return RemoteError, (_traceback_text(obj),)
-            return pickling_support.pickle_exception(obj)
+            return _reduce_exception(obj)
         return super().reducer_override(obj)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    args = () if isinstance(error, BaseExceptionGroup) else error.args
+    if not _can_pickle((type(error), args, vars(error))):  # it may be only one link of a chain
+        return RemoteError, (_traceback_text(error),)
+    if inspect.isfunction(type(error).__init__):
+        return pickling_support.pickle_exception(error)
+    # tblib would skip a built-in `__init__` too, and so lose fields such as a UnicodeError's.
+    kind, args, *state = cast("tuple[Any, ...]", error.__reduce__())
+    links = error.__cause__, error.__traceback__, error.__context__, error.__suppress_context__
+    return pickling_support.unpickle_exception, (kind, args, *links), *state
 
 
 def _dumps(value: object) -> bytes:

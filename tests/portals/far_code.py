@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import math
+import os
 import time
 from contextlib import asynccontextmanager
 
@@ -80,3 +81,11 @@ class _Awaited:
 
     async def result(self):
         return self._blocking.result()
+
+
+def spin(portal):
+    """Report this process's id, and never yield again."""
+    portal.charge(tokens=1)
+    portal.heartbeat(os.getpid())
+    while True:
+        pass

@@ -4,7 +4,9 @@ A test writes its far code once, as an async function of a portal. In a place fo
 that code gets an adapter over the `BlockingPortal`, whose awaits block and never yield.
 """
 
+import subprocess
 import threading
+import time
 from contextlib import asynccontextmanager
 
 import attrs
@@ -75,3 +77,21 @@ async def reaches(child, partial):
     await until(lambda: child.partial == partial or child.state.ended)
     if child.partial != partial:
         child.result_nowait()
+
+
+async def first_partial(child):
+    await until(lambda: child.partial is not None or child.state.ended)
+    return child.partial if child.partial is not None else child.result_nowait()
+
+
+def is_running(pid):
+    """An orphan that has died may wait for ever to be reaped, so a zombie does not count."""
+    status = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return status.stdout.strip()[:1] not in ("", "Z")
+
+
+def wait_until_gone(*pids):
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline, "a process is still running"
+        time.sleep(0.02)

@@ -1,0 +1,188 @@
+"""What holds for a process and for a Ray actor alike: kills, deaths, silences and pickles."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+import pytest
+
+from nursery_guard import Budget, Capacity, Session, State, events, spawn_subagent, start_subagent
+from nursery_guard.portals import RemoteError, SubagentLostError, UnpicklableError, in_thread
+from tests.helpers import of_kind
+from tests.portals.far_code import hang, sleep, spin
+from tests.portals.places import (
+    first_partial,
+    in_other_processes,
+    tree,
+    wait_until_gone,
+)
+
+pytestmark = in_other_processes
+
+
+async def test_code_that_never_yields_is_killed_after_the_grace_period(place, log):
+    async with tree(stop_grace=0.2, capacity=Capacity(total=1)) as root:
+        child = start_subagent(root, place.put(spin))
+        pid = await first_partial(child)
+        root.cancel()
+    assert (child.state, root.statistics().subtree.tokens) == (State.CANCELLED, 1)
+    assert "did not stop within 0.2 s, and is killed" in log.text
+    wait_until_gone(pid)
+
+
+async def test_a_parent_that_waits_for_a_stuck_child_still_gets_to_clean_up(place):
+    def parent(portal):
+        try:
+            portal.spawn(spin)
+        finally:
+            time.sleep(0.1)
+            portal.charge(tokens=10)
+
+    trace = []
+    async with tree(stop_grace=1.5, observers=[trace.append]) as root:
+        child = start_subagent(root, place.put(parent))
+        while not of_kind(trace, events.Charged):
+            await sleep(root, 0.01)
+        child.cancel()
+    assert root.statistics().subtree.tokens == 11
+
+
+async def test_a_death_fails_the_subagent_frees_all_that_it_held_and_is_not_retried(
+    place, tmp_path
+):
+    def agent(portal):
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write("once")
+        portal.start(in_thread(lambda portal: portal.call(sleep)))
+        with portal.enter(Session.reserve, tokens=10), portal.enter(Session.waiting):
+            portal.heartbeat(os.getpid())
+            portal.call(sleep)
+
+    async with tree(budget=Budget(tokens=100), capacity=Capacity(total=2), id="r") as root:
+        child = start_subagent(root, place.put(agent))
+        os.kill(await first_partial(child), signal.SIGKILL)
+        with pytest.raises(SubagentLostError, match=r"'agent' \(r\.1\) was lost"):
+            await child.result()
+        assert root.statistics().live == 0
+    assert (tmp_path / "runs").read_text() == "once"
+
+
+async def test_an_exit_there_does_not_end_home(place):
+    async with tree() as root:
+        with pytest.raises(SubagentLostError, match="SystemExit: 3"):
+            await spawn_subagent(root, place.put(lambda _: sys.exit(3)))
+
+
+async def test_a_frozen_far_end_is_given_up_and_killed(place):
+    async with tree() as root:
+        child = start_subagent(root, place.put(spin, max_silence=3))
+        pid = await first_partial(child)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(SubagentLostError, match="silent for 3 s"):
+                await child.result()
+        finally:
+            if place.name == "ray":  # Ray's kill is a request, which it must be awake to hear
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+    wait_until_gone(pid)
+
+
+async def test_a_far_end_gives_up_a_frozen_home_but_not_a_quiet_one(place):
+    def agent(portal):
+        time.sleep(4)
+        spin(portal)
+
+    async with tree() as root:
+        child = start_subagent(root, place.put(agent, max_silence=3))
+        wait_until_gone(await first_partial(child))  # this blocks trio
+        with pytest.raises(SubagentLostError):
+            await child.result()
+
+
+async def test_starting_up_is_throttling_and_a_cancel_then_needs_no_grace(place, log):
+    trace = []
+    async with tree(stop_grace=1000, observers=[trace.append]) as root:
+        child = start_subagent(root, place(hang))
+        while not of_kind(trace, events.Throttled):
+            await sleep(root, 0)
+        child.cancel()
+    assert of_kind(trace, events.Throttled)[0].reason == "placement"
+    assert (child.state, child.partial, log.records) == (State.CANCELLED, None, [])
+
+
+async def test_what_cannot_be_sent_there_is_named(place):
+    lock = threading.Lock()
+
+    def agent(portal):
+        return lock
+
+    async with tree() as root:
+        with pytest.raises(UnpicklableError, match=r"variable 'lock' of agent\(\) -> a lock"):
+            await spawn_subagent(root, place.put(agent))
+        with pytest.raises(UnpicklableError, match=r"argument .* 'guard' -> a lock"):
+            await spawn_subagent(root, place.put(spin), {"guard": lock})
+        with pytest.raises(UnpicklableError, match="a RootSession"):
+            await spawn_subagent(root, place.put(spin), root)
+
+
+async def test_what_cannot_cross_fails_one_call_and_the_link_carries_on(place):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    def agent(portal):
+        def attempt(fn, *args):
+            try:
+                fn(*args)
+            except UnpicklableError as error:
+                return str(error)
+
+        with portal.enter(Session.expense) as expense:
+            stand_in = attempt(getattr, expense, "charged")
+        return [
+            attempt(portal.heartbeat, threading.Lock()),
+            attempt(portal.call, print, portal),
+            attempt(portal.call, lambda _: (each for each in ())),
+            attempt(portal.call, print, Unloadable()),
+            attempt(portal.call, lambda _: Unloadable()),
+            stand_in,
+        ]
+
+    async with tree() as root:
+        errors = await spawn_subagent(root, place.put(agent))
+        with pytest.raises(UnpicklableError, match=r"result cannot be pickled.* a lock"):
+            await spawn_subagent(root, place.put(lambda _: threading.Lock()))
+        with pytest.raises(UnpicklableError, match=r"function or argument could not be unpickled"):
+            await spawn_subagent(root, place.put(spin), Unloadable())
+    causes = [
+        "a lock",
+        "a BlockingPortal",
+        "a generator",
+        "not a number",
+        "not a number",
+        "Expense",
+    ]
+    assert [cause in error for cause, error in zip(causes, errors, strict=True)] == [True] * 6
+
+
+async def test_large_values_cross_both_ways_at_once(place):
+    def agent(portal, data):
+        portal.heartbeat(data)
+        return portal.call(lambda _, data: data[::-1], data)
+
+    data = os.urandom(5_000_000)
+    async with tree() as root:
+        assert await spawn_subagent(root, place.put(agent), data) == data[::-1]
+
+
+async def test_an_exception_that_cannot_be_pickled_comes_as_its_traceback(place):
+    def culprit(portal):
+        raise ValueError("no luck", threading.Lock())
+
+    async with tree() as root:
+        with pytest.raises(RemoteError, match=r"(?s)in culprit.*ValueError: \('no luck'"):
+            await spawn_subagent(root, place.put(culprit))

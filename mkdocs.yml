@@ -31,6 +31,7 @@ nav:
   - quotas.md
   - tools.md
   - elsewhere.md
+  - frameworks.md
   - coding-agents.md
   - config.md
   - storage.md

@@ -52,3 +52,9 @@ def new_id() -> str:
     """Three words, such as calm-teal-heron. The caller checks that it is not taken."""
     # The system's randomness has no state for a seed or a fork to make two processes share.
     return "-".join(map(secrets.choice, WORDS))
+
+
+def is_of_our_words(id: str) -> bool:
+    """Whether `new_id` could have made it."""
+    parts = id.split("-")
+    return len(parts) == len(WORDS) and all(map(list.__contains__, WORDS, parts))

@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from nursery_guard import Session, State, Subagent
-from nursery_guard._util.ids import new_id, parent_id
+from nursery_guard._util.ids import is_of_our_words, new_id, parent_id
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.delegations._jobs import Job, Report, emit_name
@@ -18,12 +18,15 @@ from nursery_guard.notices._outcome import outcome_of, text_of
 MOST_KEPT = 500
 """Of tasks that have ended. A new task then takes the place of the oldest, to bound memory."""
 
-_ANY_ID = re.compile(r"(task-|text-)?[a-z]+-[a-z]+-[a-z]+")
+_PREFIXED_ID = re.compile(r"(task|text)(-[a-z]+){3}")
 
 
 def looks_like_an_id(text: str) -> bool:
-    """Whether it has the form of a task's id, a long result's or a delegation's."""
-    return _ANY_ID.fullmatch(text) is not None
+    """Whether it has the form of a task's id, a long result's or a delegation's.
+
+    A model's own names, such as find-auth-bug, have three words too, but not ours.
+    """
+    return _PREFIXED_ID.fullmatch(text) is not None or is_of_our_words(text)
 
 
 class Task(Job):

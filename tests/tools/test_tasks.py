@@ -306,7 +306,7 @@ async def test_polling_a_monitor_is_not_waiting_since_it_may_never_end(tree):
     assert (poll.state, poll.waited) == ("running", False)
 
 
-@pytest.mark.parametrize("made_up", ["task-1", "3f2b-77aa", "<new>", "null"])
+@pytest.mark.parametrize("made_up", ["find-auth-bug", "task-1", "3f2b-77aa", "<new>", "null"])
 @pytest.mark.parametrize("background", [False, True])
 @scheduled(count=1)
 async def test_a_made_up_task_id_starts_a_new_task_and_says_so(tree, made_up, background):

@@ -115,7 +115,7 @@ async def test_an_agent_is_offered_and_can_call_only_what_its_access_allows(tree
         ("task", task("x", background="false"), "background must be a boolean"),
         ("task", task(5), "prompt must be a string"),
         ("task", task("x", "wizard"), "Choose from: researcher, explore, coder, scribe"),
-        ("task", task("x", task_id="a-b-c"), "no task 'a-b-c' to continue"),
+        ("task", task("x", task_id="task-a-b-c"), "no task 'task-a-b-c' to continue"),
         ("delegate", {"prompt": "x", "agent": "coder"}, "task tool"),
         ("task_wait", {"task_id": "a-b-c"}, "Nothing has the id 'a-b-c'"),
         ("task_wait", {"task_id": "a-b-c", "timeout": -1}, "0 or more"),

@@ -1,4 +1,10 @@
-"""What a trace adds to a subagent, and how reading one scales. Peak memory needs Linux."""
+"""What a trace adds to a subagent, and how reading and viewing one scale.
+
+Writing is compared with the same tree under no observer, and reading with `json.loads` of each
+line. `view` runs in a process of its own, on two traces of which one is ten times the other. The
+time and memory for an empty trace are taken off. The traced trees share three permits, so the
+critical chain passes through permit holders. Peak memory needs Linux.
+"""
 
 import collections
 import functools
@@ -12,10 +18,10 @@ import trio
 
 from benchmarks._measure import medians, table, timed
 from benchmarks.spawn import LEVELS, TASKS, supervised
-from nursery_guard import Limits, open_session, start_subagent
+from nursery_guard import Capacity, Limits, open_session, start_subagent
 from nursery_guard.trace import open_trace, read_trace
 
-SIZES = (100_000, 1_000_000)
+SIZES = (20_000, 200_000)
 # Not getrusage, whose peak for a child includes that of the process which started it.
 VIEW = """
 import pathlib, re, sys
@@ -50,7 +56,7 @@ def writing(path):
 
 async def record(path, size):
     """Teams of eight with a lead each, until the trace has `size` events or a few more."""
-    count = 0
+    count, capacity = 0, Capacity(total=3)
 
     def counter(event):
         nonlocal count
@@ -66,7 +72,7 @@ async def record(path, size):
 
     async with (
         open_trace(path) as trace,
-        open_session(Limits(tree=None), observers=[trace, counter]) as root,
+        open_session(Limits(tree=None), capacity=capacity, observers=[trace, counter]) as root,
     ):
         while count < size:
             await start_subagent(root, lead).result()
@@ -103,7 +109,7 @@ def viewing(paths):
         )
         peaks[options, size] = int(done.stderr) * 1024
 
-    forms = [(), ("--json",)]
+    forms = [(), ("--json",), ("--html", paths[0].with_name("page.html"))]
     cases = {(form, size): timed(view, form, size) for form in forms for size in paths}
     seconds = medians(cases, rounds=3)
     rows = []
@@ -112,7 +118,7 @@ def viewing(paths):
         for size in SIZES:
             rows.append(
                 [
-                    f"`{' '.join(('view', *form))}`, {size:,}",
+                    f"`{' '.join(('view', *form[:1]))}`, {size:,}",
                     f"{seconds[form, size]:.1f}",
                     f"{each[size] * 1e6:.1f}",
                     f"{each[size] / each[SIZES[0]]:.2f}",

@@ -112,9 +112,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path = Path(folder, "timeline.html")
         path.write_text(render([run_seeded(survey, seed=0)], "survey.jsonl"), encoding="utf-8")
-        page = launch(playwright).new_page(viewport={"width": 1280, "height": 900})
+        page = launch(playwright).new_page(viewport={"width": 1280, "height": 990})
         page.goto(path.as_uri())
-        page.locator(".row", has_text="lagoon plans").hover(position={"x": 1002, "y": 6})
+        page.locator(".row", has_text="turbine trials").hover(position={"x": 950, "y": 6})
         page.screenshot(path=Path(__file__).with_name("timeline.png"))
 
 

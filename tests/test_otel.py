@@ -429,11 +429,13 @@ async def test_each_run_of_a_resumed_subagent_has_its_own_span_and_usage():
     spans = Spans()
     async with spans.open() as root:
         first = start_subagent(root, spend, 0.1, 1, name="first")
+        root.emit(events.Named(session_id=first.id, task_id="task-calm-teal-heron"))
         second = resume_subagent(root, first, spend, 0.2, 10, name="second")
         third = resume_subagent(root, second, spend, 5, 5, name="third")
         await trio.sleep(1.5)
         third.cancel()
     assert spans.ours(f"{ROOT}/second", "id", "run", "queued_seconds") == ("root.1", 2, 1)
+    assert spans.ours("second", "task_id") == ("task-calm-teal-heron",)
     usage = [spans.usage(name) for name in ("first", "second", "third")]
     assert usage == [(0.1, 1, 0.1, 1), (0.2, 10, 0.2, 10), (0, 0, 0, 0)]
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
@@ -11,7 +11,7 @@ from nursery_guard._util.status import shown_limit
 from nursery_guard._util.text import one_line
 from nursery_guard._views.chain import Chain
 from nursery_guard._views.history import History
-from nursery_guard._views.rows import NOTHING, Activity, Row
+from nursery_guard._views.rows import NOTHING, Row
 from nursery_guard._views.summary import by_model, peaks, total_usage
 from nursery_guard._views.text import STYLES
 from nursery_guard._views.words import blocked, duration, name_of, spending
@@ -68,11 +68,13 @@ def _model_lines(trees: Sequence[History], heading: str) -> Iterator[Text]:
 
 
 def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
-    by_activity: defaultdict[Activity, float] = defaultdict(float)
+    seconds: defaultdict[str, float] = defaultdict(float)
     for segment in chain.segments:
-        by_activity[segment.phase.activity] += segment.end - segment.start
+        doing = " ".join(filter(None, (segment.phase.activity, segment.phase.reason)))
+        seconds[one_line(doing, 60)] += segment.end - segment.start
+    longest_first = sorted(seconds.items(), key=lambda item: -item[1])
     heading = Text("The chain that set the total time", "bold")
-    yield heading.append(f"  {_times(by_activity)}".rstrip(), "not bold dim")
+    yield heading.append(f"  {_times(longest_first)}".rstrip(), "not bold dim")
     # A parent has at least its child's time and comes before it, so it is never the one cut.
     longest = set(heapq.nlargest(_MOST_LINKS, chain.rows, key=chain.seconds.__getitem__))
     for row in chain.rows:
@@ -86,11 +88,11 @@ def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
 
 def _link_line(row: Row, chain: Chain, now: float) -> Text:
     total, share = duration(row.until(now) - row.start), duration(chain.seconds[row])
-    notes = [_times(row.seconds(now))]
+    notes = [_times(row.seconds(now).items())]
     if share != total:
         notes.append(f"{share} on the chain")
     if row in chain.blockers:
-        notes.append(blocked(chain.blockers[row]))
+        notes.append(blocked(row, chain.blockers[row]))
     if row in chain.inferred:
         notes.append("inferred")
     ids = ", ".join(one_line(id, 60) for id in (row.id, row.task_id) if id is not None)
@@ -98,9 +100,8 @@ def _link_line(row: Row, chain: Chain, now: float) -> Text:
     return line.append(f"  {' · '.join(filter(None, notes))}".rstrip(), "dim")
 
 
-def _times(seconds: Mapping[Activity, float]) -> str:
-    noticeable = [activity for activity in Activity if seconds.get(activity, 0) >= 0.001]
-    return ", ".join(f"{activity} {duration(seconds[activity])}" for activity in noticeable)
+def _times(times: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(f"{doing} {duration(seconds)}" for doing, seconds in times if seconds >= 0.001)
 
 
 def _counts(counts: Counter[str] | Counter[State]) -> str:

@@ -99,6 +99,7 @@ def _tree(tree: History, chain: Chain) -> dict[str, Any]:
                 "start": segment.start - zero,
                 "end": segment.end - zero,
                 "activity": segment.phase.activity,
+                "reason": segment.phase.reason,
                 "inferred": segment.row in chain.inferred,
             }
             for segment in chain.segments

@@ -32,9 +32,11 @@ def name_of(row: Row) -> str:
     return one_line(row.name, 40) + marks
 
 
-def blocked(blocking: Blocking) -> str:
-    """Why the run that was in the way is on the chain."""
+def blocked(row: Row, blocking: Blocking) -> str:
+    """Why `row`, which was in the way, is on the chain."""
     waiter = name_of(blocking.waiter)
+    if waiter == name_of(row):
+        waiter = one_line(blocking.waiter.task_id or blocking.waiter.id, 60)
     if blocking.phase.reason == FOR_EARLIER_RUN:
         return f"{waiter} queued behind it"
     if blocking.phase.reason == AT_GATE:

@@ -8,11 +8,13 @@ import attrs
 import trio
 from opentelemetry import context, trace
 
-from nursery_guard import Session, State, Usage
+from nursery_guard import Session, SessionLocal, State, Usage
 from nursery_guard.events import Charged, Event, Refused, Requested
 from nursery_guard.otel import _attributes
 
 _NOTHING = Usage()
+_task_ids = SessionLocal[str]("task id for spans")
+"""An id is named once, and its later runs keep the name."""
 
 
 @attrs.define(eq=False)
@@ -68,12 +70,19 @@ class RunSpan:
         now, (own, subtree) = self.session.statistics(), self.before
         return _add(now.own, own, sign=-1), _add(now.subtree, subtree, sign=-1)
 
+    def _show_task_id(self) -> None:
+        if self.session is None:
+            return
+        task_id = self.task_id or _task_ids.get(self.session, None)
+        if task_id is not None:
+            _task_ids.set(self.session, task_id)
+            self.span.set_attribute("nursery_guard.task_id", task_id)
+
     def end(self, state: State, error: str | None) -> None:
         if self.token is not None:
             context.detach(self.token)
         self.span.set_attributes(_attributes.of_end(state, self.refusals, *self.usage()))
-        if self.task_id is not None:
-            self.span.set_attribute("nursery_guard.task_id", self.task_id)
+        self._show_task_id()
         is_monitor = self.session is not None and self.session.is_monitor
         as_meant = state is State.COMPLETED or (is_monitor and state is State.CANCELLED)
         if error is not None or not as_meant:

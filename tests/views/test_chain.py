@@ -159,7 +159,16 @@ def test_a_pause_has_no_holder_and_shows_as_queued():
         capacity.pause("acme", 7)
         await spawn_subagent(root, sleep, 2, name="a", model="acme/m")
 
-    assert segments(history_of(body, capacity=capacity)) == ["a queued 7", "a running 2"]
+    history = history_of(body, capacity=capacity)
+    assert segments(history) == ["a queued 7", "a running 2"]
+    assert lines(history)[0].endswith("time  queued for a permit 7.0s, running 2.0s")
+
+
+def test_a_waiter_with_its_holders_name_is_told_by_its_id():
+    history = history_of(
+        lambda root: map_subagents(root, sleep, [1, 1]), capacity=Capacity(total=1)
+    )
+    assert lines(history)[2].endswith("held the permit that root.2 queued for")
 
 
 def test_a_map_goes_through_the_items_that_freed_each_others_slots():
@@ -311,3 +320,11 @@ def test_the_chain_covers_the_whole_run_with_no_gap(tree, permits, real_clock, r
         ]
         [(first, last)] = stretches
         assert first <= segment.start < segment.end <= last
+
+
+@settings(max_examples=40)
+@given(trees(models=[None, "a/x"]), st.none() | st.integers(1, 3))
+def test_where_nothing_goes_wrong_every_wait_leads_to_somebodys_work(tree, permits):
+    capacity = permits and Capacity(total=permits)
+    history = history_of(lambda root: play(root, tree), capacity=capacity)
+    assert {each.phase.activity for each in critical_chain(history).segments} <= {"running"}

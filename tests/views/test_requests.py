@@ -154,3 +154,19 @@ async def test_each_attempt_of_a_real_loop_has_a_span():
         (None, False),
         (None, True),
     ]
+
+
+@scheduled(count=1)
+async def test_a_model_is_told_the_real_cause_in_an_exception_group_as_the_views_are():
+    async def grouped(session, prompt):
+        raise ExceptionGroup("from a nursery", [KeyError("api_key")])
+
+    history = History()
+    async with open_session(observers=[history]) as root:
+        toolset = Toolset(root)
+        toolset.agents.add(Agent("worker", "", grouped))
+        task = {"description": "a job", "prompt": "Work", "subagent_type": "worker"}
+        model = ScriptedModel([Call("task", task), "done"])
+        await ModelLoop(toolset, "acme/big", transport=model).run(root, "Lead")
+    assert "KeyError: 'api_key'" in model.requests[-1].messages[-1]["content"]
+    assert plain(tree_lines(history, 9))[1].endswith("KeyError: 'api_key'")

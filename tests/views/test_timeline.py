@@ -438,7 +438,7 @@ def test_the_page_lists_every_key_that_it_acts_on_and_has_a_summary(show):
     listed = ", ".join(page.locator("#pinned dt").all_text_contents()).split(", ")
     assert {"/", "?", "Esc", "Page Up", "End", "Space", "P", "Enter", "0", "Shift+Left"} < {*listed}
     page.click("#summary")
-    assert "The chain that set the total time  running 50.0s" in panel(page)
+    assert "The chain that set the total time running 50.0s" in panel(page)
 
 
 def test_cost_is_a_column_to_sort_by_and_is_never_shown_as_nothing(show):

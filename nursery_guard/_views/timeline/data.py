@@ -29,7 +29,7 @@ def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
         "seconds": round(max((tree.seconds for tree in trees), default=0), 6),
         "usage": _usage(total_usage(trees)),
         "notes": [one_line(note, _MESSAGE_WIDTH) for note in notes],
-        "summary": _plain(sweep_lines(trees)) if len(trees) > 1 else "",
+        "summary": _plain(sweep_lines(trees)) if len(trees) > 1 else [],
         "trees": [_TreeData(tree, messages).whole() for tree in trees],
         "messages": [one_line(message, _MESSAGE_WIDTH) for message in messages],
     }
@@ -85,7 +85,7 @@ class _TreeData:
             "requests": row.requests,
             "critical": row in chain.seconds,
             "chain": self._on_chain.get(row, ()),
-            "blocked": words.blocked(chain.blockers[row]) if row in chain.blockers else None,
+            "blocked": words.blocked(row, chain.blockers[row]) if row in chain.blockers else None,
             "inferred": row in chain.inferred,
             "spans": [
                 (self._since(start), self._since(end), phase.activity, _name(phase.reason))
@@ -132,5 +132,5 @@ def _usage(usage: Usage) -> tuple[float, int]:
     return usage.usd, usage.tokens
 
 
-def _plain(lines: Iterable[Text]) -> str:
-    return "\n".join(line.plain for line in lines)
+def _plain(lines: Iterable[Text]) -> list[str]:
+    return [line.plain for line in lines]

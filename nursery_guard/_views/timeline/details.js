@@ -114,6 +114,17 @@ function fullDetails(row, messages, axis, outline) {
   ];
 }
 
+/** A line of the text summary. One with no indent is a heading. */
+function reportLine(text) {
+  const indent = text.search(/\S/);
+  const [first, ...rest] = text.trim().split("  ");
+  const line = indent
+    ? element("p", "report", text.trim())
+    : element("p", "report heading", element("b", "", first), ` ${rest.join(" ")}`);
+  line.style.marginLeft = `${indent / 2}em`;
+  return line;
+}
+
 function chartDetails(charts, axis, time) {
   return [
     element("strong", "", `At ${instant(time, axis.secondsPerPixel)}`),

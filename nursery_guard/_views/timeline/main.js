@@ -71,8 +71,8 @@ function pinRow(row) {
 function pinSummary() {
   pinned = "summary";
   const heading = data.trees.length > 1 ? `Summary of ${chartedTree.label}` : "Summary";
-  const reports = [chartedTree?.summary, data.summary].filter(Boolean);
-  pinDetails([element("strong", "", heading), ...reports.map((text) => element("p", "report", text))]);
+  const lines = [...(chartedTree?.summary ?? []), ...data.summary];
+  pinDetails([element("strong", "", heading), ...lines.map(reportLine)]);
 }
 
 function unpin() {
@@ -96,7 +96,8 @@ function applyFilter() {
   if (chosen) outline.reveal(chosen);
   list.current = chosen ?? placeBeforeFilter.current;
   list.rebuild();
-  list.scrollTo(chosen ? list.box.scrollTop + list.offsetOf(chosen) - offset : placeBeforeFilter.top);
+  if (chosen) list.scrollTo(list.box.scrollTop + list.offsetOf(chosen) - offset);
+  else list.scrollTo(placeBeforeFilter.top);
   chosenWhileFiltering = null;
 }
 

@@ -16,7 +16,9 @@ function point(event) {
     byId("hairline").hidden = false;
     byId("hairline").style.left = `${axis.left + axis.x(time)}px`;
   }
-  const parts = row ? briefDetails(row, data.messages, axis, time) : chartDetails(charts, axis, time);
+  const parts = row
+    ? briefDetails(row, data.messages, axis, time)
+    : chartDetails(charts, axis, time);
   showDetails(parts, event.clientX, event.clientY);
 }
 

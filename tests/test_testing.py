@@ -1,3 +1,4 @@
+import dataclasses
 import re
 import subprocess
 import sys
@@ -28,7 +29,7 @@ from nursery_guard.testing import (
     run_seeds,
     trees,
 )
-from tests.helpers import forever, of_kind, scheduled
+from tests.helpers import fail, forever, of_kind, scheduled
 
 
 async def race():
@@ -57,6 +58,15 @@ def test_the_failing_seed_is_reported_and_fails_again():
         run_seeds(fragile)
     seed = int(re.search(r"seed=(\d+)", caught.value.__notes__[0])[1])
     assert run_seeded(race, seed=seed) == (1, 2, 0)
+
+
+def test_an_exception_that_takes_no_note_still_comes_out():
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        pass
+
+    with pytest.raises(Frozen):
+        run_seeded(fail, None, Frozen(), seed=0)
 
 
 def test_a_long_sleep_is_no_deadlock():

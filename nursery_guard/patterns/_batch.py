@@ -19,7 +19,6 @@ Invariants:
 import contextvars
 import functools
 import heapq
-import logging
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol
@@ -39,13 +38,12 @@ from nursery_guard import (
     wait_any,
 )
 from nursery_guard._util.checks import check_callable, check_type
-from nursery_guard._util.exceptions import is_a, raise_as_it_is, traceback_of
+from nursery_guard._util.exceptions import is_a, raise_as_it_is
 from nursery_guard._util.interrupts import call_user, protected
+from nursery_guard._util.logs import log_failure
 from nursery_guard.patterns._arguments import SpawnOptions, check_options, check_plain_function
 from nursery_guard.patterns._retry import Retry, next_delay, next_model, should_retry
 from nursery_guard.patterns._slots import slot_queues
-
-logger = logging.getLogger("nursery_guard")
 
 _STARTS_PER_STEP = 16
 """Other tasks and a cancel get their chance after this many starts, however much room there is."""
@@ -110,12 +108,14 @@ class Batch:
         self._called_from_elsewhere = _caller_is_not(parent)
 
         self._calls: Iterator[tuple[int, tuple[Any, ...]]] | None = enumerate(calls)
+        """None once no more items are to be taken."""
         self._ready: deque[Job] = deque()
         self._running: OrderedDict[Subagent[Any], Job] = OrderedDict()
         self._delayed: list[tuple[float, int, Job]] = []
         """A heap, by the time at which each job is due."""
 
         self._nap = trio.CancelScope()
+        """Around the calling task's next sleep. A wake that comes early is therefore not lost."""
         self._refusal: SpawnRefusedError | None = None
         """What refused a new subagent for good. It stands for all the later items too."""
         self.stopped = False
@@ -136,7 +136,7 @@ class Batch:
         self.stopped = True
         self.take_no_more()
         self._queue.leave(self)
-        self._queue.serve(self.parent, 0)  # if this batch was woken to serve, another takes over
+        self._queue.drop_claim(self)
         for job in (*self._ready, *(job for _, _, job in self._delayed)):
             self._log_lost(job.error)
         self._ready.clear()
@@ -196,6 +196,7 @@ class Batch:
 
     async def _see_all_out(self) -> None:
         self.stop()
+        self._queue.serve(self.parent, 0)  # if this batch was woken to serve, another takes over
         with trio.CancelScope(shield=True):
             while self._running:
                 await next(iter(self._running)).wait()
@@ -246,15 +247,19 @@ class Batch:
         if not self._ready:
             return False
         self._check_parent()
-        job = self._ready.popleft()
+        job = self._ready[0]
         if job.child is None and self._refusal is not None:
-            self._judge.failed(self, job, self._refusal)
+            self._settle_refused(self._refusal)
             return True
         try:
             child = self._start_attempt(job)
         except SpawnRefusedError as refusal:
-            self._take_refusal(job, refusal)
+            if not refusal.retryable:  # else a grant was of no use, or a callback took the slot
+                self._settle_refused(refusal)
             return True
+        if not self._running:
+            self._queue.drop_claim(self)
+        self._ready.popleft()
         job.child = child
         job.error = None
         job.attempts += 1
@@ -268,10 +273,8 @@ class Batch:
         options = self._options | {"model": next_model(self._retry, job.attempts)}
         return resume_subagent(self.parent, job.child, self._fn, *job.args, **options)
 
-    def _take_refusal(self, job: Job, refusal: SpawnRefusedError) -> None:
-        if refusal.retryable:  # a grant was of no use, or a callback has taken the slot
-            self._ready.appendleft(job)
-            return
+    def _settle_refused(self, refusal: SpawnRefusedError) -> None:
+        job = self._ready.popleft()
         if job.child is None:
             self._refusal = refusal
         else:
@@ -290,6 +293,8 @@ class Batch:
         if not self.stopped:
             self._decisive = child
         self._as_caller(self._conclude, job, child)
+        if self._delayed and not self._running:
+            self._queue.claim(self)
         self._wake_if_needed()
 
     def _conclude(self, job: Job, child: Subagent[Any]) -> None:
@@ -329,14 +334,8 @@ class Batch:
 
     def _log_lost(self, error: BaseException | None) -> None:
         if error is not None and not is_a(error, SubagentCancelledError):
-            log_unraised(logging.ERROR, self.parent, error, "the call ended for another reason")
-
-
-def log_unraised(level: int, parent: Session, error: BaseException, reason: str) -> None:
-    """Log an error that will not reach the caller of a map, race or retry."""
-    details = type(error), error, traceback_of(error)
-    message = "work under %r (%s) failed. This is not raised, since %s"
-    logger.log(level, message, parent.name, parent.id, reason, exc_info=details)
+            message = "work under %r (%s) failed, but its call ended for another reason"
+            log_failure(error, message, self.parent.name, self.parent.id)
 
 
 def _is_interrupt(error: BaseException | None) -> bool:

@@ -130,8 +130,10 @@ async def retry_subagent(
     when the last attempt's children are gone. No slot or permit is held during the delay.
 
     At a full `breadth` or `live` limit, an attempt waits for one of the parent's own subagents to
-    end. That uses up no attempt. However the call ends, a cancel included, nothing that it started
-    is still alive.
+    end. That uses up no attempt. Other maps, races and retries leave a `live` slot for it during
+    the delay, but a plain start may take that slot.
+
+    However the call ends, a cancel included, nothing that it started is still alive.
 
     Args:
         parent: The session whose subagent it becomes.

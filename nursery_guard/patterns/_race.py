@@ -1,12 +1,12 @@
 """Taking the first result that is good enough."""
 
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar, Unpack
 
 from nursery_guard import NurseryGuardError, Session
 from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.interrupts import call_user, protected
+from nursery_guard._util.logs import log_failure
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.patterns._arguments import (
     SpawnOptions,
@@ -14,7 +14,7 @@ from nursery_guard.patterns._arguments import (
     check_plain_function,
     one_argument_each,
 )
-from nursery_guard.patterns._batch import Batch, Job, log_unraised
+from nursery_guard.patterns._batch import Batch, Job
 from nursery_guard.patterns._retry import Retry
 
 T = TypeVar("T")
@@ -136,4 +136,4 @@ class _Race:
 
     def log_failures(self, parent: Session) -> None:
         for error in self._failures:
-            log_unraised(logging.WARNING, parent, error, "the race went on without it")
+            log_failure(error, "a contender in a race under %r (%s) failed", parent.name, parent.id)

@@ -6,6 +6,8 @@ Invariants:
 - A line is either held up by a full gate, or the first of its batches has been woken to serve it.
 - A line is held up only while its parent has a subagent alive, whose end will make room. When
   `live` is full of other sessions' subagents, the line moves on and the core refuses.
+- A parent whose retry is in its delay may have no subagent left to wait for. So other parents'
+  lines leave one `live` slot for it, if they have subagents of their own to wait for.
 - A start is tried only when the counts show room, so waiting adds no refusals to the trace.
 """
 
@@ -48,6 +50,7 @@ class SlotQueue:
     def __init__(self) -> None:
         self._lines: dict[Session, _Line] = {}
         self._held_up_by_live: OrderedDict[Session, _Line] = OrderedDict()
+        self._claims: dict[Session, set[Applicant]] = {}
         self._watching = ExitStack()
         """Open while there is a line."""
 
@@ -72,11 +75,26 @@ class SlotQueue:
         if not self._lines:
             self._watching.close()
 
+    def claim(self, batch: Applicant) -> None:
+        """Ask other parents' lines to leave a `live` slot for the batch's parent."""
+        self._claims.setdefault(batch.parent, set()).add(batch)
+
+    def drop_claim(self, batch: Applicant) -> None:
+        """Withdraw the batch's claim, if it has one."""
+        claimants = self._claims.get(batch.parent)
+        if claimants is None:
+            return
+        claimants.discard(batch)
+        if not claimants:
+            del self._claims[batch.parent]
+
     def serve(self, parent: Session, turns: int) -> None:
         """Give the parent's batches up to this many turns, for as long as there is room."""
         line = self._lines.get(parent)
         while line is not None and line.batches:
             gate = parent.full_gate()
+            if gate is None and self._claims and self._rest_is_claimed(parent):
+                gate = "live"
             if gate == "live" and parent.statistics().running:
                 line.held_up = True
                 self._held_up_by_live[parent] = line
@@ -94,6 +112,11 @@ class SlotQueue:
         if self._held_up_by_live:
             self._held_up_by_live.pop(parent, None)
             self._offer_live_slot()
+
+    def _rest_is_claimed(self, parent: Session) -> bool:
+        limit = parent.limits.live
+        claimed_by_others = len(self._claims) - (parent in self._claims)
+        return limit is not None and parent.statistics().live + claimed_by_others >= limit
 
     def _use_room(self, parent: Session | None) -> None:
         if parent is None:  # the limits have changed

@@ -1,5 +1,6 @@
 """Running a scenario in task orders that can be replayed."""
 
+import contextlib
 import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
@@ -60,7 +61,8 @@ def run_seeded(scenario: Callable[[*Args], Awaitable[T]], *args: *Args, seed: in
         with task_order(random.Random(seed).shuffle):
             return trio.run(watched, clock=clock, instruments=[_HoldClockForThreads(clock)])
     except BaseException as exc:
-        exc.add_note(f"Replay this task order with run_seeded(..., seed={seed})")
+        with contextlib.suppress(Exception):  # a frozen exception takes no note
+            exc.add_note(f"Replay this task order with run_seeded(..., seed={seed})")
         raise
 
 

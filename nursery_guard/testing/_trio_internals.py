@@ -1,12 +1,13 @@
 """Every use of trio's private API. Nothing outside `testing` needs any."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import trio
 from trio.lowlevel import Task
+
+from nursery_guard._util.interrupts import protected_contextmanager
 
 KNOWN_VERSIONS = [f"0.{minor}" for minor in range(30, 36)]
 
@@ -24,7 +25,7 @@ def require_known_trio() -> None:
         raise unknown_trio()
 
 
-@contextmanager
+@protected_contextmanager
 def task_order(arrange: Callable[[list[Task]], None]) -> Iterator[None]:
     """Let `arrange` reorder each batch of runnable tasks, which trio then runs last to first."""
     scheduler: Any = trio._core._run

@@ -4,9 +4,9 @@ import gc
 import itertools
 import weakref
 
+import attrs
 import pytest
 import trio
-import trio.testing
 
 from nursery_guard import (
     Capacity,
@@ -19,7 +19,13 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.patterns import Retry, map_subagents, race_subagents, retry_subagent
+from nursery_guard.patterns import (
+    NoWinnerError,
+    Retry,
+    map_subagents,
+    race_subagents,
+    retry_subagent,
+)
 from nursery_guard.testing import assert_no_leaks
 from tests.helpers import forever, of_kind, scheduled, slow_cleanup
 from tests.patterns.work import act, nap
@@ -267,6 +273,32 @@ async def test_a_failure_is_logged_if_a_cancel_comes_during_the_others_cleanup(l
             await map_subagents(root, work, [False, True])
         assert (root.children, trio.current_time()) == ((), 4)
     assert log.errors() == [error]
+
+
+@attrs.frozen
+class Hostile(Exception):
+    """It is false, has no text, and refuses every new attribute."""
+
+    def __bool__(self):
+        return False
+
+    def __str__(self):
+        raise KeyError
+
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+@scheduled(count=1)
+async def test_an_exception_with_strange_habits_is_still_raised_as_itself():
+    error = Hostile()
+    async with open_session() as root:
+        with pytest.raises(Hostile) as caught:
+            await retry_subagent(root, act, (1, error))
+        assert caught.value is error
+        with pytest.raises(NoWinnerError, match="1 failed"):
+            await race_subagents(root, act, [(1, error)])
+        assert await race_subagents(root, act, [(1, error), (2, "won")]) == "won"
 
 
 async def async_callback(*_):

@@ -148,7 +148,7 @@ async def test_a_sized_input_that_cannot_fit_is_refused_before_any_work(return_e
     seen = []
     async with open_session(Limits(tree=4), observers=[seen.append]) as root:
         await spawn_subagent(root, sleep)
-        with pytest.raises(TreeLimitError, match="needs 4 subagents, and 1 of 4") as caught:
+        with pytest.raises(TreeLimitError, match=r"1 of 4 .* This needs 4") as caught:
             await map_subagents(root, nap, range(4), return_exceptions=return_exceptions)
         assert root.statistics().started == 1
         assert await map_subagents(root, nap, range(3)) == [0, 1, 2]

@@ -17,7 +17,7 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.patterns import Retry, retry_subagent
+from nursery_guard.patterns import Retry, map_subagents, retry_subagent
 from nursery_guard.testing import run_seeded
 from tests.helpers import fail, forever, of_kind, scheduled, sleep, slow_cleanup
 
@@ -129,6 +129,40 @@ async def test_an_attempt_waits_for_a_slot_that_another_took_and_loses_no_attemp
         root.start_soon(intrude)
         session = await retry_subagent(root, succeed_at, 2, retry=Retry(2))
         assert (session.run, trio.current_time()) == (2, 60.1)
+
+
+@pytest.mark.parametrize(("patience", "ends_at"), [(60, 21), (2, 12)])
+@scheduled
+async def test_a_map_elsewhere_leaves_a_live_slot_for_the_next_attempt(patience, ends_at):
+    async def flaky(session):
+        await sleep(session, 1)
+        await succeed_at(session, 2)
+
+    async def retrier(session):
+        with trio.move_on_after(patience):
+            await retry_subagent(session, flaky, retry=Retry(delay=10))
+        await trio.sleep(60)
+
+    async with open_session(Limits(live=3)) as root:
+        child = start_subagent(root, retrier)
+        await trio.sleep(0.5)
+        await map_subagents(root, sleep, [10, 10])
+        assert ends_at - 1 < trio.current_time() <= ends_at
+        await child.result()
+
+
+@scheduled(count=2)
+async def test_a_live_slot_that_a_plain_start_took_is_not_waited_for():
+    async def retrier(session):
+        await retry_subagent(session, succeed_at, 2)
+
+    async with open_session(Limits(live=2)) as root:
+        child = start_subagent(root, retrier)
+        await trio.sleep(0.1)
+        start_subagent(root, sleep, 60)
+        with pytest.raises(SubagentConcurrencyError, match="None of them is yours") as caught:
+            await child.result()
+    assert str(caught.value.__cause__) == "attempt 1"
 
 
 @scheduled(count=2)

@@ -101,11 +101,18 @@ class Conversation:
         prompt = encodable(prompt)
         if isinstance(last, Input):
             if last.call is not None:
-                self.entries.append(ModelTurn(_INTERRUPTED))
+                self.entries.append(self._filler())
             elif self.prompt in last.passages and self.prompt.text == prompt:
                 return
         self.prompt = Passage(prompt, "prompt")
         self._append(self.prompt)
+
+    def _filler(self) -> ModelTurn:
+        """A turn to put between results and a prompt. Some servers want their fields on each."""
+        turn = next(each for each in reversed(self.entries) if isinstance(each, ModelTurn))
+        texts = [key for key, value in turn.own_fields.items() if isinstance(value, str)]
+        blank_fields = {key: "" for key in texts if key != "content"}
+        return ModelTurn(_INTERRUPTED, (), turn.origin, blank_fields)
 
     def withdraw_prompts(self) -> None:
         """Take out those that got no reply, so that they cannot fail the next run too."""

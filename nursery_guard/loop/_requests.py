@@ -22,7 +22,6 @@ from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, Kind
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._routes import Route
-from nursery_guard.loop._routes import Transport as Transport
 from nursery_guard.loop._stream import OUT_OF_ROOM, TOO_LONG, Stream
 from nursery_guard.loop._usage import CHARACTERS_PER_TOKEN, Tokens, estimated_tokens
 from nursery_guard.quota import Quota

@@ -174,9 +174,10 @@ async def test_a_short_key_is_hidden_in_errors_and_spoils_no_answer(monkeypatch)
             await answer(url=url)
 
 
-def test_the_example_in_the_docs(capsys):
-    (example,) = [each for each in doc_examples(PROJECT / "docs/loop.md") if each["elsewhere"]]
-    model = ScriptedModel({"Explain": [task("Look", "researcher"), "The moon."], "Look": ["Moon"]})
+def test_the_example_in_the_docs(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = [each for each in doc_examples(PROJECT / "docs/models.md") if each["elsewhere"]]
+    model = ScriptedModel({"Explain": [task("Look", "explore"), "The moon."], "Look": ["Moon"]})
     with model.serve() as url:
         exec(example["code"].replace("http://127.0.0.1:8080/v1", url), {})
     assert capsys.readouterr().out == "The moon.\n"

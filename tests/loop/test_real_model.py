@@ -84,7 +84,8 @@ async def test_a_real_conversation_outlives_its_context_window(context):
     async with open_session(observers=[seen.append]) as root:
         tools = [Tool(next_page, access=())]
         toolset = Toolset(root, config=config, tools=tools, only=["next_page"])
-        loop = ModelLoop(toolset, "local/smol", URL, params={"temperature": 0, "max_tokens": 150})
+        # Left to itself, it reads out each page until it is cut off.
+        loop = ModelLoop(toolset, "local/smol", URL, params={"temperature": 0, "stop": ["."]})
 
         async def ask(prompt):
             try:

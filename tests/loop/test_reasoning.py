@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.loop import answer, chunk, in_turn, piece
+from nursery_guard.loop import ProviderError
+from tests.loop import answer, chunk, in_turn, piece, tree
 
 SIGNATURE = {"google": {"thought_signature": "c2ln"}}
 THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
@@ -87,3 +88,13 @@ async def test_a_fallback_of_another_provider_gets_a_plain_turn(first, second, g
 )
 async def test_reasoning_is_never_the_answer(content, text):
     assert await answer(in_turn([chunk("stop", content=content)])) == text
+
+
+async def test_the_turn_that_joins_a_broken_run_to_the_next_has_the_servers_fields():
+    transport = in_turn([chunk(reasoning_content="hm"), *CALL], [{"error": {"code": 401}}])
+    async with tree(transport) as (root, loop):
+        with pytest.raises(ProviderError):
+            await loop.run(root, "One")
+        await loop.run(root, "Two")
+    turns = [m for m in transport.bodies[-1]["messages"] if m["role"] == "assistant"]
+    assert [turn["reasoning_content"] for turn in turns] == ["hm", ""]

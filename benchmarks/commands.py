@@ -7,6 +7,7 @@ the CPU time is the mean, of this process and its children together.
 import os
 import statistics
 import time
+from functools import partial
 
 import trio
 
@@ -23,8 +24,8 @@ def cpu_seconds():
 async def measure():
     async with open_session() as root:
         ways = {
-            "trio.run_process": lambda: trio.run_process(["true"], stdin=b"", capture_stdout=True),
-            "run_command": lambda: run_command(root, "", ["true"]),
+            "trio.run_process": partial(trio.run_process, ["true"], stdin=b"", capture_stdout=True),
+            "run_command": partial(run_command, root, "", ["true"]),
         }
         times = {name: [] for name in ways}
         cpu = dict.fromkeys(ways, 0)

@@ -24,6 +24,7 @@ import contextlib
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
 
@@ -106,11 +107,9 @@ class Watch:
         self.end_descendants()
 
     def start(self, command: list[str]) -> None:
-        os.set_inheritable(self.channel, False)
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        self.program = os.posix_spawnp(
-            command[0], command, os.environ, setsid=True, setsigdef=ignored_by_python
-        )
+        # Not os.posix_spawn, which in many builds of Python cannot start a session.
+        self.process = subprocess.Popen(command, start_new_session=True)
+        self.program = self.process.pid
         # The pipes are the program's now. Our copies would hide that it has closed them.
         nothing = os.open(os.devnull, os.O_RDWR)
         for stream in (0, 1, 2):
@@ -177,7 +176,8 @@ class Watch:
 
 def main() -> None:
     channel, supervisor, grace, short_grace, _, *command = sys.argv[1:]
-    Watch(int(channel), int(supervisor), float(grace), float(short_grace)).run(command)
+    watch = Watch(int(channel), int(supervisor), float(grace), float(short_grace))
+    watch.run(command)
     os._exit(0)  # the supervisor is waiting, and there is nothing to flush
 
 

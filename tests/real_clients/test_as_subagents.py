@@ -7,16 +7,12 @@ import trio
 
 from nursery_guard import Budget, State, open_session, resume_subagent, start_subagent
 from nursery_guard.commands import CommandError, run_coding_agent
-from nursery_guard.config import Price
+from tests.commands.test_coding_agents import PRICES, REQUEST_USD
 from tests.real_clients.model_apis import TOKENS, Shell
 from tests.real_clients.record import tides
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, other_processes, wait_until
 
 pytestmark = [pytest.mark.integration, pytest.mark.parametrize("cli", PROGRAMS)]
-
-PRICES = {"scripted": Price(input=1, output=4, cached_input=0.5)}
-REQUEST_USD = {"claude": 0.00386, "codex": 0.00105, "opencode": 0.0022}
-"""Codex's is from `PRICES`. The others report their own."""
 
 
 def agent(cli, home, args=None):
@@ -25,7 +21,7 @@ def agent(cli, home, args=None):
 
 
 def start(root, cli, home, prompt="Go."):
-    return start_subagent(root, agent(cli, home), prompt, model="scripted", timeout=120)
+    return start_subagent(root, agent(cli, home), prompt, model="acme/m", timeout=120)
 
 
 def sleeps_twice(request):

@@ -21,8 +21,12 @@ from nursery_guard.quota._rules import PER_USD, Known, Message, Settings, State,
 from nursery_guard.quota._statistics import QuotaStatistics, RateStatistics
 
 
+MOST = 10**15
+"""In dollars or in tokens. An absurd amount is cut to this, to keep the rules' sums finite."""
+
+
 def billionths(usd: float) -> int:
-    return round(min(usd, 1e15) * PER_USD)  # the bound keeps an absurd amount finite
+    return round(float(min(usd, MOST)) * PER_USD)
 
 
 @attrs.define
@@ -209,7 +213,7 @@ class QuotaGate(Gate):
 
     def _correct(self, line: str, tokens: int) -> None:
         if line in self.rates and self.rates[line].tokens_per_minute is not None:
-            self._extra_tokens[line] += tokens
+            self._extra_tokens[line] += min(tokens, MOST)
 
 
 class LocalGate(QuotaGate):
@@ -234,6 +238,6 @@ def _wish(ticket: Ticket) -> Wish:
         "id": str(ticket.order),
         "line": ticket.line,
         "provider": paced_as(ticket.model),
-        "tokens": ticket.estimate.to_meter(),
+        "tokens": min(ticket.estimate.to_meter(), MOST),
         "usd": billionths(ticket.estimate.to_hold().usd),
     }

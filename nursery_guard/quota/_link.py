@@ -6,6 +6,7 @@ one message is under way at a time, and leaving a request never waits.
 
 import logging
 import math
+import signal
 from collections.abc import Mapping
 
 import trio
@@ -82,6 +83,12 @@ class SharedGate(QuotaGate):
                         raise QuotaError(str(error)) from None
                     if not self._weather(error):
                         return
+                except BaseExceptionGroup as group:
+                    if group.subgroup(KeyboardInterrupt) is None:
+                        raise
+                    # It struck a task of the store's client, which we cannot protect. From here,
+                    # trio hands it to the main task, and this one lives to say the last word.
+                    signal.raise_signal(signal.SIGINT)
                 await trio.sleep(RETRY)
 
     async def _talk(self, apply: Apply) -> None:

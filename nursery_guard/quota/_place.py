@@ -36,9 +36,10 @@ class Place:
     def __init__(
         self, session: Session, model: str, quota: "Quota | None", *, pools: bool = True
     ) -> None:
+        if quota is not None:
+            quota._check_usable()
         self._session = session
         self._model = model
-        self._quota = quota
         # Always taken in this order, so that no two requests can wait for each other.
         self._gates: list[Gate] = [] if quota is None else [quota._gate]
         if quota is None or (pools and session.capacity and not quota._gate.rate_for(model)):
@@ -102,8 +103,6 @@ class Place:
 
     @protected_asynccontextmanager
     async def _lease(self, estimate: Estimate, overdraw: bool) -> AsyncIterator[None]:
-        if self._quota is not None:
-            self._quota._check_usable()
         session = self._session
         async with session.expense(estimate=estimate.to_hold, overdraw=overdraw) as expense:
             tickets = self._tickets = [

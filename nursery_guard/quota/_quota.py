@@ -11,7 +11,7 @@ from types import MappingProxyType
 import trio
 
 from nursery_guard import Session
-from nursery_guard._util.checks import check_int, check_seconds, check_text, check_type
+from nursery_guard._util.checks import check_seconds, check_text, check_type
 from nursery_guard._util.exceptions import raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_thread
@@ -74,11 +74,10 @@ class Quota:
         """
         check_type("session", session, Session)
         check_text("model", model)
-        check_int("tokens", tokens, low=0)
-        _check_dollars(usd)
-        self._check_usable()
+        _check_amount("tokens", tokens)
+        _check_amount("usd", usd)
         place = Place(session, model, self, pools=False)
-        return place.request_costing(float(usd) or None, tokens or None)
+        return place.request_costing(float(usd) or None, math.ceil(tokens) or None)
 
     def pause(self, provider: str, seconds: float) -> None:
         """Let no request go to a provider for a while, in any process. Call it after a 429.
@@ -156,7 +155,7 @@ def open_quota(
         check_type(f"rates[{key!r}]", rate, Rate)
     check_text("name", name)
     if usd is not None:
-        _check_dollars(usd)
+        _check_amount("usd", usd)
         usd = float(usd)
     check_positive("lease", lease)
     if store is None:
@@ -188,8 +187,8 @@ async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
         raise_as_it_is(error)
 
 
-def _check_dollars(usd: object) -> None:
-    if isinstance(usd, bool) or not isinstance(usd, int | float | Decimal):
-        raise TypeError(f"usd must be a number, not {usd!r}")
-    if not math.isfinite(usd) or usd < 0:
-        raise ValueError(f"usd must be finite and not negative, not {usd}")
+def _check_amount(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value) or value < 0:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")

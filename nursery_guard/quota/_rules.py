@@ -137,8 +137,10 @@ def step(before: State | None, message: Message, wall: float) -> tuple[State, Ve
     if previous is not None and previous["standing"]["number"] >= message["standing"]["number"]:
         return state, {"granted": [], "crowded": False}  # overtaken by a later message
 
-    if live_processes(state).keys() <= {message["process"]}:
+    is_alone = live_processes(state).keys() <= {message["process"]}
+    if is_alone and state["settings"] != message["settings"]:
         state["settings"] = message["settings"]
+        state["requests"], state["tokens"] = {}, {}  # they are in seconds of the old rates
     takes_part = message["lease"] > 0 and state["settings"] == message["settings"]
     if "known" in message and _was_lost(state, previous, message["known"]):
         state["closed_until"] = state["clock"] + REGROUP

@@ -270,10 +270,12 @@ local function step(before, message, wall)
 
   local others = live_processes(state)
   others[message.process] = nil
-  if not next(others) then
-    state.settings = message.settings
+  local agrees = encode(state.settings) == encode(message.settings)
+  if not next(others) and not agrees then
+    state.settings, agrees = message.settings, true
+    state.requests, state.tokens = {}, {}
   end
-  local takes_part = message.lease > 0 and encode(state.settings) == encode(message.settings)
+  local takes_part = message.lease > 0 and agrees
   if message.known and was_lost(state, previous, message.known) then
     state.closed_until = state.clock + REGROUP
   end

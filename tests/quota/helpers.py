@@ -107,3 +107,9 @@ async def in_trees(count, fn, **options):
 def assert_idle(quota):
     statistics = quota.statistics()
     assert (statistics.in_use, statistics.queued, statistics.held) == (0, 0, 0)
+
+
+async def until(condition):
+    with trio.fail_after(30):
+        while not condition():  # noqa: ASYNC110 (it is another process, or a store, that acts)
+            await trio.sleep(0.01)

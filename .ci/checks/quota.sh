@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Quotas across real processes, on SQLite and on a real Valkey or Redis server.
+# The tests start, kill and restart servers of their own, on free loopback ports.
+set -euo pipefail
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+if ! command -v valkey-server && ! command -v redis-server; then
+    if command -v micromamba; then
+        micromamba create --yes --quiet --prefix "$scratch/valkey" --channel conda-forge valkey-server
+        PATH=$PATH:$scratch/valkey/bin
+    else
+        # Debian's server package would start a service. Its program is this one, by another name.
+        sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+        $sudo apt-get update -qq
+        $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-tools >/dev/null
+        ln -s "$(command -v redis-check-rdb)" "$scratch/redis-server"
+        PATH=$PATH:$scratch
+    fi
+fi
+
+pytest -q -m integration tests/quota tests/cli/test_quota.py

@@ -1,0 +1,123 @@
+"""What holds for both kinds of store. Two quotas in one process stand for two processes."""
+
+import time
+
+import pytest
+import trio
+
+from nursery_guard import BudgetExhaustedError, open_session, start_subagent
+from nursery_guard.quota import QuotaError, Rate, open_quota
+from tests.quota.helpers import Traffic, in_trees, until
+
+ONE_AT_A_TIME = {"acme": Rate(concurrent=1)}
+
+
+async def test_spending_outlives_a_run_and_a_later_run_may_raise_the_cap(store):
+    async with open_quota(store=store, usd=1) as quota, open_session() as root:
+        await Traffic(quota).ask(root, charge={"usd": 1})
+    async with open_quota(store=store, usd=1) as quota, open_session() as root:
+        with pytest.raises(BudgetExhaustedError, match="1 of 1 dollars"):
+            await Traffic(quota).ask(root)
+    async with open_quota(ONE_AT_A_TIME, store=store, usd=2) as quota, open_session() as root:
+        await Traffic(quota).ask(root, charge={"usd": 0.5})
+    assert quota.statistics().spent == 1.5
+    async with open_quota(store=store, name="another ü", usd=1) as quota:
+        assert quota.statistics().spent == 0
+
+
+async def test_a_disagreement_says_what_differs_and_harms_nobody(store):
+    async with open_quota(ONE_AT_A_TIME, store=store, usd=1) as quota, open_session() as root:
+        with pytest.raises(QuotaError) as caught:
+            async with open_quota({"acme": Rate(concurrent=3)}, store=store):
+                pass
+        await Traffic(quota).ask(root)
+    assert "rates['acme'].concurrent is 1 there and 3 here" in caught.value.message
+    assert "usd is 1 there and not set here" in caught.value.message
+    assert "s3cret" not in caught.value.message
+
+
+async def test_the_same_numbers_written_otherwise_agree(store):
+    first = {"a": Rate(requests_per_minute=60), "b": Rate(burst=0.1)}
+    second = {"b": Rate(burst=0.1), "a": Rate(requests_per_minute=60.0)}
+    async with open_quota(first, store=store, usd=1), open_quota(second, store=store, usd=1.0) as it:
+        assert it.statistics().usd == 1
+
+
+async def test_a_pause_is_shared(store):
+    async with open_quota(store=store) as first, open_quota(store=store) as second:
+        began = trio.current_time()
+        first.pause("acme", 0.3)
+        await until(lambda: first._gate.state["pauses"])
+        traffic = Traffic(second)
+        await in_trees(2, traffic.ask)
+    assert began + 0.3 <= traffic.times[0] < traffic.times[1] - 0.1
+
+
+async def test_statistics_count_the_other_processes(store):
+    async with (
+        open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as first,
+        open_quota(ONE_AT_A_TIME, store=store) as second,
+        open_session() as root,
+    ):
+        async with first.request(root, "acme/big", usd=0.75):
+            root.charge(usd=0.25)
+            other = start_subagent(root, Traffic(second).ask)
+            await until(lambda: second.statistics().spent and first.statistics().queued)
+            seen = second.statistics()
+    assert (seen.in_use, seen.queued, seen.spent, seen.held) == (1, 1, 0.25, 0.5)
+    assert (seen.rates["acme"].holders, seen.rates["acme"].waiters) == ((), (other.id,))
+
+
+async def test_an_error_in_the_block_comes_out_as_it_is(store):
+    with pytest.raises(LookupError):
+        async with open_quota(store=store):
+            raise LookupError
+
+
+async def test_a_cancelled_run_reports_its_spending_and_frees_its_lease(store):
+    with trio.CancelScope() as scope:
+        async with open_quota(ONE_AT_A_TIME, store=store) as quota, open_session() as root:
+            async with quota.request(root, "acme/big"):
+                scope.cancel()
+                try:
+                    await trio.sleep_forever()
+                finally:
+                    root.charge(usd=0.5)
+    assert scope.cancelled_caught
+    async with open_quota(store=store) as quota:
+        assert (quota.statistics().spent, quota.statistics().in_use) == (0.5, 0)
+
+
+async def test_an_absurd_charge_does_not_damage_the_store(store):
+    rates = {"acme": Rate(tokens_per_minute=1000)}
+    async with open_quota(rates, store=store) as quota, open_session() as root:
+        await Traffic(quota).ask(root, charge={"usd": 1e308, "tokens": 10**308})
+    async with open_quota(store=store, usd=1e6) as quota, open_session() as root:
+        with pytest.raises(BudgetExhaustedError):
+            await Traffic(quota).ask(root, "\udc80/odd")
+
+
+@pytest.mark.integration
+async def test_the_lease_of_a_long_request_is_renewed(store):
+    async def ask(root):
+        async with open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as quota:
+            async with quota.request(root, "acme/big"):
+                began.append(time.monotonic())
+                await trio.sleep(4)
+
+    began = []
+    await in_trees(2, ask)
+    assert began[1] - began[0] >= 4
+
+
+@pytest.mark.integration
+async def test_a_rate_is_shared_and_processes_take_turns(store):
+    async def process(_):
+        async with open_quota(rates, store=store) as quota, open_session() as root:
+            traffic = Traffic(quota, began)
+            await traffic.ask_in_order(root, [{"label": root.id}] * 20)
+
+    began, rates = [], {"acme": Rate(requests_per_minute=1200, burst=0.1)}
+    await in_trees(2, process)
+    assert began[-1][1] - began[0][1] > 1.8
+    assert len({label for label, _ in began[:19]}) == 2

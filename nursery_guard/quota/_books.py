@@ -20,7 +20,6 @@ from nursery_guard.quota._rate import Rate
 from nursery_guard.quota._rules import PER_USD, Known, Message, Settings, State, Verdict, Wish
 from nursery_guard.quota._statistics import QuotaStatistics, RateStatistics
 
-
 MOST = 10**15
 """In dollars or in tokens. An absurd amount is cut to this, to keep the rules' sums finite."""
 

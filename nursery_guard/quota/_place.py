@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Literal
 
 import trio
 
-from nursery_guard import Session, SessionLocal, Usage
+from nursery_guard import BudgetExhaustedError, Session, SessionLocal, Usage
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
-from nursery_guard.events import LeaseChanged
+from nursery_guard.events import LeaseChanged, Refused
 from nursery_guard.quota._estimates import Estimate
 from nursery_guard.quota._gate import Gate, Ticket, paced_as
 from nursery_guard.quota._pools import gate_of
@@ -140,6 +140,8 @@ async def _pass(gate: Gate, ticket: Ticket, report: "_Report") -> None:
         report.emit("queued")
         with ticket.session.throttled("rate"):
             await gate.wait(ticket)
+    if isinstance(ticket.error, BudgetExhaustedError):
+        report.refused(ticket.error)
     if ticket.error is not None:
         raise ticket.error
 
@@ -152,6 +154,21 @@ class _Report:
         self._ticket = ticket
         self._last: str | None = None
         self._number = 0
+
+    def refused(self, error: BudgetExhaustedError) -> None:
+        session = self._ticket.session
+        session.emit(
+            Refused(
+                session_id=session.id,
+                run=session.run,
+                name="a request",
+                gate=error.gate,
+                count=error.used,
+                limit=error.limit,
+                retryable=error.retryable,
+                message=error.message,
+            )
+        )
 
     def emit(self, lease: Literal["queued", "held", "free"]) -> None:
         ticket, session = self._ticket, self._ticket.session

@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from importlib import resources
 from typing import cast
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import coredis
 import trio
@@ -40,7 +40,11 @@ _SCHEMES = {"valkey": "redis", "valkeys": "rediss", "redis": "redis", "rediss": 
 
 class ValkeyBackend:
     def __init__(self, url: str) -> None:
-        self._url, self.label = _parse(url.strip())
+        parts = _parse(url.strip())
+        self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._url = parts._replace(scheme=_SCHEMES[parts.scheme]).geturl()
+        self._host = parts.hostname or ""
+        self._port = parts.port or 6379
 
     @contextlib.asynccontextmanager
     async def connect(self, name: str) -> AsyncIterator[Apply]:
@@ -73,6 +77,10 @@ class ValkeyBackend:
     async def _client(self) -> AsyncIterator[coredis.Redis[str]]:
         """The caller does the retrying, on a new connection, with a newer message."""
         try:
+            # A connection of coredis's that cannot connect leaves streams open, and they warn.
+            with trio.fail_after(PATIENCE):
+                probe = await trio.open_tcp_stream(self._host, self._port)
+                await probe.aclose()
             pool = coredis.ConnectionPool.from_url(
                 self._url, decode_components=True, decode_responses=True
             )
@@ -90,16 +98,14 @@ class ValkeyBackend:
             raise StoreLost(f"cannot use the quota store {self.label}: {why}") from None
 
 
-def _parse(url: str) -> tuple[str, str]:
-    """The URL as coredis takes it, and as a message may show it."""
+def _parse(url: str) -> SplitResult:
     with contextlib.suppress(ValueError):  # urlsplit's own messages quote the text
         parts = urlsplit(url)
         database = parts.path.strip("/") or "0"
         # A raw "/", "?" or "#" in a password would make the start of it look like the host.
         is_whole = "@" not in parts.query + parts.fragment and database.isdecimal()
         if parts.scheme in _SCHEMES and parts.hostname and parts.port != 0 and is_whole:
-            label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-            return parts._replace(scheme=_SCHEMES[parts.scheme]).geturl(), label
+            return parts
     raise ValueError(
         "store must be a path, or a URL such as valkey://:password@host:6379/0. "
         "Write any '/', '?', '#' or '@' in the password as %2F, %3F, %23 or %40."

@@ -4,8 +4,9 @@ import pytest
 import trio
 
 from nursery_guard import Budget, BudgetExhaustedError, open_session
+from nursery_guard.events import Refused
 from nursery_guard.quota import Rate, open_quota
-from tests.helpers import scheduled
+from tests.helpers import of_kind, scheduled
 from tests.quota.helpers import Traffic, assert_idle, in_trees
 
 
@@ -28,11 +29,16 @@ async def test_a_cap_is_spent_exactly():
 
 @scheduled(count=1)
 async def test_past_the_cap_a_request_is_refused_and_the_quota_is_named():
-    async with open_quota(name="survey", usd=1) as quota, open_session() as root:
+    seen = []
+    async with (
+        open_quota(name="survey", usd=1) as quota,
+        open_session(observers=[seen.append]) as root,
+    ):
         await Traffic(quota).ask(root, usd=5, charge={"usd": 1.5})
         with pytest.raises(BudgetExhaustedError, match="the quota 'survey'") as caught:
             await Traffic(quota).ask(root)
     assert (caught.value.used, caught.value.limit, caught.value.budget_of) == (1.5, 1, None)
+    assert [event.message for event in of_kind(seen, Refused)] == [caught.value.message]
 
 
 @scheduled

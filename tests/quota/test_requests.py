@@ -1,3 +1,4 @@
+import gc
 import math
 from decimal import Decimal
 
@@ -241,7 +242,11 @@ def check_ctrl_c(every):
             assert_no_leaks(facts["root"])
             assert facts["budget"].held.usd == 0
 
-    assert interrupt_everywhere(scenario, check, every=every) > 20
+    gc.disable()  # Python drops a KeyboardInterrupt that strikes a weak reference's callback
+    try:
+        assert interrupt_everywhere(scenario, check, every=every) > 20
+    finally:
+        gc.enable()
 
 
 def test_ctrl_c_leaks_no_lease_and_no_hold():

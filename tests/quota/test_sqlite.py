@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota import QuotaError, Rate, _link, _sqlite, open_quota
+from nursery_guard.quota import QuotaError, _link, _sqlite, open_quota
 from tests.ctrl_c import interrupt_everywhere
 from tests.quota.helpers import Traffic, assert_idle, until
 
@@ -46,9 +46,8 @@ async def refusal(store):
 
 async def test_a_store_of_version_1_opens_whole(path):
     shutil.copy(SAMPLE, path)
-    async with open_quota({"acme": Rate(concurrent=1)}, store=path, name="survey", usd=9) as quota:
-        async with open_session() as root:
-            await Traffic(quota).ask(root, charge={"usd": 0.25})
+    async with open_quota(store=path, name="survey", usd=9) as quota, open_session() as root:
+        await Traffic(quota).ask(root, charge={"usd": 0.25})
     assert quota.statistics().spent == 1.75
 
 
@@ -114,10 +113,13 @@ async def test_a_locked_store_stops_requests_with_one_warning_and_fails_none(pat
 async def test_spending_that_could_not_be_recorded_is_logged(path, impatient, log, monkeypatch):
     monkeypatch.setattr(_link, "LAST_WORD", 0.1)
     with contextlib.ExitStack() as lock:
-        async with open_quota(store=path) as quota, open_session() as root:
-            async with quota.request(root, "acme/big"):
-                lock.enter_context(locked(path))
-                root.charge(usd=0.25)
+        async with (
+            open_quota(store=path) as quota,
+            open_session() as root,
+            quota.request(root, "acme/big"),
+        ):
+            lock.enter_context(locked(path))
+            root.charge(usd=0.25)
     assert log.messages[-1].startswith("$0.25 of spending was not recorded")
 
 

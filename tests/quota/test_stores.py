@@ -39,7 +39,10 @@ async def test_a_disagreement_says_what_differs_and_harms_nobody(store):
 async def test_the_same_numbers_written_otherwise_agree(store):
     first = {"a": Rate(requests_per_minute=60), "b": Rate(burst=0.1)}
     second = {"b": Rate(burst=0.1), "a": Rate(requests_per_minute=60.0)}
-    async with open_quota(first, store=store, usd=1), open_quota(second, store=store, usd=1.0) as it:
+    async with (
+        open_quota(first, store=store, usd=1),
+        open_quota(second, store=store, usd=1.0) as it,
+    ):
         assert it.statistics().usd == 1
 
 
@@ -58,12 +61,12 @@ async def test_statistics_count_the_other_processes(store):
         open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as first,
         open_quota(ONE_AT_A_TIME, store=store) as second,
         open_session() as root,
+        first.request(root, "acme/big", usd=0.75),
     ):
-        async with first.request(root, "acme/big", usd=0.75):
-            root.charge(usd=0.25)
-            other = start_subagent(root, Traffic(second).ask)
-            await until(lambda: second.statistics().spent and first.statistics().queued)
-            seen = second.statistics()
+        root.charge(usd=0.25)
+        other = start_subagent(root, Traffic(second).ask)
+        await until(lambda: second.statistics().spent and first.statistics().queued)
+        seen = second.statistics()
     assert (seen.in_use, seen.queued, seen.spent, seen.held) == (1, 1, 0.25, 0.5)
     assert (seen.rates["acme"].holders, seen.rates["acme"].waiters) == ((), (other.id,))
 
@@ -76,13 +79,16 @@ async def test_an_error_in_the_block_comes_out_as_it_is(store):
 
 async def test_a_cancelled_run_reports_its_spending_and_frees_its_lease(store):
     with trio.CancelScope() as scope:
-        async with open_quota(ONE_AT_A_TIME, store=store) as quota, open_session() as root:
-            async with quota.request(root, "acme/big"):
-                scope.cancel()
-                try:
-                    await trio.sleep_forever()
-                finally:
-                    root.charge(usd=0.5)
+        async with (
+            open_quota(ONE_AT_A_TIME, store=store) as quota,
+            open_session() as root,
+            quota.request(root, "acme/big"),
+        ):
+            scope.cancel()
+            try:
+                await trio.sleep_forever()
+            finally:
+                root.charge(usd=0.5)
     assert scope.cancelled_caught
     async with open_quota(store=store) as quota:
         assert (quota.statistics().spent, quota.statistics().in_use) == (0.5, 0)
@@ -100,10 +106,12 @@ async def test_an_absurd_charge_does_not_damage_the_store(store):
 @pytest.mark.integration
 async def test_the_lease_of_a_long_request_is_renewed(store):
     async def ask(root):
-        async with open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as quota:
-            async with quota.request(root, "acme/big"):
-                began.append(time.monotonic())
-                await trio.sleep(4)
+        async with (
+            open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as quota,
+            quota.request(root, "acme/big"),
+        ):
+            began.append(time.monotonic())
+            await trio.sleep(4)
 
     began = []
     await in_trees(2, ask)

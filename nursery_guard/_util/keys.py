@@ -16,7 +16,7 @@ class Keys:
 
     def __init__(self, variables: Iterable[str]) -> None:
         named = {os.environ.get(variable, "").strip() for variable in (OPENAI_KEY, *variables)}
-        others = {key.strip() for name, key in os.environ.items() if name.endswith("_API_KEY")}
+        others = {os.environ[name].strip() for name in os.environ if name.endswith("_API_KEY")}
         # The longest first, since one may be part of another.
         self._named = sorted(named - {""}, key=len, reverse=True)
         self._long = sorted(

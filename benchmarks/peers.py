@@ -6,7 +6,8 @@ model makes three parallel calls to the library's delegation tool, and answers o
 - CPU: the model stops delegating at the fifth level, which makes 120 subagents. Limits are raised
   to let them all run. The figure is the process's CPU time for the tree, setup included, over 120:
   the median of three rounds in which the libraries take turns, after one to warm up. Here every
-  request goes through the gate, with a quota's rate, a capacity, a price and a budget.
+  request goes through the gate, with a quota's rate, a capacity, a price and a budget. Our
+  scripted model streams its replies in chunks, and the others return theirs whole.
 - Runaway: the model never stops, and each library has its default limits. The script itself gives
   up at 300 subagents.
 

@@ -168,8 +168,8 @@ class Stream:
             return Failure(Kind.SERVER, "it stopped to call a tool, but no call arrived")
         if reason in _FINISHED:
             return None
-        unknown = Failure(Kind.SERVER, f"the server stopped in the middle of the answer: {reason}")
-        return self.fault or _UNFINISHED.get(reason, unknown)
+        known = self.fault or _UNFINISHED.get(reason)
+        return known or Failure(Kind.SERVER, f"it stopped in the middle of the answer: {reason}")
 
     def text(self) -> str:
         """What the model has said so far, without its reasoning."""

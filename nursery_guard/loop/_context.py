@@ -8,11 +8,12 @@ import attrs
 
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
+from nursery_guard.loop._body import Request
 from nursery_guard.loop._compaction import Compaction, size_of, without_middle
 from nursery_guard.loop._conversation import Conversation, ModelTurn
 from nursery_guard.loop._errors import ContextError
 from nursery_guard.loop._failures import OUTAGES, Kind
-from nursery_guard.loop._requests import FailedForGood, Request, Requester
+from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._usage import estimated_tokens
 from nursery_guard.tools import Toolset
 

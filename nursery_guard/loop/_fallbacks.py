@@ -7,10 +7,11 @@ import attrs
 
 from nursery_guard import Session
 from nursery_guard.events import FellBack
+from nursery_guard.loop._body import Request
 from nursery_guard.loop._context import Window
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._requests import FailedForGood, Request
+from nursery_guard.loop._requests import FailedForGood
 
 logger = logging.getLogger("nursery_guard")
 
@@ -47,6 +48,8 @@ class Models:
             if not has_fallback:
                 raise error
             self._fall_back(error)
+            async with self.session.waiting():  # restarts a staleness clock that has nearly run out
+                pass
 
     def _fall_back(self, error: ProviderError) -> None:
         previous = self.left.pop(0)

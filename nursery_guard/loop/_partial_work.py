@@ -7,7 +7,7 @@ import trio
 
 from nursery_guard import Session, Usage
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import encodable
+from nursery_guard._util.text import encodable, one_line
 from nursery_guard.loop._stream import Stream
 
 REPORT_EVERY = 1
@@ -20,12 +20,15 @@ class Work:
     keys: Keys
     partial: str = ""
     usage: Usage = attrs.Factory(Usage)
+    has_begun: bool = False
+    """Whether any content has come, and so whether the session has had a heartbeat."""
     _settled: str = ""
     """The text of the whole replies."""
     _reported_at: float = -math.inf
 
     def progress(self, stream: Stream | None) -> None:
         """Show a sign of life, and now and then the text of the stream, if one is given."""
+        self.has_begun = True
         if stream is not None and trio.current_time() >= self._reported_at + REPORT_EVERY:
             self.report(stream)
         else:
@@ -33,6 +36,7 @@ class Work:
 
     def report(self, stream: Stream) -> None:
         """Until it is whole, a reply's text gives way to that of the next attempt."""
+        self.has_begun = True
         self._reported_at = trio.current_time()
         whole = stream.failure is None
         hide = self.keys.hide if whole else self.keys.hide_in_unfinished
@@ -43,6 +47,9 @@ class Work:
 
     def settle(self) -> None:
         self._settled = self.partial
+
+    def fit_to_show(self, servers_words: str) -> str:
+        return one_line(self.keys.hide_in_error(servers_words), 300)
 
     def charge(self, usd: float, tokens: int, model: str) -> None:
         self.usage = Usage(self.usage.usd + usd, self.usage.tokens + tokens)

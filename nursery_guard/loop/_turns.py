@@ -10,13 +10,13 @@ import trio
 from nursery_guard import BudgetExhaustedError, Session
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
+from nursery_guard.loop._body import Request
 from nursery_guard.loop._completion import Stop
 from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall
 from nursery_guard.loop._errors import LoopError, OutputError, ProviderError, TurnLimitError
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._output import InvalidAnswer, Output
 from nursery_guard.loop._repetition import WAITS, Repetition
-from nursery_guard.loop._requests import Request
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import ToolResult, Toolset
 

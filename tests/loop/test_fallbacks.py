@@ -6,7 +6,7 @@ import trio
 from nursery_guard import Capacity, Usage, events, start_subagent
 from nursery_guard.config import Config, Price, Provider
 from nursery_guard.loop import ModelLoop, ProviderError
-from nursery_guard.testing import Call, HttpError, Reply, ScriptedModel
+from nursery_guard.testing import Call, Hang, HttpError, Reply, ScriptedModel
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind, scheduled
 from tests.loop import answer, tree
@@ -119,3 +119,13 @@ async def test_a_model_with_no_key_falls_back_too():
     with ScriptedModel(["ok"]).serve() as url:
         providers = {"acme": Provider(url, "NO_SUCH_KEY"), "other": Provider(f"{url}/")}
         assert await answer(config=Config(providers=providers), loop=SPARE) == "ok"
+
+
+@pytest.mark.parametrize("steps", [[Hang()], [Hang("so")], [Call("nap"), Hang()]])
+@scheduled(count=1)
+async def test_a_subagent_leaves_a_silent_model_before_its_own_clock_ends_it(steps):
+    clocks = {"stale_after": 10, "first_heartbeat": 30}
+    model = ScriptedModel([*steps, steps[-1], Reply("ok", delay=8)])
+    async with tree(model, config=Config(**clocks), loop=SPARE, **clocks) as (root, loop):
+        assert await start_subagent(root, loop.run, "Job").result() == "ok"
+    assert model.requests[-1].body["model"] == "other/spare"

@@ -1,0 +1,47 @@
+"""What is asked of a model, and how that looks as a request's JSON."""
+
+import json
+from typing import Any
+
+import attrs
+
+from nursery_guard.loop._routes import Route
+
+_ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
+
+
+@attrs.frozen
+class Request:
+    """One with no messages is a frame, to put `around` a conversation that may yet shrink."""
+
+    system_prompt: str
+    tools: list[dict[str, Any]] = attrs.Factory(list)
+    messages: list[dict[str, Any]] = attrs.Factory(list)
+    is_last: bool = False
+    """The model may call no tool. It is still shown them, as its earlier calls name them."""
+    is_summary: bool = False
+    overdraw: bool = False
+    """It may go though a soft budget is used up."""
+
+    def around(self, messages: list[dict[str, Any]]) -> "Request":
+        return attrs.evolve(self, messages=messages)
+
+    def all_messages(self) -> list[dict[str, Any]]:
+        return [{"role": "system", "content": self.system_prompt}, *self.messages]
+
+    def size(self) -> int:
+        return len(json.dumps([self.all_messages(), self.tools or None], ensure_ascii=False))
+
+    def body(self, route: Route) -> dict[str, Any]:
+        body = {"model": route.name, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {**route.params, "messages": self.all_messages()}
+        unwanted = [] if body["stream"] and body["stream_options"] else ["stream_options"]
+        if not self.tools:  # servers refuse an empty list, and settings for tools without any
+            unwanted += _ABOUT_TOOLS
+        elif self.is_last:
+            body |= {"tools": self.tools, "tool_choice": "none"}
+        else:
+            body |= {"tools": self.tools}
+        if self.is_summary:
+            unwanted.append("response_format")
+        return {key: value for key, value in body.items() if key not in unwanted}

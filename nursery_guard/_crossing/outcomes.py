@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import trio
 
-from nursery_guard import SpawnRefusedError, SubagentCancelledError
+from nursery_guard import SpawnRefusedError, SubagentCancelledError, SubagentTimeoutError
 
 logger = logging.getLogger("nursery_guard")
 
@@ -77,8 +77,8 @@ def cancel_unless_interrupted(cancel: BaseException, outcome: Outcome) -> BaseEx
 
 
 def log_lost(error: BaseException | None) -> None:
-    """Log an error that has nowhere to be raised, unless it only says that work did not happen."""
-    if isinstance(error, SpawnRefusedError | SubagentCancelledError):
+    """Log an error that has nowhere to be raised, unless the trace already tells of it."""
+    if isinstance(error, SpawnRefusedError | SubagentCancelledError | SubagentTimeoutError):
         return
     if isinstance(error, Exception):
         logger.error("a call failed while it was already stopping", exc_info=error)

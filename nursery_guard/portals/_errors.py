@@ -12,7 +12,7 @@ class SubagentLostError(NurseryGuardError):
 
 
 class PlacementError(NurseryGuardError):
-    """The subagent's process or actor did not start in time. None of its code has run."""
+    """The subagent's process or actor had not started, and loaded its function, in time."""
 
 
 class UnpicklableError(NurseryGuardError):

@@ -36,8 +36,9 @@ def in_process(fn: Callable[..., Any], *, max_silence: float = MAX_SILENCE) -> A
     so does all that is left in its process group. If home dies, the group is killed at once.
     This needs a POSIX system.
 
-    The subagent fails with `SubagentLostError` if its process dies or falls silent, and with
-    `UnpicklableError` if its function, arguments or result cannot cross.
+    The subagent fails with `SubagentLostError` if its process dies or falls silent, with
+    `UnpicklableError` if its function, arguments or result cannot cross, and with
+    `PlacementError` if it has not started after two minutes.
 
     Args:
         fn: An `async def` function runs under trio, and takes a `Portal`. A plain one takes a

@@ -9,6 +9,7 @@ import inspect
 import io
 import pickle
 import traceback
+import weakref
 from collections.abc import Iterator
 from types import FunctionType, MethodType, TracebackType
 from typing import Any, NoReturn, cast
@@ -35,6 +36,8 @@ _HAS_OUTCOME = (Kind.LEAVE, Kind.REPLY)
 _SEARCH_DEPTH = 10
 """How far into a payload to look for the part that cannot be pickled."""
 
+_classes_sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
 
 @attrs.frozen
 class Envelope:
@@ -50,7 +53,7 @@ class Envelope:
 
     def _load(self) -> Any:
         try:
-            return pickle.loads(self.payload)
+            return _Unpickler(io.BytesIO(self.payload)).load()
         except Exception as cause:
             if self.traceback is not None:
                 return Outcome(error=RemoteError(self.traceback))
@@ -115,7 +118,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return pickling_support.pickle_traceback(obj)
         if isinstance(obj, BaseException):
             return _reduce_exception(obj)
+        if isinstance(obj, type):
+            _classes_sent[id(obj)] = obj
         return super().reducer_override(obj)
+
+
+class _Unpickler(pickle.Unpickler):
+    """Leaves a class alone when it comes back to the process that sent it.
+
+    cloudpickle finds the original of a class from `__main__`, but would then give it the methods
+    of the copy, which have copies of its global variables.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) != ("cloudpickle.cloudpickle", "_class_setstate"):
+            return found
+        return lambda cls, state: cls if id(cls) in _classes_sent else found(cls, state)
 
 
 def _reduce_exception(error: BaseException) -> Any:

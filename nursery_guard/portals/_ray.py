@@ -4,6 +4,7 @@ Ray may reorder separate calls, so only one `put` and one `get` are ever in flig
 carries a batch of frames.
 """
 
+import contextlib
 import functools
 import os
 import queue
@@ -101,8 +102,9 @@ class _ActorTransport:
     def _kill(self) -> None:
         import ray
 
-        if ray.is_initialized():
-            ray.kill(self._actor)
+        with contextlib.suppress(Exception):  # the cluster has gone, and the actor with it
+            if ray.is_initialized():
+                ray.kill(self._actor)
 
     async def close(self, patience: float) -> None:
         """An actor never exits by itself, so there is nothing to be patient about."""

@@ -102,7 +102,8 @@ class _RemoteLink:
         self._outbox, self._unsent = trio.open_memory_channel[bytes](math.inf)
         self._talking = trio.CancelScope()
         self._placing = contextlib.ExitStack()
-        self._placed = False
+        self._alive = False
+        self._ready = False
         self._silence = 0.0
         self._overdue = trio.Event()
         self._outcome: Outcome | None = None
@@ -118,7 +119,7 @@ class _RemoteLink:
         visit.nursery.start_soon(self._attend, visit)
 
     def cancel(self) -> None:
-        if self._placed:
+        if self._alive:
             self._send(Message(Kind.STOP, BODY))
         else:
             self._end(CANCELLED)
@@ -180,6 +181,7 @@ class _RemoteLink:
         if message.kind is Kind.PING:
             self._answer_ping()
         elif message.kind is Kind.READY:
+            self._ready = True
             self._placing.close()
         elif message.kind is Kind.LEAVE and message.number == BODY:
             self._take_outcome(message.payload)
@@ -187,10 +189,10 @@ class _RemoteLink:
             self._desk.receive(message)
 
     def _answer_ping(self) -> None:
-        if self._placed:
+        if self._alive:
             self._send(Message(Kind.PING, BODY))
         else:
-            self._placed = True
+            self._alive = True
             self._outbox.send_nowait(self._job)
 
     def _take_outcome(self, outcome: Outcome) -> None:
@@ -203,21 +205,25 @@ class _RemoteLink:
         self._end(outcome)
 
     async def _watch(self) -> None:
-        """Silence is counted in steps, so that a pause of home is not held against the far end."""
+        """Time is counted in steps, so that a pause of home is not held against the far end."""
         place = self._place
         interval = ping_interval(min(place.max_silence, place.placement_timeout))
-        while self._silence < (place.max_silence if self._placed else place.placement_timeout):
+        waited = 0.0
+        while True:
             await trio.sleep(interval)
+            waited += interval
             self._silence += interval
-        error: Exception
-        if self._placed:
-            error = self.lost(f"it was silent for {place.max_silence:g} s")
-        else:
-            error = PlacementError(
-                f"{self._who} did not get its place within {place.placement_timeout:g} s."
-                f"{place.placement_advice}"
-            )
-        self._end(Outcome(error=error))
+            if self._alive and self._silence >= place.max_silence:
+                self._end(Outcome(error=self.lost(f"it was silent for {place.max_silence:g} s")))
+            elif not self._ready and waited >= place.placement_timeout:
+                self._end(Outcome(error=self._not_placed()))
+
+    def _not_placed(self) -> PlacementError:
+        place = self._place
+        advice = " Loading its function took too long." if self._alive else place.placement_advice
+        return PlacementError(
+            f"{self._who} did not start within {place.placement_timeout:g} s.{advice}"
+        )
 
     async def _kill_when_overdue(self) -> None:
         await self._overdue.wait()

@@ -12,5 +12,5 @@ def cluster():
 @pytest.fixture(autouse=True)
 def _cluster_for_ray_places(request):
     place = getattr(request.node, "callspec", None) and request.node.callspec.params.get("place")
-    if place and place.name.startswith("ray"):
+    if place and place.name == "ray":
         request.getfixturevalue("cluster")

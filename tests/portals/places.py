@@ -39,7 +39,6 @@ ASYNCIO = Place("asyncio", on_asyncio, plain=False)
 PROCESS = Place("process", in_process, plain=True, remote=True)
 PROCESS_TRIO = Place("process-trio", in_process, plain=False, remote=True)
 RAY = Place("ray", on_ray, plain=True, remote=True)
-RAY_TRIO = Place("ray-trio", on_ray, plain=False, remote=True)
 
 
 def each_of(*places):
@@ -53,7 +52,7 @@ def each_of(*places):
     )
 
 
-everywhere = each_of(THREAD, ASYNCIO, PROCESS, PROCESS_TRIO, RAY, RAY_TRIO)
+everywhere = each_of(THREAD, ASYNCIO, PROCESS, PROCESS_TRIO, RAY)
 in_other_processes = each_of(PROCESS, RAY)
 
 

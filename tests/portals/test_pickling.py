@@ -58,3 +58,14 @@ def test_an_error_that_cannot_be_loaded_comes_as_its_traceback():
     crossed = cross(Stubborn("the real cause"))
     assert isinstance(crossed, RemoteError)
     assert "Stubborn: the real cause" in str(crossed)
+
+
+def test_a_class_that_comes_back_keeps_its_own_variables():
+    notes = []
+
+    class Local(Exception):
+        def note(self):
+            notes.append("noted")
+
+    cross(Local()).note()
+    assert notes == ["noted"]

@@ -7,9 +7,12 @@ import sys
 import time
 
 import pytest
+import trio
 
-from nursery_guard import spawn_subagent, start_subagent
-from nursery_guard.portals import SubagentLostError, in_process
+from nursery_guard import Budget, Session, open_session, spawn_subagent, start_subagent
+from nursery_guard.portals import PlacementError, SubagentLostError, in_process, in_thread
+from nursery_guard.portals._process import InProcess
+from nursery_guard.portals._requests import Placed
 from tests.portals.far_code import spin
 from tests.portals.places import first_partial, is_running, tree, wait_until_gone
 
@@ -62,9 +65,6 @@ async def test_charges_sent_before_a_sudden_exit_count_even_if_a_fork_lives_on()
 @pytest.mark.integration
 async def test_a_killed_process_leaves_no_process_that_it_started():
     def inner_tree(report):
-        import trio
-
-        from nursery_guard import open_session
 
         async def main():
             async with open_session() as root:
@@ -212,3 +212,37 @@ def test_a_notebooks_function_runs_in_a_process_and_an_idle_cell_can_be_interrup
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
+
+
+@pytest.mark.integration
+async def test_a_function_that_never_finishes_loading_is_given_up():
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (1000,)
+
+    async with tree() as root:
+        with pytest.raises(PlacementError, match="did not start within 3 s"):
+            await spawn_subagent(root, Placed(InProcess(30, 3), spin), Slow())
+
+
+@pytest.mark.integration
+async def test_under_trio_there_a_block_holds_its_own_tasks_charges_and_not_a_siblings():
+    async def agent(portal):
+        inside, done = trio.Event(), trio.Event()
+
+        async def sibling():
+            await inside.wait()
+            portal.charge(tokens=50)
+            await portal.spawn(in_thread(lambda _: None))
+            done.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(sibling)
+            async with portal.enter(Session.expense, tokens=10):
+                inside.set()
+                await done.wait()
+                portal.charge(tokens=3)
+                return await portal.call(lambda home: home.budget.held.tokens)
+
+    async with tree(budget=Budget(tokens=1000)) as root:
+        assert await spawn_subagent(root, in_process(agent)) == 7

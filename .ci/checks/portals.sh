@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# Subagents in real processes and a real notebook kernel, long fuzzing, and Ctrl-C at every call.
+set -euo pipefail
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+if ! command -v ps >/dev/null; then
+    sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+    $sudo apt-get update -qq
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq procps >/dev/null
+fi
+
+uv venv --quiet --python "$(command -v python)" "$scratch/venv"
+uv pip install --quiet --python "$scratch/venv" -e ".[openai,testing]" ipykernel pytest pytest-trio
+PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/portals

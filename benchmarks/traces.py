@@ -21,7 +21,7 @@ from benchmarks.spawn import LEVELS, TASKS, supervised
 from nursery_guard import Capacity, Limits, open_session, start_subagent
 from nursery_guard.trace import open_trace, read_trace
 
-SIZES = (20_000, 200_000)
+SIZES = (10_000, 100_000)
 # Not getrusage, whose peak for a child includes that of the process which started it.
 VIEW = """
 import pathlib, re, sys

@@ -114,7 +114,7 @@ def main() -> None:
         path.write_text(render([run_seeded(survey, seed=0)], "survey.jsonl"), encoding="utf-8")
         page = launch(playwright).new_page(viewport={"width": 1280, "height": 990})
         page.goto(path.as_uri())
-        page.locator(".row", has_text="turbine trials").hover(position={"x": 950, "y": 6})
+        page.locator(".row", has_text="turbine trials").hover(position={"x": 915, "y": 6})
         page.screenshot(path=Path(__file__).with_name("timeline.png"))
 
 

@@ -14,7 +14,7 @@ if ! PATH=$PATH:/usr/sbin:/sbin command -v ip >/dev/null || ! command -v ps >/de
 fi
 
 uv venv --quiet --python "$(command -v python)" "$scratch/venv"
-uv pip install --quiet --python "$scratch/venv" -e ".[openai,ray,testing]" pytest pytest-trio
+uv pip install --quiet --python "$scratch/venv" -e ".[ray,testing]" openai pytest pytest-trio
 echo 'provider: {type: local}' >"$scratch/ray_bootstrap_config.yaml"
 
 if [ "${1:-}" = benchmark ]; then

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from decimal import Decimal
 from typing import Any, Generic, TypeVar, overload
 
 from nursery_guard import SessionClosedError, Subagent
 from nursery_guard._crossing.callers import Caller, async_caller
 from nursery_guard._crossing.line import Line
-from nursery_guard._util.checks import check_callable, check_text
+from nursery_guard._util.checks import check_amount, check_callable, check_text
 from nursery_guard.portals import _requests
 from nursery_guard.portals._requests import Child, Identity
 
@@ -87,10 +85,7 @@ class Portal:
             tokens: Tokens spent.
             model: The model that they were spent on, if it is not this session's.
         """
-        _check_amount("usd", usd)
-        _check_amount("tokens", tokens)
-        if tokens != int(tokens):
-            raise ValueError(f"tokens must be a whole number, not {tokens}")
+        check_amount(usd, tokens)  # home would refuse it too, but could not raise in the caller
         if model is not None:
             check_text("model", model)
         self._line.post(functools.partial(_requests.charge, usd, tokens, model))
@@ -254,11 +249,3 @@ class Handle(Generic[T_co]):
             if isinstance(subagent, int) or not subagent.state.ended:
                 raise
         return once_ended(subagent)
-
-
-def _check_amount(name: str, value: object) -> None:
-    """Home would refuse it too, but could not raise in the caller."""
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value) or value < 0:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")

@@ -92,7 +92,11 @@ def test_the_recipe_delegates_charges_and_waits_for_notices(
         "open_session",
         lambda *args, **options: open_session(*args, **options, observers=[seen.append]),
     )
-    [recipe] = [each for each in doc_examples(PROJECT / "docs/frameworks.md") if each["elsewhere"]]
+    [recipe] = [
+        each
+        for each in doc_examples(PROJECT / "docs/frameworks.md")
+        if each["elsewhere"] == "tests/bridge/test_anthropic.py"
+    ]
     exec(compile(recipe["code"], "<recipe>", "exec"), {"__name__": "__main__"})
     assert capsys.readouterr().out == "Both pull.\n"
 

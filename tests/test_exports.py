@@ -2,9 +2,9 @@
 
 import importlib
 import pkgutil
-import re
 import subprocess
 import sys
+from types import FunctionType
 
 import pytest
 
@@ -25,15 +25,16 @@ PUBLIC = {
         ask_to_start apply_requested_limits register_monitor requested_limits reset set_approver
         status_line end_reported_monitors terminal_approver
     """,
-    "nursery_guard.notices": "Inbox Notice NoticeError inbox_of parse_notices",
+    "nursery_guard.notices": "Inbox MessageError Notice NoticeError inbox_of parse_notices send",
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
     "nursery_guard.delegations": "Delegations Summariser",
     "nursery_guard.tools": "Tool ToolError ToolResult Toolset",
     "nursery_guard.bridge": "open_bridge to_asyncio to_trio",
-    "nursery_guard.commands": "CommandError run_command",
+    "nursery_guard.commands": "CommandError run_coding_agent run_command",
     "nursery_guard.workspace": "workspace_tools",
     "nursery_guard.loop": """
-        LoopError ModelLoop ProviderError RepetitionError TurnLimitError
+        LoopError ModelLoop ProviderError RepetitionError TurnLimitError Completion ContextError
+        OutputError
     """,
     "nursery_guard.live": "open_live_view",
     "nursery_guard.otel": "SpanObserver",
@@ -43,7 +44,9 @@ PUBLIC = {
         DamagedFileError Delegation InvalidNameError Listing Status Store
         UnknownDelegationError find_stores project_name
     """,
-    "nursery_guard.config": "AgentConfig Config ConfigError Price Provider load_config",
+    "nursery_guard.config": """
+        AgentConfig Config ConfigError ModelConfig Price Provider load_agents load_config
+    """,
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
         StartedReset StateChanged PermitChanged Throttled LeaseChanged Requested FellBack Compacted
@@ -52,7 +55,17 @@ PUBLIC = {
     "nursery_guard.testing": """
         DeadlockDetected Fault InjectedError Node assert_no_leaks detect_deadlock faults play
         run_seeded run_seeds trees Call Cut Hang HttpError ModelRequest Reply ScriptedModel
+        NaiveSupervisor two_parents
     """,
+    "nursery_guard.aio": "enter open_session run",
+    "nursery_guard.host": "Host open_host",
+    "nursery_guard.patterns": "NoWinnerError Retry map_subagents race_subagents retry_subagent",
+    "nursery_guard.portals": """
+        BlockingHandle BlockingPortal Cancelled Handle PlacementError Portal RemoteError
+        SubagentLostError UnpicklableError in_process in_thread on_asyncio on_ray
+    """,
+    "nursery_guard.pydantic_ai": "as_agent",
+    "nursery_guard.quota": "Quota QuotaError QuotaStatistics Rate RateStatistics open_quota",
 }
 
 
@@ -63,12 +76,36 @@ def test_these_are_the_public_modules():
 
 
 @pytest.mark.parametrize("name", PUBLIC)
-def test_these_are_the_public_names_and_the_docs_have_each(name):
+def test_these_are_the_public_names_and_the_reference_has_them(name):
     module = importlib.import_module(name)
     assert sorted(module.__all__) == sorted(PUBLIC[name].split())
-    assert all(hasattr(module, each) for each in module.__all__)
-    docs = " ".join(page.read_text(encoding="utf-8") for page in PROJECT.glob("docs/*.md"))
-    assert set(module.__all__) - set(re.findall(r"\w+", docs)) == set()
+    assert f"::: {name}\n" in (PROJECT / "docs" / "reference.md").read_text(encoding="utf-8")
+
+
+def classes_and_functions(name):
+    module = importlib.import_module(name)
+    values = [getattr(module, each) for each in module.__all__]
+    return [value for value in values if isinstance(value, type | FunctionType)]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_reports_a_public_module(name):
+    assert {value.__module__ for value in classes_and_functions(name)} <= set(PUBLIC)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_has_a_docstring_and_so_have_its_methods_and_properties(name):
+    bare = []
+    for value in classes_and_functions(name):
+        members = {value.__name__: value}
+        if isinstance(value, type):
+            members |= {
+                f"{value.__name__}.{key}": member
+                for key, member in vars(value).items()
+                if not key.startswith("_") and isinstance(member, FunctionType | property)
+            }
+        bare += [key for key, member in members.items() if not member.__doc__]
+    assert bare == []
 
 
 def loaded_by(modules):

@@ -1,0 +1,172 @@
+"""A pydantic-ai model whose requests are made by the loop's `Requester`.
+
+The requester runs at home. It holds the gate, retries, beats, charges and emits `Requested`. For
+each attempt it calls a transport, which comes back to the asyncio loop to ask the real model.
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import attrs
+import pydantic_ai as ai
+from pydantic_ai.models import (
+    CompletedStreamedResponse,
+    Model,
+    ModelRequestParameters,
+    StreamedResponse,
+)
+from pydantic_ai.models.wrapper import WrapperModel
+
+from nursery_guard import Session
+from nursery_guard._util.interrupts import protected
+from nursery_guard.config import Config
+from nursery_guard.loop._loop import _warn_of_no_price
+from nursery_guard.loop._outages import Health
+from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._requests import FailedForGood, Request, Requester
+from nursery_guard.loop._routes import Receive, Route
+from nursery_guard.portals import Portal, on_asyncio
+from nursery_guard.pydantic_ai import _chunks
+from nursery_guard.pydantic_ai._model_facts import (
+    can_stream,
+    cost_of,
+    listed_price,
+    name_of,
+    takes_max_retries,
+)
+from nursery_guard.quota import Quota
+
+
+@protected
+@attrs.frozen
+class Gateway:
+    """Home's side of one run's requests."""
+
+    config: Config
+    quota: Quota | None
+    work: Work
+
+    async def ask(self, session: Session, route: Route, request: Request) -> None:
+        if route.price is None:
+            _warn_of_no_price(session, route.model)
+        requester = Requester(
+            session=session,
+            config=self.config,
+            quota=self.quota,
+            route=route,
+            work=self.work,
+            health=Health(),
+            has_fallback=False,
+        )
+        await requester.ask(request)
+
+
+class GatedModel(WrapperModel):
+    def __init__(self, wrapped: Model, portal: Portal, gateway: Gateway, *, overdraw: bool) -> None:
+        super().__init__(wrapped)
+        self._portal = portal
+        self._gateway = gateway
+        self._overdraw = overdraw
+
+    async def request(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ai.ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+    ) -> ai.ModelResponse:
+        model, name = self.wrapped, name_of(self.wrapped)
+        settings: ai.ModelSettings = {**(model.settings or {}), **(model_settings or {})}
+        if takes_max_retries(model):
+            settings["max_retries"] = 0  # or the client would hide its 429s from the gate
+        own_price = self._gateway.config.prices.get(name)
+        exchange = _Exchange(
+            session=self._gateway.work.session,
+            model=model,
+            messages=messages,
+            settings=settings,
+            parameters=model_request_parameters,
+            reports_cost=own_price is None,
+        )
+        route = Route(
+            model=name,
+            name=model.model_name,
+            url=None,
+            provider=model.system,
+            transport=exchange.attempt,
+            params={"max_tokens": settings.get("max_tokens")},
+            context=None,
+            price=own_price or listed_price(model),
+        )
+        request = _chunks.request_like(messages, model_request_parameters, self._overdraw)
+        try:
+            await self._portal.call(self._gateway.ask, route, request)
+        except FailedForGood as failed:
+            # The agent's own capabilities fall back and compact by the class of the error.
+            error = exchange.error or ai.ModelAPIError(model.model_name, failed.error.message)
+        else:
+            assert exchange.response is not None
+            return exchange.response
+        raise error
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: list[ai.ModelMessage],
+        model_settings: ai.ModelSettings | None,
+        model_request_parameters: ModelRequestParameters,
+        run_context: ai.RunContext[Any] | None = None,
+    ) -> AsyncGenerator[StreamedResponse]:
+        """Replay the whole reply, since the events of a failed attempt could not be taken back."""
+        response = await self.request(messages, model_settings, model_request_parameters)
+        yield CompletedStreamedResponse(
+            response, model_request_parameters=model_request_parameters, replay_events=True
+        )
+
+
+@attrs.define(kw_only=True)
+class _Exchange:
+    """One request, and what came of its latest attempt."""
+
+    session: Session
+    model: Model
+    messages: list[ai.ModelMessage]
+    settings: ai.ModelSettings
+    parameters: ModelRequestParameters
+    reports_cost: bool
+
+    response: ai.ModelResponse | None = None
+    error: ai.ModelAPIError | None = None
+
+    @protected
+    async def attempt(self, body: dict[str, Any], receive: Receive) -> None:
+        """The requester's transport."""
+        self.error = None
+        await on_asyncio(self._ask_model)(self.session, receive)
+
+    async def _ask_model(self, portal: Portal, receive: Receive) -> None:
+        async def report(*chunks: _chunks.Chunk) -> None:
+            for chunk in chunks:
+                await portal.call(_pass_on, receive, chunk)
+
+        request = (self.messages, self.settings, self.parameters)
+        try:
+            if can_stream(self.model):
+                async with self.model.request_stream(*request) as stream:
+                    async for event in stream:
+                        await report(*_chunks.chunks_of_event(event))
+                response = stream.get()
+            else:
+                response = await self.model.request(*request)
+                await report(*_chunks.chunks_of_parts(response.parts))
+        except ai.ModelAPIError as error:
+            self.error = error
+            await report(_chunks.chunk_of_error(error))
+        else:
+            self.response = response
+            usd = cost_of(response) if self.reports_cost else None
+            await report(_chunks.last_chunk(response.usage, usd))
+
+
+def _pass_on(session: Session, receive: Receive, chunk: _chunks.Chunk) -> None:
+    receive(chunk)

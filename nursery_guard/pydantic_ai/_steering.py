@@ -1,0 +1,175 @@
+"""What the model is told between turns, and when it must stop. Everything here runs at home.
+
+A *round* is one run of the pydantic-ai agent, from a prompt to an output. News that comes after
+the output, or a limit that calls for a last turn, starts another round.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import attrs
+import trio
+from pydantic_ai import AgentRunError, ModelRequestRejectedError
+
+from nursery_guard import BudgetExhaustedError, Session
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
+from nursery_guard.loop import LoopError, TurnLimitError
+from nursery_guard.loop._turns import (
+    _ANSWER_AGAIN,
+    _FINISH_NOW,
+    _LAST_RESULTS,
+    _OUT_OF_BUDGET,
+    MOST_FREE_TURNS,
+    SHORTEST_POLL,
+    _over_the_cap,
+)
+from nursery_guard.notices import Notice, inbox_of
+from nursery_guard.pydantic_ai._history import History
+from nursery_guard.tools import ToolResult, Toolset
+
+Play = Callable[[], Awaitable[str]]
+"""Plays one round, and returns its output."""
+
+
+class NoMoreTurns(Exception):
+    """Ends a round before the model has answered."""
+
+
+@protected
+@attrs.define(kw_only=True)
+class Steering:
+    """Steers one run. The methods that take a session are called through its portal."""
+
+    session: Session
+    toolset: Toolset
+    history: History
+    keys: Keys
+    max_turns: int
+
+    is_last: bool = False
+    """Whether this round is the last turn, in which the model may call no tool."""
+    overdraw: bool = False
+    """Whether that turn may go though a soft budget is used up."""
+    replies: int = 0
+
+    _turns: int = 0
+    _free_turns: set[int] = attrs.Factory(set)
+    _last_turn_begun: bool = False
+    _latest_news: str = ""
+    _unread: list[str] = attrs.Factory(list)
+    """The tasks whose ends the model has been told of, and whose results it has not read."""
+
+    async def answer(self, prompt: str, play: Play) -> str:
+        """Cancelling this cancels the round, and leaves background work running."""
+        history = self.history
+        messages, untold = history.messages, list(history.untold)
+        self._tell(prompt)
+        try:
+            return await self._play_until_no_news(play)
+        except ModelRequestRejectedError:
+            if not self.replies:  # the prompt may be the cause, and would fail the next run too
+                history.messages, history.untold = messages, [*untold, self._latest_news]
+            raise
+        except NoMoreTurns:
+            if not self._budget_is_used_up():
+                await self._end_for_turns(play)
+        except BudgetExhaustedError as refusal:
+            if refusal.budget_of is None:  # a quota's cap allows no last turn
+                raise _over_the_cap(refusal) from refusal
+        return await self._end_for_budget(play)
+
+    async def _play_until_no_news(self, play: Play) -> str:
+        while True:
+            output = await play()
+            # Nothing may be awaited between an empty inbox and the return, or a message could
+            # slip in.
+            notices = await inbox_of(self.session).receive()
+            if not notices:
+                return encodable(self.keys.hide(output))
+            self._tell(self._news(notices), _ANSWER_AGAIN)
+            self._make_turn_free()
+
+    # During a round
+
+    def begin_turn(self, session: Session) -> str:
+        """Count a turn, and return the news that its request is to carry.
+
+        Raises:
+            NoMoreTurns: The model may not be asked again in this round.
+        """
+        if self.is_last:
+            if self._last_turn_begun:
+                raise NoMoreTurns
+            self._last_turn_begun = True
+            return ""
+        if self._budget_is_used_up() or self._turns - len(self._free_turns) >= self.max_turns:
+            raise NoMoreTurns
+        self._turns += 1
+        self._latest_news = self._news(inbox_of(session).drain())
+        return self._latest_news
+
+    async def call_tool(self, session: Session, name: str, arguments: dict[str, Any]) -> ToolResult:
+        began = trio.current_time()
+        result = await self.toolset.call(session, name, arguments)
+        has_ended = result.state != "running"
+        was_slow = trio.current_time() - began >= SHORTEST_POLL * 0.99
+        if result.waited and (has_ended or was_slow):
+            self._make_turn_free()
+        if has_ended:
+            self._unread = [id for id in self._unread if id != result.task_id]
+        return result
+
+    def _make_turn_free(self) -> None:
+        if len(self._free_turns) < MOST_FREE_TURNS:
+            self._free_turns.add(self._turns)
+
+    def _budget_is_used_up(self) -> bool:
+        return any(budget.used_up for budget in self.session.budgets)
+
+    def _news(self, notices: list[Notice]) -> str:
+        self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
+        return encodable(self.keys.hide("\n".join(map(str, notices))))
+
+    def _tell(self, *texts: str) -> None:
+        self.history.untold += map(encodable, texts)
+
+    # Last turns
+
+    async def _end_for_turns(self, play: Play) -> NoReturn:
+        # The limit is the cause, whatever comes of this turn. What it says is kept as partial work.
+        with suppress(NoMoreTurns, AgentRunError, BudgetExhaustedError):
+            await self._last_turn("You have no turns left.", play)
+        most = self.max_turns
+        raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+
+    async def _end_for_budget(self, play: Play) -> str:
+        if not self.replies or any(each.hard and each.used_up for each in self.session.budgets):
+            raise LoopError(_OUT_OF_BUDGET)
+        inbox = inbox_of(self.session)
+        while inbox.open:
+            self._tell(self._news(await inbox.receive()))
+        self.overdraw = True
+        try:
+            output = await self._last_turn("The budget is used up.", play)
+        except BudgetExhaustedError as refusal:
+            raise _over_the_cap(refusal) from refusal
+        except NoMoreTurns:
+            raise LoopError(_OUT_OF_BUDGET) from None
+        return encodable(self.keys.hide(output))
+
+    async def _last_turn(self, why: str, play: Play) -> str:
+        """A turn without tools, with the results that the model can no longer ask for."""
+        session, call = self.session, self.toolset.call
+        self._tell(self._news(inbox_of(session).drain()))
+        for id in self._unread[-_LAST_RESULTS:]:
+            result = await call(session, "task_wait", {"task_id": id, "timeout": 0})
+            if result.task_id is None:
+                result = await call(session, "delegation_read", {"id": id})
+            if result.task_id is not None:  # else this toolset has neither tool
+                self._tell(result.text)
+        self._tell(f"{why} {_FINISH_NOW}")
+        self.is_last = True
+        return await play()

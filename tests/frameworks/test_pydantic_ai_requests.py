@@ -1,0 +1,188 @@
+"""`as_agent`: the gate, retries, charges and signs of life."""
+
+import asyncio
+
+import pydantic_ai as ai
+import pytest
+import trio
+from pydantic_ai.capabilities import ModelFallback, ProcessEventStream
+from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.wrapper import WrapperModel
+
+from nursery_guard import Budget, Capacity, State, events, start_subagent
+from nursery_guard.config import Config, Price
+from nursery_guard.loop import LoopError
+from nursery_guard.quota import Rate, open_quota
+from tests.bridge.helpers import Hang
+from tests.frameworks.scripts import MODEL, Script, open_tree, task
+
+PRICED = Config(prices={MODEL: Price(input=1000, output=10_000)})
+"""Each scripted reply costs $0.20."""
+
+
+def http_error(category, status, **more):
+    return ai.ModelHTTPError.for_category(category, status_code=status, model_name="m", **more)
+
+
+class Overlap:
+    """A step that measures how many requests are in flight at once."""
+
+    now = most = 0
+
+    async def __call__(self):
+        self.now += 1
+        self.most = max(self.most, self.now)
+        await asyncio.sleep(0.02)
+        self.now -= 1
+        return "Done."
+
+
+async def test_each_request_is_charged_and_reported_at_the_configs_price():
+    async with open_tree(config=PRICED) as tree:
+        await tree.add(Script(top=["Hello."]))(tree.root, "top")
+    [charge], [request] = tree.events(events.Charged), tree.events(events.Requested)
+    assert (charge.usd, charge.tokens, charge.model) == (pytest.approx(0.2), 110, MODEL)
+    assert (request.model, request.provider, request.status) == (MODEL, "function", 200)
+    assert (request.input_tokens, request.output_tokens, request.usd) == (100, 10, charge.usd)
+
+
+@pytest.mark.parametrize(("config", "usd"), [(Config(), 0.5), (PRICED, 0.2)])
+async def test_a_cost_that_pydantic_ai_knows_counts_unless_the_config_has_a_price(config, usd):
+    async def reply(messages, info):
+        usage = ai.RequestUsage(input_tokens=100, output_tokens=10, cost=0.5)
+        return ai.ModelResponse([ai.TextPart("Hello.")], usage=usage)
+
+    async with open_tree(config=config) as tree:
+        await tree.add(FunctionModel(reply, model_name="scripted"))(tree.root, "top")
+    assert tree.root.statistics().subtree.usd == pytest.approx(usd)
+
+
+async def test_a_dollar_budget_over_a_model_with_no_price_is_warned_of(log):
+    async with open_tree(budget=Budget(usd=5)) as tree:
+        await tree.add(Script(top=["Hello."]))(tree.root, "top")
+    assert f"{MODEL} has no price" in log.text
+
+
+async def test_without_a_quota_trees_share_the_pool_of_their_capacity():
+    overlap, capacity = Overlap(), Capacity(models={MODEL: 1})
+
+    async def one_tree():
+        async with open_tree(capacity=capacity) as tree:
+            await tree.add(Script(top=[overlap]))(tree.root, "top")
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(one_tree)
+    assert overlap.most == 1
+
+
+async def test_a_quotas_rate_binds_the_requests_and_is_not_held_over_tools():
+    overlap = Overlap()
+    script = Script(top=[[task("bottom")] * 3, "Done."], bottom=[overlap])
+    async with open_quota({"function": Rate(concurrent=1)}) as quota, open_tree() as tree:
+        await tree.add(script, quota=quota)(tree.root, "top")
+    assert (overlap.most, len(script.requests["bottom"])) == (1, 3)
+
+
+async def test_a_quotas_cap_allows_no_last_turn():
+    script = Script(top=[ai.ToolCallPart("delegation_list")])
+    async with open_quota(usd=0.1) as quota, open_tree(config=PRICED) as tree:
+        with pytest.raises(LoopError, match="quota"):
+            await tree.add(script, quota=quota)(tree.root, "top")
+    assert len(script.requests["top"]) == 1
+
+
+async def test_a_429_pauses_the_provider_and_is_asked_again_free_of_charge():
+    script = Script(top=[http_error(ai.ModelRateLimitError, 429, retry_after=0.05), "Hello."])
+    async with open_tree(capacity=Capacity()) as tree:
+        assert await tree.add(script, max_turns=1)(tree.root, "top") == "Hello."
+    refused, answered = tree.events(events.Requested)
+    assert (refused.attempt, refused.status, answered.attempt) == (1, 429, 2)
+    assert answered.waited >= 0.04
+    assert tree.root.statistics().subtree.tokens == 110
+    assert script.infos["top"][0].model_settings["max_retries"] == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [
+        (http_error(ai.ModelServerError, 500, retry_after=0), 5),
+        (http_error(ai.ModelQuotaExceededError, 429), 1),
+        (http_error(ai.ModelAuthenticationError, 401), 1),
+        (ai.ModelAPIError("m", "odd"), 1),
+        (ZeroDivisionError(), 1),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+async def test_only_what_may_pass_is_retried_and_the_error_comes_out_as_it_is(error, attempts):
+    async with open_tree() as tree:
+        with pytest.raises(type(error)) as caught:
+            await tree.add(Script(top=[error]))(tree.root, "top")
+    assert caught.value is error
+    assert [bool(each.error) for each in tree.events(events.Requested)] == [True] * attempts
+
+
+async def test_the_agents_own_fallback_is_gated_under_its_own_name():
+    first, second = Script(top=[http_error(ai.ModelQuotaExceededError, 402)]), Script(top=["Hi."])
+    backup = FunctionModel(second.model.function, model_name="backup")
+    async with open_tree() as tree:
+        run = tree.add(ai.Agent(first.model, capabilities=[ModelFallback(backup)]))
+        assert await run(tree.root, "top") == "Hi."
+    assert [each.model for each in tree.events(events.Requested)] == [MODEL, "function/backup"]
+
+
+async def test_a_stream_is_a_sign_of_life_and_what_came_before_a_cancel_is_kept_and_paid_for():
+    hang = Hang()
+
+    async def stream(messages, info):
+        for word in ("The ", "moon ", "pulls"):
+            yield word
+        await hang.in_asyncio()
+
+    model = FunctionModel(stream_function=stream, model_name="scripted")
+    async with open_tree(config=PRICED) as tree:
+        child = start_subagent(tree.root, tree.add(model), "Why tides?")
+        await hang.started.seen_in_trio()
+        assert tree.events(events.Progress)
+        child.cancel()
+        await child.wait()
+    assert (child.state, child.partial, hang.cleaned) == (State.CANCELLED, "The moon pulls", True)
+    [request] = tree.events(events.Requested)
+    assert (request.error, request.output_tokens) == ("cancelled", 4)
+    assert tree.root.statistics().subtree.usd == pytest.approx(request.input_tokens / 1000 + 0.04)
+
+
+async def test_the_agents_own_event_handler_gets_the_reply():
+    heard = []
+
+    async def listen(ctx, stream):
+        async for event in stream:
+            if isinstance(event, ai.PartEndEvent):
+                heard.append(event.part.content)
+
+    agent = ai.Agent(Script(top=["Hello."]).model, capabilities=[ProcessEventStream(listen)])
+    async with open_tree() as tree:
+        assert await tree.add(agent)(tree.root, "top") == "Hello."
+    assert (heard, len(tree.events(events.Requested))) == (["Hello."], 1)
+
+
+async def test_a_wrapper_that_knows_nothing_of_streams_is_not_bypassed():
+    class Cached(WrapperModel):
+        async def request(self, *args):
+            return ai.ModelResponse([ai.TextPart("From the cache.")])
+
+    async def stream(messages, info):
+        yield "From the model."
+
+    async with open_tree() as tree:
+        run = tree.add(Cached(FunctionModel(stream_function=stream)))
+        assert await run(tree.root, "top") == "From the cache."
+
+
+async def test_pydantic_ais_own_timeout_closes_the_request():
+    hang = Hang()
+    agent = ai.Agent(Script(top=[hang.in_asyncio]).model, model_settings={"request_timeout": 0.1})
+    async with open_tree() as tree:
+        with pytest.raises(ai.exceptions.ModelRequestTimeout):
+            await tree.add(agent)(tree.root, "top")
+        assert hang.started.is_set() == hang.cleaning.is_set()

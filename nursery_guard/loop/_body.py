@@ -7,6 +7,7 @@ import attrs
 
 from nursery_guard.loop._routes import Route
 
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
@@ -30,7 +31,7 @@ class Request:
         return [{"role": "system", "content": self.system_prompt}, *self.messages]
 
     def size(self) -> int:
-        return len(json.dumps([self.all_messages(), self.tools or None], ensure_ascii=False))
+        return len(_to_json([self.all_messages(), self.tools or None]))
 
     def body(self, route: Route) -> dict[str, Any]:
         body = {"model": route.name, "stream": True, "stream_options": {"include_usage": True}}

@@ -49,6 +49,10 @@ class SharedGate(QuotaGate):
         """Others' pauses are not sent back, since each trip would make them longer."""
         self._is_lost = False
         self._closed_at = math.inf
+        self._scope = trio.CancelScope(shield=True)
+        self._contacted = trio.Event()
+        self._failure: str | None = None
+        """Why the first contact failed, if it did."""
 
     def pause(self, provider: str, seconds: float) -> None:
         until = trio.current_time() + seconds
@@ -57,6 +61,8 @@ class SharedGate(QuotaGate):
 
     def close(self) -> None:
         self._closed_at = trio.current_time()
+        if not self._messages:  # the store has never heard of us, so it needs no last word
+            self._scope.cancel()
         super().close()
 
     def _admit(self, now: float, freed_by: str | None) -> float:
@@ -65,22 +71,22 @@ class SharedGate(QuotaGate):
         self._changed.set()
         return math.inf
 
+    async def first_contact(self) -> None:
+        """Wait for `keep_in_touch` to reach the store, or raise why it could not."""
+        await self._contacted.wait()
+        if self._failure is not None:
+            raise QuotaError(self._failure)
+
     @protected
-    async def keep_in_touch(self, task_status: trio.TaskStatus[None]) -> None:
-        """Talk to the store until the gate is closed. Only the first contact can fail."""
-        with trio.CancelScope() as scope:
+    async def keep_in_touch(self) -> None:
+        """Talk to the store until the gate is closed, whoever is cancelled meanwhile."""
+        with self._scope:
             while True:
                 try:
                     async with self._store.connect(self.name) as apply:
-                        if not scope.shield:
-                            await self._exchange(apply, self._lease)
-                            scope.shield = True  # requests that are unwinding still need us
-                            task_status.started()
                         await self._talk(apply)
-                        return
+                    return
                 except QuotaError as error:
-                    if not scope.shield:
-                        raise QuotaError(str(error)) from None
                     if not self._weather(error):
                         return
                 except BaseExceptionGroup as group:
@@ -95,6 +101,7 @@ class SharedGate(QuotaGate):
         while not self.closed:
             self._changed = trio.Event()
             verdict = await self._exchange(apply, self._lease)
+            self._contacted.set()
             if not self._changed.is_set():
                 with trio.move_on_after(self._quiet_for(verdict)):
                     await self._changed.wait()
@@ -144,6 +151,10 @@ class SharedGate(QuotaGate):
 
     def _weather(self, error: QuotaError) -> bool:
         """Deal with a failed message. Returns whether to try again."""
+        if not self._contacted.is_set():
+            self._failure = str(error)
+            self._contacted.set()
+            return False
         may_return = isinstance(error, StoreLost)
         if not may_return:
             self.turn_away(lambda ticket: QuotaError(str(error)))

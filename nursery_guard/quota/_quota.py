@@ -12,7 +12,7 @@ import trio
 
 from nursery_guard import Session
 from nursery_guard._util.checks import check_seconds, check_text, check_type
-from nursery_guard._util.exceptions import raise_as_it_is
+from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_thread
 from nursery_guard.quota._books import LocalGate, QuotaGate
@@ -174,15 +174,19 @@ async def _open_local(gate: LocalGate) -> AsyncIterator[Quota]:
 
 @protected_asynccontextmanager
 async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
-    error: BaseException | None = None
-    async with trio.open_nursery() as nursery:
-        try:
-            await nursery.start(gate.keep_in_touch)
-            yield Quota(gate)
-        except BaseException as raised:  # the nursery would wrap it in a group
-            error = raised
-        nursery.cancel_scope.shield = True
-        gate.close()
+    error: BaseException | None = None  # raised outside the nursery, which would wrap it in a group
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(gate.keep_in_touch)
+            try:
+                await gate.first_contact()
+                yield Quota(gate)
+            except BaseException as raised:
+                error = raised
+            nursery.cancel_scope.shield = True
+            gate.close()
+    except BaseExceptionGroup as group:  # a Ctrl-C during the last message
+        error = next(leaves(group))
     if error is not None:
         raise_as_it_is(error)
 

@@ -9,6 +9,10 @@ from urllib.parse import SplitResult, urlsplit
 
 import coredis
 import trio
+from anyio import TASK_STATUS_IGNORED
+from anyio.abc import TaskStatus
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from coredis.connection import TCPConnection
 from coredis.exceptions import RedisError
 from coredis.retry import NoRetryPolicy
 
@@ -38,13 +42,23 @@ return {{"{FORMAT}", stored, encode(verdict)}}
 _SCHEMES = {"valkey": "redis", "valkeys": "rediss", "redis": "redis", "rediss": "rediss"}
 
 
+class _Connection(TCPConnection):
+    """One of coredis's own leaves its streams open if it cannot connect, and each then warns."""
+
+    async def run(self, *, task_status: TaskStatus[None] = TASK_STATUS_IGNORED) -> None:
+        try:
+            await super().run(task_status=task_status)
+        finally:
+            for value in vars(self).values():
+                if isinstance(value, MemoryObjectReceiveStream | MemoryObjectSendStream):
+                    value.close()
+
+
 class ValkeyBackend:
     def __init__(self, url: str) -> None:
         parts = _parse(url.strip())
         self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._url = parts._replace(scheme=_SCHEMES[parts.scheme]).geturl()
-        self._host = parts.hostname or ""
-        self._port = parts.port or 6379
 
     @contextlib.asynccontextmanager
     async def connect(self, name: str) -> AsyncIterator[Apply]:
@@ -77,13 +91,10 @@ class ValkeyBackend:
     async def _client(self) -> AsyncIterator[coredis.Redis[str]]:
         """The caller does the retrying, on a new connection, with a newer message."""
         try:
-            # A connection of coredis's that cannot connect leaves streams open, and they warn.
-            with trio.fail_after(PATIENCE):
-                probe = await trio.open_tcp_stream(self._host, self._port)
-                await probe.aclose()
             pool = coredis.ConnectionPool.from_url(
                 self._url, decode_components=True, decode_responses=True
             )
+            pool.connection_class = _Connection
             async with coredis.Redis(
                 connection_pool=pool, decode_responses=True, retry_policy=NoRetryPolicy()
             ) as client:

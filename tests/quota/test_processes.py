@@ -101,6 +101,6 @@ def test_requests_sit_out_a_restart_with_one_warning(server, start, keep_data, l
     assert began[0] < down_at < up_at < began[-1]
     assert not [at for at in began if down_at + 0.5 < at < up_at]
     for log in logs:
-        [line] = log.splitlines()
-        assert line.startswith("WARNING nursery_guard requests will wait")
-        assert "s3cret" not in line
+        assert log.startswith("WARNING nursery_guard requests will wait"), log
+        assert len(log.splitlines()) == 1, log
+        assert "s3cret" not in log

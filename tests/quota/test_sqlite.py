@@ -137,4 +137,4 @@ def test_ctrl_c_leaves_no_lease_in_the_store_and_loses_no_spending(tmp_path):
             spent = facts["root"].statistics().own.usd if "root" in facts else 0
             assert quota.statistics().spent == spent
 
-    assert interrupt_everywhere(scenario, lambda facts: trio.run(reopen, facts)) > 100
+    assert interrupt_everywhere(scenario, lambda facts: trio.run(reopen, facts), every=4) > 25

@@ -1,5 +1,6 @@
 """What holds for both kinds of store. Two quotas in one process stand for two processes."""
 
+import itertools
 import time
 
 import pytest
@@ -92,6 +93,24 @@ async def test_a_cancelled_run_reports_its_spending_and_frees_its_lease(store):
     assert scope.cancelled_caught
     async with open_quota(store=store) as quota:
         assert (quota.statistics().spent, quota.statistics().in_use) == (0.5, 0)
+
+
+async def test_a_cancel_at_any_moment_of_opening_leaves_nothing_in_the_store(store):
+    class CancelAfter(trio.abc.Instrument):
+        def after_task_step(self, task):
+            if next(steps_taken) == moment:
+                scope.cancel()
+
+    for moment in itertools.count():
+        steps_taken, instrument, was_open = itertools.count(), CancelAfter(), False
+        with trio.CancelScope() as scope:
+            trio.lowlevel.add_instrument(instrument)
+            async with open_quota(store=store, usd=moment):  # a process left behind would disagree
+                was_open = not scope.cancel_called
+        trio.lowlevel.remove_instrument(instrument)
+        if was_open:
+            break
+    assert moment > 3
 
 
 async def test_an_absurd_charge_does_not_damage_the_store(store):

@@ -96,6 +96,7 @@ async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
 
 
 @linux
+@pytest.mark.integration
 async def test_the_depth_left_can_be_found_after_a_program_has_dropped_the_variable():
     code = "from nursery_guard.commands._guardian import *; print(depth_left_by_guardian())"
     dropping = sh(f"env -i {shlex.join(python(code))}; true")

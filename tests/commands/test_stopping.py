@@ -144,6 +144,7 @@ trio.run(main)
 
 @linux
 @pytest.mark.parametrize("fork", ["os.fork()", "1"], ids=["forked", "alone"])
+@pytest.mark.integration
 async def test_nothing_survives_the_supervisors_sigkill(fork):
     command = [*python(SUPERVISOR.replace("os.fork()", fork)), *sh(ESCAPES["sessions in sessions"])]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as supervisor:

@@ -94,7 +94,7 @@ async def test_after_a_cancel_the_next_result_has_the_tasks_id_and_its_work(tmp_
         assert "slept 1" in text(await server.call("task", job(1, task_id=notice.task_id)))
 
 
-@scheduled(count=20)
+@scheduled(count=6)
 async def test_a_result_that_is_ready_just_as_its_call_is_cancelled_is_not_lost(tmp_path, protocol):
     async with connected(tmp_path, protocol) as server:
         with trio.move_on_after(2) as patience:

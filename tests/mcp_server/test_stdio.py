@@ -160,6 +160,7 @@ async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documen
 PATIENT = f"from nursery_guard.commands import _command; _command.GRACE = 300\n{PRINTING}"
 
 
+@pytest.mark.integration
 async def test_ctrl_c_in_a_busy_server_cuts_the_grace_short_and_prints_no_traceback(
     documented, store
 ):

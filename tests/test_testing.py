@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import signal
 import subprocess
 import sys
 
@@ -67,6 +68,15 @@ def test_an_exception_that_takes_no_note_still_comes_out():
 
     with pytest.raises(Frozen):
         run_seeded(fail, None, Frozen(), seed=0)
+
+
+def test_a_ctrl_c_that_is_pending_at_the_end_comes_out_bare():
+    @trio.lowlevel.enable_ki_protection
+    async def pressed_late():
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        run_seeded(pressed_late, seed=0)
 
 
 def test_a_long_sleep_is_no_deadlock():

@@ -9,7 +9,7 @@ import trio.testing
 from trio.lowlevel import Task
 
 from nursery_guard import Budget, Session, SessionLocal, Usage
-from nursery_guard._util.exceptions import raise_as_it_is
+from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.quota import Quota
 from nursery_guard.quota._pools import gate_of
@@ -62,13 +62,19 @@ async def detect_deadlock() -> AsyncIterator[None]:
 
     watching = trio.CancelScope(shield=True)
     error = None
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(watch)
-        try:
-            yield
-        except BaseException as exc:  # raised outside the nursery, so that it is not wrapped
-            error = exc
-        watching.cancel()
+    try:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(watch)
+            try:
+                yield
+            except BaseException as exc:  # raised outside the nursery, so that it is not wrapped
+                error = exc
+            watching.cancel()
+    except BaseExceptionGroup as group:  # a Ctrl-C or a cancel that came as the nursery closed
+        interrupts = group.subgroup(KeyboardInterrupt)
+        if interrupts is None:
+            raise
+        raise next(leaves(interrupts)) from error
     if stacks:
         raise DeadlockDetected("every task is blocked for good:\n" + "\n".join(stacks))
     if error is not None:

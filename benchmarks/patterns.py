@@ -3,6 +3,7 @@
 Each item is one checkpoint, so only the overhead shows. The peer is `aiometer.run_all` on trio,
 with the same cap. A figure is CPU time divided by items, and the median of rounds in which the
 cases take turns. A small size is repeated within a round, so that each sample has as many items.
+The largest size is run once.
 
 The second table is for the shapes in which a loop around `wait_any` is quadratic: a large breadth,
 and other children of the parent that stay alive throughout.
@@ -69,7 +70,7 @@ def main():
     for breadth in (8, None):
         for count in SIZES:
             cases = {run: case(run, count, breadth) for run in (by_map, by_aiometer)}
-            ours, peer = medians(cases, rounds=1 if count == SIZES[-1] else 3).values()
+            ours, peer = medians(cases, rounds=1 if count == SIZES[-1] else 7).values()
             figures = [f"{ours:.0f}", f"{peer:.0f}", f"{ours / peer:.2f}"]
             rows.append([breadth or "none", f"{count:,}", *figures])
     table(["breadth", "items", "map, µs each", "aiometer, µs each", "of aiometer"], rows)

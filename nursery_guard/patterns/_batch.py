@@ -49,6 +49,7 @@ _STARTS_PER_STEP = 16
 """Other tasks and a cancel get their chance after this many starts, however much room there is."""
 
 _ONE_ATTEMPT = Retry(attempts=1)
+_STOPPING = State.STOPPING  # reading an enum member off its class is slow
 
 
 @attrs.define(eq=False)
@@ -211,7 +212,7 @@ class Batch:
         return not (self._running or self._ready or self._delayed)
 
     def _wake_if_needed(self) -> None:
-        if self._called_from_elsewhere or self._is_over():
+        if self._called_from_elsewhere or (not self._running and self._is_over()):
             self.wake()
 
     def _end_delays(self) -> None:
@@ -282,7 +283,7 @@ class Batch:
         self._judge.failed(self, job, refusal)
 
     def _check_parent(self) -> None:
-        if self.parent.state is State.STOPPING:
+        if self.parent.state is _STOPPING:
             parent = f"{self.parent.name!r} ({self.parent.id})"
             raise SubagentCancelledError(f"The subagents of {parent} were cancelled with it.")
 
@@ -304,7 +305,7 @@ class Batch:
             job.error = error
         if job.error is None:
             self._judge.succeeded(self, job, value)
-        elif self.stopped or self.parent.state is State.STOPPING:
+        elif self.stopped or self.parent.state is _STOPPING:
             self._log_lost(job.error)
             self._check_parent()
         elif should_retry(self._retry, job.error, job.attempts):

@@ -1,5 +1,6 @@
 import gc
 import math
+import sys
 from decimal import Decimal
 
 import pytest
@@ -223,6 +224,9 @@ async def test_an_estimate_may_be_any_kind_of_number():
 
 def check_ctrl_c(every):
     async def scenario(facts):
+        # Trio keeps a weak set of generators, and Python drops a Ctrl-C in that set's callback.
+        note, kept = sys.get_asyncgen_hooks().firstiter, facts.setdefault("generators", [])
+        sys.set_asyncgen_hooks(firstiter=lambda each: (kept.append(each), note(each)))
         facts["budget"] = budget = Budget(usd=10)
         rates = {"acme": Rate(concurrent=1, requests_per_minute=60)}
         async with open_quota(rates, usd=10) as facts["quota"]:

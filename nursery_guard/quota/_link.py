@@ -143,10 +143,13 @@ class SharedGate(QuotaGate):
         """The seconds until the next message, if nothing changes here."""
         if verdict["granted"] and self.lines:
             return 0
-        seconds = min(HEARTBEAT, self._lease / 3, verdict.get("wait", math.inf))
-        if verdict["crowded"] and self.state is not None:
-            processes = len(_rules.live_processes(self.state))
-            seconds = min(seconds, POLL * max(1, processes / 4))
+        seconds = min(HEARTBEAT, self._lease / 3)
+        processes = 1 if self.state is None else len(_rules.live_processes(self.state))
+        poll = POLL * max(1, processes / 4)
+        if verdict["crowded"]:
+            seconds = min(seconds, poll)
+        if "wait" in verdict:  # a refund in another process could make room sooner
+            seconds = min(seconds, verdict["wait"], 5 * poll)
         return seconds
 
     def _weather(self, error: QuotaError) -> bool:

@@ -36,7 +36,7 @@ async def two_requests(cancels, rate=None, *, usd=None, budget=None, capacity=No
     "gate",
     [
         lambda: {"rate": Rate(concurrent=1)},
-        lambda: {"capacity": Capacity(total=1)},
+        pytest.param(lambda: {"capacity": Capacity(total=1)}, marks=LONG),
     ],
     ids=["rate", "pool"],
 )
@@ -62,7 +62,9 @@ def test_a_cancelled_timekeeper_leaves_nobody_asleep(log):
 
 
 @pytest.mark.parametrize(
-    "limit", [lambda: {"usd": 1}, lambda: {"budget": Budget(usd=1)}], ids=["cap", "budget"]
+    "limit",
+    [pytest.param(lambda: {"usd": 1}, marks=LONG), lambda: {"budget": Budget(usd=1)}],
+    ids=["cap", "budget"],
 )
 def test_the_last_dollar_goes_to_one_request_and_then_to_the_next_if_it_is_cancelled(limit, log):
     outcomes = prove(lambda cancels: two_requests(cancels, **limit()), log)

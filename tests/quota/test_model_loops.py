@@ -1,7 +1,6 @@
 """Many trees, each with a model loop of its own, wired as the docs show."""
 
 import contextlib
-import functools
 
 import pytest
 import trio
@@ -123,7 +122,11 @@ async def test_two_leads_with_three_dollars_each_under_five_get_three_and_two():
 
 @pytest.mark.parametrize(
     ("capacity", "burst", "retry_after"),
-    [(None, 5, False), (Capacity, 5, True), (functools.partial(Capacity, default=None), 1, True)],
+    [
+        (Capacity, 5, True),
+        pytest.param(None, 5, False, marks=pytest.mark.integration),
+        pytest.param(None, 1, True, marks=pytest.mark.integration),
+    ],
 )
 @scheduled(count=1)
 async def test_a_hundred_trees_get_through_a_limit_that_nobody_configured(

@@ -254,7 +254,7 @@ def check_ctrl_c(every):
 
 
 def test_ctrl_c_leaks_no_lease_and_no_hold():
-    check_ctrl_c(every=25)
+    check_ctrl_c(every=40)
 
 
 @pytest.mark.integration

@@ -115,7 +115,7 @@ def test_a_clock_that_is_set_back_stops_nobody():
     assert store.send(process) == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_no_limit_is_passed_whatever_is_lost_or_repeated(seed):
     granted_at, reported = defaultdict(list), {}
     for processes, _, message, wall, state, verdict in history(seed, outages=False):

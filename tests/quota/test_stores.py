@@ -57,6 +57,21 @@ async def test_a_pause_is_shared(store):
     assert began + 0.3 <= traffic.times[0] < traffic.times[1] - 0.1
 
 
+@pytest.mark.integration
+async def test_a_refund_soon_reaches_a_waiter_in_another_process(store):
+    rates = {"acme": Rate(tokens_per_minute=60, refund=True)}
+    async with (
+        open_quota(rates, store=store) as first,
+        open_quota(rates, store=store) as second,
+        open_session() as root,
+    ):
+        async with first.request(root, "acme/big", tokens=1000):
+            waiter = start_subagent(root, Traffic(second).ask)
+            await trio.sleep(0.2)
+        with trio.fail_after(0.7):
+            await waiter.result()
+
+
 async def test_statistics_count_the_other_processes(store):
     async with (
         open_quota(ONE_AT_A_TIME, store=store, lease=1.5) as first,

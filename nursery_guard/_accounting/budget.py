@@ -146,9 +146,8 @@ class Budget:
                 return unit
         return None
 
-    def _short_unit(self, estimate: Amount) -> str | None:
-        """The unit in which the estimate does not fit beside what is spent and held, if any."""
-        needed = self._spent + self._held + estimate
+    def _short_unit(self, needed: Amount) -> str | None:
+        """The unit in which that much would be over the limit, if any."""
         for unit in self._units:
             if getattr(needed, unit) > getattr(self._limit, unit):
                 return unit
@@ -169,7 +168,8 @@ class Budget:
     def _try_expense(self, estimate: Amount, wake: Callable[[], object]) -> Hold | None:
         """Open an expense, or else keep its place in line until `wake` says to try again."""
         self._line[wake] = None
-        must_wait = self._expenses and self._short_unit(estimate) and not self.used_up
+        is_short = self._short_unit(self._spent + self._held + estimate)
+        must_wait = is_short and self._expenses and not self.used_up
         if must_wait or wake is not next(iter(self._line)):
             return None
         self._leave_line(wake)
@@ -237,12 +237,15 @@ def check_not_used_up(covers: Covers, spawner_id: str, *, hard_only: bool = Fals
 
 
 def check_fits(covers: Covers, spawner_id: str, estimate: Amount) -> None:
+    """A reservation's refusal is final, so the passing estimates of expenses do not count here."""
     for cover in covers:
         budget = cover.budget
-        unit = budget._short_unit(estimate)
+        in_expenses = sum((hold.amount for hold in budget._expenses), NOTHING)
+        taken = budget._spent + budget._held - in_expenses
+        unit = budget._short_unit(taken + estimate)
         if unit is not None:
             wanted = getattr(estimate.usage(), unit)
-            raise _refusal(covers, cover, spawner_id, unit, budget._spent + budget._held, wanted)
+            raise _refusal(covers, cover, spawner_id, unit, taken, wanted)
 
 
 def _refusal(

@@ -124,7 +124,7 @@ class BudgetExhaustedError(SpawnRefusedError):
 
     Attributes:
         unit: "usd" or "tokens".
-        used: What is spent, and for a reservation also what is held.
+        used: What is spent, and for a reservation also what is reserved.
         budget_of: The id of the session that was given this budget, which for the tree's is the
             root's. It is None for a quota's cap, and for the budget of the refused start itself.
     """

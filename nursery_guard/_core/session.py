@@ -253,7 +253,7 @@ class Session:
 
         Raises:
             BudgetExhaustedError: On entering, if the estimate does not fit beside what is already
-                spent and held. A reservation never waits.
+                spent and reserved. A reservation never waits.
         """
         return spending.reserve(self._run, Amount.of(usd, tokens))
 

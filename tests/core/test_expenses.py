@@ -55,6 +55,15 @@ async def test_an_expense_never_waits_for_a_reservation():
 
 
 @scheduled
+async def test_a_reservation_is_not_refused_for_an_expenses_estimate():
+    async with open_session(budget=Budget(usd=1)) as root, root.expense(usd=1):
+        with root.reserve(usd=0.75):
+            with pytest.raises(BudgetExhaustedError) as caught, root.reserve(usd=0.5):
+                pass
+            assert caught.value.used == 0.75
+
+
+@scheduled
 async def test_the_end_of_a_reservation_can_make_room():
     async with open_session(budget=Budget(usd=1)) as root:
         with root.reserve(usd=0.5):

@@ -5,6 +5,7 @@ confine the Python code of an agent.
 """
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import attrs
@@ -101,6 +102,10 @@ def presets(run: AgentFn, *, model: str | None = None) -> list[Agent]:
 # value would not do: a resume as another agent can be queued behind a run that is still at work.
 _access_from_run = SessionLocal[tuple[tuple[int, frozenset[str]], ...]]("access", ())
 
+# The parent and the agent, inside a call of `Agents.start`. Observers hear of the admission from
+# within that call, before it has a session to give the access to.
+_starting: ContextVar[tuple[Session, Agent] | None] = ContextVar("starting", default=None)
+
 
 def access_of(session: Session) -> frozenset[str]:
     """Return what a session may touch.
@@ -108,12 +113,20 @@ def access_of(session: Session) -> frozenset[str]:
     The root has every access. An agent has its own, from the moment that it is admitted, and
     keeps it when it is resumed. Any other session has its parent's, and none has more than that.
     """
-    history = _access_from_run.get(session)
-    inherited = frozenset(ACCESS) if session.parent is None else access_of(session.parent)
-    for first_run, access in reversed(history):
+    own = _own_access(session)
+    return own if session.parent is None else own & access_of(session.parent)
+
+
+def _own_access(session: Session) -> frozenset[str]:
+    starting = _starting.get()
+    if starting is not None:
+        parent, agent = starting
+        if session.parent is parent and session.name == agent.name:
+            return agent.access
+    for first_run, access in reversed(_access_from_run.get(session)):
         if first_run <= session.run:
-            return access & inherited
-    return inherited
+            return access
+    return frozenset(ACCESS)
 
 
 def _give_access(session: Session, access: frozenset[str]) -> None:
@@ -178,6 +191,7 @@ class Agents(Mapping[str, Agent]):
 
         @protected  # or Ctrl-C could lose a result on its way out
         async def run(session: Session, task: str) -> str:
+            _starting.set(None)  # this task has a copy of its starter's context
             result = await await_user(agent.run, session, task)
             if not is_a(result, str):
                 kind = type(result).__name__
@@ -185,7 +199,11 @@ class Agents(Mapping[str, Agent]):
             return text_of(result)
 
         options = _with_own_limits(agent, options)
-        child = await ask_to_start(parent, run, prompt, name=name, model=agent.model, **options)
+        token = _starting.set((parent, agent))
+        try:
+            child = await ask_to_start(parent, run, prompt, name=name, model=agent.model, **options)
+        finally:
+            _starting.reset(token)
         # No task has run since the admission, so none has seen the child without these.
         _give_access(child.session, agent.access)
         refuse_messages_if_marked(child, agent.run)

@@ -1,7 +1,7 @@
 import pytest
 import trio
 
-from nursery_guard import Budget, open_session, resume_subagent, spawn_subagent
+from nursery_guard import Budget, events, open_session, resume_subagent, spawn_subagent
 from nursery_guard.agents import AccessError, Agent, Agents, UnknownAgentError, access_of, presets
 from tests.helpers import forever, scheduled
 
@@ -138,3 +138,18 @@ def test_a_budget_must_be_a_function_and_a_timeout_a_time():
         Agent("a", "", relay, budget=Budget(tokens=1))
     with pytest.raises(ValueError, match="timeout"):
         Agent("a", "", relay, timeout=-1)
+
+
+async def test_an_observer_of_the_admission_sees_the_agents_own_access():
+    seen = []
+
+    def observer(event):
+        if isinstance(event, events.Admitted):
+            seen.append([set(access_of(child.session)) for child in root.children])
+
+    async with open_session(observers=[observer]) as root:
+        scribe = await AGENTS.start(root, "scribe", "")
+        await scribe.wait()
+        await (await AGENTS.start(root, "explore", "", resume=scribe)).wait()
+        await spawn_subagent(root, relay, "", name="explore")
+    assert seen == [[{"read", "write"}], [{"read"}], [{"read", "write", "shell", "network"}]]

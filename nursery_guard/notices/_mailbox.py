@@ -26,8 +26,11 @@ class Message:
 
     @property
     def due(self) -> bool:
-        """Whether it may be read now. A resume that is queued may be behind an earlier run."""
-        return self.child.session.run == 1 or self.child.state is not State.QUEUED
+        """Whether it may be read now.
+
+        A resume that is queued, or was stopped in the queue, may be behind an earlier run.
+        """
+        return self.child.session.run == 1 or self.child.state in (State.RUNNING, State.WAITING)
 
 
 @attrs.define(eq=False)

@@ -189,3 +189,23 @@ def test_every_message_is_read_once_or_refused_or_returned(moves, seed):
     returned = run_seeded(main, seed=seed)
     assert sorted(read + refused + returned, key=int) == sent
     assert read == sorted(read, key=int)
+
+
+@scheduled
+async def test_a_message_for_a_resume_that_is_cancelled_does_not_go_to_the_run_before_it():
+    go = trio.Event()
+
+    async def read_on_cue(session):
+        await go.wait()
+        return inbox_of(session).drain()
+
+    async with open_session() as root:
+        first = start_subagent(root, read_on_cue)
+        second = resume_subagent(root, first, read_on_cue)
+        await trio.sleep(1)
+        send(second, "for the second")
+        go.set()
+        second.cancel()
+        assert await first.result() == []
+        await second.wait()
+        assert [notice.type for notice in inbox_of(root).drain()] == ["undelivered"]

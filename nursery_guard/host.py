@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import attrs
+import trio
 
 from nursery_guard import RootSession, Session
 from nursery_guard._util.checks import check_text, check_type
@@ -27,6 +28,10 @@ __all__ = ["Host", "open_host"]
 
 _Path = str | os.PathLike[str]
 _GENERAL = "Works on one part of a task, and reports on it."
+_NEEDS_TRIO = (
+    "open_host needs trio: start the program with trio.run, or under asyncio use "
+    "await asyncio.to_thread(trio.run, main)"
+)
 
 
 @protected
@@ -118,6 +123,7 @@ def open_host(
         InvalidNameError: The id cannot name a folder.
         OSError: The workspace is not a folder.
         QuotaError: On entering, if the quota's store cannot be used.
+        RuntimeError: On entering, if the caller is not running under trio.
 
     Example:
         ```python
@@ -125,7 +131,6 @@ def open_host(
             print(await host.run("Which modules have no tests?"))
         ```
     """
-    # What can be refused is refused here, before anything is opened.
     check_type("config", config, Config)
     if model is not None:
         check_text("model", model)
@@ -139,6 +144,8 @@ def open_host(
 
     @protected_asynccontextmanager
     async def opened() -> AsyncIterator[Host]:
+        if not trio.lowlevel.in_trio_task():
+            raise RuntimeError(_NEEDS_TRIO)
         async with (
             config.open_quota() as quota,
             config.open_session(id=root_id, observers=observers) as root,

@@ -1,3 +1,4 @@
+import asyncio
 import functools
 import json
 import re
@@ -210,3 +211,13 @@ def test_ctrl_c_anywhere_closes_the_host_and_leaves_a_whole_plan_or_none():
 
     assert interrupt_everywhere(scenario, check, every=300) > 5
     assert {store.read_plan() for store in find_stores("store")} == {plan}
+
+
+def test_under_asyncio_it_names_a_way_out_that_works():
+    async def main():
+        async with open_host(model="acme/small", transport=ScriptedModel(["Hi."])) as host:
+            return await host.run("Hello")
+
+    with pytest.raises(RuntimeError, match=r"needs trio.*asyncio\.to_thread\(trio\.run, main\)"):
+        asyncio.run(main())
+    assert asyncio.run(asyncio.to_thread(trio.run, main)) == "Hi."

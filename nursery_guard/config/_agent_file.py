@@ -70,14 +70,15 @@ class AgentFile:
 
     def _access(self) -> frozenset[str]:
         try:
-            access, conditional = read_access(self._keys)
+            access, withheld = read_access(self._keys)
         except ValueError as error:
             self._found.faults.append(str(error))
             return frozenset()
-        if conditional:
+        if withheld:
             self._found.warnings.append(
-                f"its {' and '.join(conditional)} access is whole here: "
-                '"ask", and rules for single paths or commands, are not enforced'
+                f"the agent gets no {' or '.join(withheld)} access, since "
+                '"ask" and rules for single paths or commands cannot be enforced here; '
+                "to give it, allow those tools outright"
             )
         return access
 

@@ -29,8 +29,10 @@ def load_agents(
 
     An agent's name is its `name` key, or else its file's path below the folder, without `.md`.
     The body is its instructions. Its access comes from `tools`, `disallowedTools`, `permission`,
-    `permissions` and `permissionMode: plan`, and without those it has all access. Unknown keys,
-    disabled agents, hidden files and a folder's README are skipped. Warnings are logged.
+    `permissions` and `permissionMode: plan`, and without those it has all access. A kind of
+    access that depends on `ask`, or on a rule for some paths or commands, is withheld with a
+    warning. Unknown keys, disabled agents, hidden files and a folder's README are skipped.
+    Warnings are logged.
 
     A model that is one bare word, such as `sonnet`, is taken for another tool's alias. The agent
     then has no model, so it runs on the host's.

@@ -2,6 +2,9 @@
 
 Every form becomes a list of rules, in which the last rule that matches a tool decides. An agent
 has a kind of access if a rule allows one of its tools by name, or if no main tool of it is denied.
+
+Nobody can be asked here, and access has no grain of paths or commands. So a kind that is allowed
+only on such conditions is withheld: to give it would give more than the file does.
 """
 
 import re
@@ -43,7 +46,7 @@ class _Verdict(NamedTuple):
 
 
 def read_access(keys: Mapping[str, Any]) -> tuple[frozenset[str], list[str]]:
-    """The access that front matter gives, and the kinds of which it meant to give only a part.
+    """The access that front matter gives, and the kinds that are withheld for their conditions.
 
     Raises ValueError for a restriction that cannot be read, since skipping it would give more.
     """
@@ -54,18 +57,24 @@ def read_access(keys: Mapping[str, Any]) -> tuple[frozenset[str], list[str]]:
                 rules.extend(read(keys[key]))
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
-    access, conditional = set(), []
+    access, withheld = set(), []
     for kind in ACCESS:
-        main = [_verdict(tool, rules) for tool in _MAIN_TOOLS[kind]]
-        others = [_verdict(tool, rules) for tool in _OTHER_TOOLS[kind]]
-        grants = [verdict for verdict in main + others if verdict.allowed and verdict.by_name]
-        if not grants and all(verdict.allowed for verdict in main):
-            grants = main
-        if grants:
-            access.add(kind)
+        grants = _grants(kind, rules)
         if any(verdict.with_conditions for verdict in grants):
-            conditional.append(kind)
-    return frozenset(access), conditional
+            withheld.append(kind)
+        elif grants:
+            access.add(kind)
+    return frozenset(access), withheld
+
+
+def _grants(kind: str, rules: list[_Rule]) -> list[_Verdict]:
+    """The verdicts that speak for giving this kind of access."""
+    main = [_verdict(tool, rules) for tool in _MAIN_TOOLS[kind]]
+    others = [_verdict(tool, rules) for tool in _OTHER_TOOLS[kind]]
+    named = [verdict for verdict in main + others if verdict.allowed and verdict.by_name]
+    if all(verdict.allowed for verdict in main):
+        return main + named
+    return named
 
 
 def _verdict(tool: str, rules: list[_Rule]) -> _Verdict:

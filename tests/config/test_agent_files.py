@@ -111,12 +111,13 @@ def test_access_comes_from_each_form(agent, caplog, front, access):
         ("permission: {edit: ask}", "write"),
         ("permission: {bash: {'*': deny, 'git diff': allow}}", "shell"),
         (rules(("read", "*.env", "deny")), "read"),
+        ("permission: {'*': ask, grep: allow, edit: deny, bash: deny}", "read or network"),
     ],
 )
-def test_access_with_conditions_is_given_whole_with_a_warning(agent, caplog, front, kind):
-    assert kind in agent(front).access
+def test_access_with_conditions_is_withheld_with_a_warning(agent, caplog, front, kind):
+    assert agent(front).access.isdisjoint(kind.split())
     (warning,) = caplog.messages
-    assert f"a.md: its {kind} access is whole here" in warning
+    assert f"a.md: the agent gets no {kind} access" in warning
 
 
 @pytest.mark.parametrize(

@@ -114,8 +114,8 @@ def _schema(kind: Any, name: str) -> dict[str, Any]:
     if origin is Annotated:
         about = " ".join(part for part in parts if isinstance(part, str))
         return _schema(parts[0], name) | ({"description": about} if about else {})
-    if origin in (typing.Union, types.UnionType) and parts[1:] == (types.NoneType,):
-        return _schema(parts[0], name)
+    if origin in (typing.Union, types.UnionType) and len(parts) == 2 and types.NoneType in parts:
+        return _schema(next(part for part in parts if part is not types.NoneType), name)
     if origin is Literal and all(isinstance(part, str) for part in parts):
         return {"type": "string", "enum": list(parts)}
     if origin is list:

@@ -57,7 +57,8 @@ class Tool:
         description: The default is the function's docstring.
         timeout: After these seconds a call is cancelled, and the model is told so. Until then its
             session does not count as silent. A slow tool with no timeout must call
-            `session.heartbeat()`.
+            `session.heartbeat()`. A cancel waits for `trio.to_thread.run_sync`, unless that is
+            given `abandon_on_cancel=True`.
 
     Raises:
         TypeError: `fn` is not async, or has a parameter of some other type.

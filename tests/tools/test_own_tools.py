@@ -11,7 +11,7 @@ import pydantic
 import pytest
 import trio
 
-from nursery_guard import resume_subagent, spawn_subagent, start_subagent
+from nursery_guard import open_session, resume_subagent, spawn_subagent, start_subagent
 from nursery_guard.agents import Agent
 from nursery_guard.tools import Tool, ToolError, ToolResult, Toolset, _long_results
 from tests.helpers import scheduled
@@ -192,3 +192,19 @@ async def test_the_oldest_long_results_make_room_for_the_newest(tree, monkeypatc
         ids = [toolset._park(root, text) for text in ("x" * 50, "aaaa", "bbbb", "cccc")]
         results = [await toolset.call(root, "delegation_read", {"id": id}) for id in ids]
     assert [result.is_error for result in results] == [True, True, False, False]
+
+
+def test_none_may_come_first_in_an_optional_parameter():
+    async def first(session, at: None | Point = None, count: None | int = None):  # noqa: RUF036
+        """Draw."""
+
+    async def last(session, at: Point | None = None, count: int | None = None):
+        """Draw."""
+
+    async def schemas():
+        async with open_session() as root:
+            tools = [Tool(first, access=()), Tool(last, access=())]
+            return Toolset(root, tools=tools, only=["first", "last"]).schemas(root, "anthropic")
+
+    one, other = trio.run(schemas)
+    assert one["input_schema"] == other["input_schema"]

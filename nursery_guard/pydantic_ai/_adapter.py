@@ -48,7 +48,7 @@ def as_agent(
     client. Its own event handlers get a reply's events once that reply is whole.
 
     For rates, pools and prices, a model is called `provider/model`, as in
-    `anthropic/claude-sonnet-4-5`. One without a price in `toolset.config` has pydantic-ai's. A
+    `anthropic/claude-sonnet-5-5`. One without a price in `toolset.config` has pydantic-ai's. A
     `FallbackModel` counts as one model, so use the `ModelFallback` capability instead.
 
     Notices and messages reach the model between turns, and it answers only once its background
@@ -80,7 +80,7 @@ def as_agent(
 
     Example:
         ```python
-        helper = as_agent(pydantic_ai.Agent("anthropic:claude-sonnet-4-5"), toolset, name="helper")
+        helper = as_agent(pydantic_ai.Agent("anthropic:claude-sonnet-5-5"), toolset, name="helper")
         toolset.agents.add(helper)
         print(await helper.run(root, "Explain tides"))
         ```

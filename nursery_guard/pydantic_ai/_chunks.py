@@ -11,7 +11,7 @@ import pydantic_ai as ai
 from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.models import ModelRequestParameters
 
-from nursery_guard.loop._requests import Request
+from nursery_guard.loop._body import Request
 
 Chunk = dict[str, Any]
 

@@ -21,10 +21,11 @@ from pydantic_ai.models.wrapper import WrapperModel
 from nursery_guard import Session
 from nursery_guard._util.interrupts import protected
 from nursery_guard.config import Config
+from nursery_guard.loop._body import Request
 from nursery_guard.loop._loop import _warn_of_no_price
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
-from nursery_guard.loop._requests import FailedForGood, Request, Requester
+from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._routes import Receive, Route
 from nursery_guard.portals import Portal, on_asyncio
 from nursery_guard.pydantic_ai import _chunks

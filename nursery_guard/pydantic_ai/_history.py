@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 import attrs
-from pydantic_ai import ModelMessage, ModelResponse
+from pydantic_ai import ModelMessage, ModelResponse, UserPromptPart
 
 from nursery_guard import Session
 from nursery_guard._util.interrupts import protected_contextmanager
@@ -16,7 +16,7 @@ class History:
 
     messages: list[ModelMessage] = attrs.Factory(list)
     untold: list[str] = attrs.Factory(list)
-    """Prompts and news that are not among the messages yet. They open the next round."""
+    """Prompts and news that may not be among the messages yet. They open the next round."""
     _busy: bool = False
 
     @protected_contextmanager
@@ -32,12 +32,18 @@ class History:
         finally:
             self._busy = False
 
-    def keep(self, messages: list[ModelMessage]) -> None:
-        """Take all the messages of a round, if it got as far as adding its prompt to them."""
-        if len(messages) <= len(self.messages) and messages[-1:] in ([], self.messages[-1:]):
+    def keep(self, messages: list[ModelMessage], run_id: str) -> None:
+        """Take the messages with which a round has ended. It may have been stopped at any point."""
+        told = "\n".join(
+            str(part.content)
+            for message in messages
+            for part in message.parts
+            if message.run_id == run_id and isinstance(part, UserPromptPart)
+        )
+        self.untold = [text for text in self.untold if text not in told]
+        if not messages:
             return
         self.messages = list(messages)
-        self.untold = []
         last = self.messages[-1]
         if isinstance(last, ModelResponse) and (last.tool_calls or last.state == "suspended"):
             # With this state, pydantic-ai answers the open calls itself before the next prompt.

@@ -50,7 +50,7 @@ class Rounds:
                     portal.heartbeat()
         finally:
             if run is not None:
-                history.keep(run.all_messages())
+                history.keep(run.all_messages(), run.run_id)
         assert run.result is not None
         output = run.result.output
         return output if isinstance(output, str) else to_json(output).decode()
@@ -110,7 +110,7 @@ class _Supervision(AbstractCapability[Any]):
         request_context: ModelRequestContext,
         response: ai.ModelResponse,
     ) -> ai.ModelResponse:
-        self.steering.replies += 1
+        self.steering.note_reply()
         answering = {tool.name for tool in request_context.model_request_parameters.output_tools}
         calls_a_tool = any(call.tool_name not in answering for call in response.tool_calls)
         if self.steering.is_last and calls_a_tool:

@@ -1,4 +1,4 @@
-"""What the model is told between turns, and when it must stop. Everything here runs at home.
+"""What the model is told between turns, and when it must stop.
 
 A *round* is one run of the pydantic-ai agent, from a prompt to an output. News that comes after
 the output, or a limit that calls for a last turn, starts another round.
@@ -41,7 +41,7 @@ class NoMoreTurns(Exception):
 @protected
 @attrs.define(kw_only=True)
 class Steering:
-    """Steers one run. The methods that take a session are called through its portal."""
+    """Steers one run. The round calls the methods that take a session through its portal."""
 
     session: Session
     toolset: Toolset
@@ -53,8 +53,8 @@ class Steering:
     """Whether this round is the last turn, in which the model may call no tool."""
     overdraw: bool = False
     """Whether that turn may go though a soft budget is used up."""
-    replies: int = 0
 
+    _has_replied: bool = False
     _turns: int = 0
     _free_turns: set[int] = attrs.Factory(set)
     _last_turn_begun: bool = False
@@ -70,7 +70,9 @@ class Steering:
         try:
             return await self._play_until_no_news(play)
         except ModelRequestRejectedError:
-            if not self.replies:  # the prompt may be the cause, and would fail the next run too
+            if (
+                not self._has_replied
+            ):  # the prompt may be the cause, and would fail the next run too
                 history.messages, history.untold = messages, [*untold, self._latest_news]
             raise
         except NoMoreTurns:
@@ -109,7 +111,13 @@ class Steering:
             raise NoMoreTurns
         self._turns += 1
         self._latest_news = self._news(inbox_of(session).drain())
+        self._tell(self._latest_news)  # in case a cancel comes before it is among the messages
         return self._latest_news
+
+    def note_reply(self) -> None:
+        """The model has read all that it was told. This alone is called from the asyncio loop."""
+        self._has_replied = True
+        self.history.untold = []
 
     async def call_tool(self, session: Session, name: str, arguments: dict[str, Any]) -> ToolResult:
         began = trio.current_time()
@@ -146,7 +154,9 @@ class Steering:
         raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
 
     async def _end_for_budget(self, play: Play) -> str:
-        if not self.replies or any(each.hard and each.used_up for each in self.session.budgets):
+        if not self._has_replied or any(
+            each.hard and each.used_up for each in self.session.budgets
+        ):
             raise LoopError(_OUT_OF_BUDGET)
         inbox = inbox_of(self.session)
         while inbox.open:

@@ -89,8 +89,8 @@ class Tree:
 
 
 @asynccontextmanager
-async def open_tree(*args, config=None, tools=(), **options):
+async def open_tree(*args, config=None, tools=(), only=None, **options):
     seen = []
     async with bridged(*args, id="root", observers=[seen.append], **options) as root:
-        toolset = Toolset(root, config=config or Config(), tools=tools)
+        toolset = Toolset(root, config=config or Config(), tools=tools, only=only)
         yield Tree(root, toolset, seen)

@@ -186,3 +186,11 @@ async def test_pydantic_ais_own_timeout_closes_the_request():
         with pytest.raises(ai.exceptions.ModelRequestTimeout):
             await tree.add(agent)(tree.root, "top")
         assert hang.started.is_set() == hang.cleaning.is_set()
+
+
+@pytest.mark.integration
+async def test_a_silent_model_is_asked_twice():
+    script = Script(top=[lambda: asyncio.Event().wait()])
+    async with open_tree(config=Config(stale_after=0.01)) as tree:
+        with pytest.raises(ai.ModelAPIError, match="after 2 attempts: it sent nothing"):
+            await tree.add(script)(tree.root, "top")

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import random
 import threading
 
 import pydantic_ai as ai
@@ -249,6 +250,14 @@ async def test_a_last_turn_that_calls_a_tool_is_no_answer():
     assert len(script.requests["top"]) == 2
 
 
+async def test_an_agents_own_hard_budget_allows_no_last_turn():
+    script = Script(top=[task("bottom"), "Done."], bottom=[LIST])
+    async with open_tree() as tree:
+        await tree.add(script, budget=lambda: Budget(tokens=100, hard=True))(tree.root, "top")
+    assert len(script.requests["bottom"]) == 1
+    assert "budget" in script.told("top").lower()
+
+
 async def test_a_budget_that_was_used_up_before_the_run_allows_no_request():
     script = Script(top=["Hello."])
     async with open_tree(budget=Budget(tokens=100)) as tree:
@@ -314,3 +323,38 @@ async def test_one_session_cannot_run_it_twice_at_once():
         with pytest.raises(RuntimeError, match="already running"):
             await run(tree.root, "top")
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.integration
+async def test_wherever_cancels_fall_each_message_is_read_once_and_each_call_is_answered():
+    chance = random.Random(0)
+    script = Script(middle=[[LIST, task("bottom")]], bottom=["Gravity."])
+    async with open_tree(Limits(tree=None), capacity=Capacity(total=1)) as tree:
+        run = tree.add(script)
+        for _ in range(10):
+            script.steps["middle"] = [[LIST, task("bottom")]]
+            child = start_subagent(tree.root, run, "middle")
+            while not script.requests["middle"]:  # noqa: ASYNC110
+                await trio.sleep(0.001)
+            for number in range(8):
+                send(child, f"Message {number}.")
+                await trio.sleep(chance.choice([0.001, 0.005, 0.03]) * chance.random())
+                child.cancel()
+                await child.wait()
+                assert child.state is State.CANCELLED
+                if number == 7:
+                    script.steps["middle"] = ["Done."]
+                child = resume_subagent(tree.root, child, run, f"Prompt {number}.")
+            assert await child.result() == "Done."
+
+            undelivered = [notice.message for notice in inbox_of(tree.root).drain()]
+            messages = script.requests["middle"][-1]
+            everything = "".join([*texts(messages), *undelivered])
+            assert [everything.count(f"Message {n}.") for n in range(8)] == [1] * 8
+            parts = [part for message in messages for part in message.parts]
+            calls, results = (
+                sorted(part.tool_call_id for part in parts if isinstance(part, kind))
+                for kind in (ai.ToolCallPart, ai.ToolReturnPart)
+            )
+            assert calls == results
+            script.requests["middle"].clear()

@@ -1,0 +1,23 @@
+"""The code of docs/frameworks.md."""
+
+import runpy
+
+from tests.helpers import PROJECT, doc_examples
+
+PAGE = PROJECT / "docs/frameworks.md"
+
+
+def code_under(heading):
+    [example] = [
+        each
+        for each in doc_examples(PAGE)
+        if each.string[: each.start()].rpartition("## ")[2].startswith(f"{heading}\n")
+    ]
+    return example["code"]
+
+
+def load(heading, folder, **names):
+    """Run a recipe and return its globals. It is saved first, as some frameworks read source."""
+    path = folder / "recipe.py"
+    path.write_text(code_under(heading), encoding="utf-8")
+    return runpy.run_path(str(path), names)

@@ -275,7 +275,7 @@ def main():
         case(plainly, bare_process_spawn),
         case(plainly, bare_process_cancel),
     )
-    results = measure(light, rounds=9) | measure({"process": process}, rounds=9)
+    results = measure(light, rounds=9) | measure({"process": process}, rounds=7)
     if sealed_ray.is_sealed():
         with sealed_ray.cluster(num_cpus=1):
             actor = (

@@ -11,5 +11,5 @@ if ! command -v ps >/dev/null; then
 fi
 
 uv venv --quiet --python "$(command -v python)" "$scratch/venv"
-uv pip install --quiet --python "$scratch/venv" -e ".[testing]" openai ipykernel pytest pytest-trio
-PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/portals
+uv pip install --quiet --python "$scratch/venv" -e ".[testing]" anyio openai ipykernel pytest pytest-trio
+PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/portals tests/aio

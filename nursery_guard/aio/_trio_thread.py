@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import trio
 
-from nursery_guard._crossing.desk import Desk
+from nursery_guard._crossing.desk import PATIENCE, Desk
 from nursery_guard._crossing.line import Line
 from nursery_guard._util.interrupts import protected_contextmanager
 
@@ -54,7 +54,13 @@ class _TrioThread:
         self._token.run_sync_soon(self._desk.close, self._empty.set)
 
     def join(self) -> None:
-        self._thread.join()
+        """The thread has nothing left to do, so this holds a loop up only for a moment.
+
+        The exception is a user whom the collector closes, because its loop was abandoned. Its
+        tree may never end, and the collector may be running in this very thread.
+        """
+        if threading.current_thread() is not self._thread:
+            self._thread.join(timeout=PATIENCE)
 
 
 class _Shared:
@@ -74,12 +80,8 @@ def line_to_shared_thread() -> Iterator[Line]:
     with _shared.lock:
         thread = _shared.thread = _shared.thread or _TrioThread()
         thread.users += 1
-    abandoned = False
     try:
         yield thread.line
-    except GeneratorExit:
-        abandoned = True  # its work at home may still be going, and may need a loop that is gone
-        raise
     finally:
         with _shared.lock:
             thread.users -= 1
@@ -87,5 +89,5 @@ def line_to_shared_thread() -> Iterator[Line]:
             if last:
                 _shared.thread = None
                 thread.stop()
-        if last and not abandoned:
-            thread.join()  # it has nothing left to do, so this holds the loop up only briefly
+        if last:
+            thread.join()

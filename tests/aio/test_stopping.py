@@ -315,3 +315,30 @@ def test_a_real_ctrl_c_unwinds_every_level_from_the_bottom_up():
         process.send_signal(signal.SIGINT)
         output, _ = process.communicate(timeout=60)
     assert output.splitlines() == ["cleaned 3", "cleaned 2", "cleaned 1", "threads 1"]
+
+
+ABANDONING = """
+import asyncio, gc
+from nursery_guard import aio
+
+async def agent(portal):
+    asyncio.get_running_loop().stop()
+    await asyncio.sleep(1000)
+
+async def main(agent):
+    async with aio.open_session(stop_grace=0.01) as root:
+        print(await root.spawn(agent), flush=True)
+
+loop = asyncio.new_event_loop()
+loop.create_task(main(agent))
+loop.run_forever()
+loop.close()
+gc.collect()
+asyncio.run(main(lambda portal: asyncio.sleep(0, "still working")))
+"""
+
+
+@pytest.mark.integration
+def test_an_abandoned_loop_holds_up_neither_later_trees_nor_the_exit():
+    done = subprocess.run([sys.executable, "-c", ABANDONING], capture_output=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, b"still working\n")

@@ -101,8 +101,9 @@ class Job(abc.ABC):
             raise AccessError(
                 f"{self.id} is not yours to stop: you can stop only your descendants."
             )
-        for run in tuple(self.runs):
-            run.cancel()
+        run = self.current_run()
+        if run is not None:
+            run.cancel()  # which cancels the resumes behind it too
 
 
 def emit_name(child: Subagent[Any], id: str) -> None:

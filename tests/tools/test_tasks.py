@@ -384,3 +384,14 @@ async def test_the_work_of_a_background_task_does_not_grow_with_those_that_are_r
         few, many = await calls_for_one_more(6), await calls_for_one_more(600)
         root.cancel()
     assert many < 1.2 * few
+
+
+@scheduled
+async def test_a_stop_ends_every_resume_that_is_queued(tree):
+    async with tree() as (root, toolset):
+        id = id_in(await toolset.call(root, "task", task("1", background=True)))
+        for _ in range(3):
+            await toolset.call(root, "task", task("hang", task_id=id, background=True))
+        await trio.sleep(2)
+        assert (await toolset.call(root, "task_stop", {"task_id": id})).state == "error"
+        assert root.children == ()

@@ -71,7 +71,7 @@ def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
 
     goal = _read_goal(kinds["goal"], last_line, found)
     decisions = [row for section in kinds["decisions"] for row in read_decisions(section, found)]
-    phases = read_phases(kinds["phase"], found)
+    phases = read_phases(kinds["phase"], sections, found)
     if not kinds["phase"]:
         found.fault(last_line, 'the plan has no phase; add "## Phase 1: Name [PENDING]" and a task')
     outside_notes = (line for each in sections if _kind(each) != "notes" for line in each.lines)

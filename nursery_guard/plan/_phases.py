@@ -1,5 +1,6 @@
 """Phase headings, including those that were meant to be one."""
 
+import itertools
 import re
 
 from nursery_guard.plan._findings import Findings, quoted
@@ -10,6 +11,7 @@ from nursery_guard.plan._tasks import TaskReader, is_numbered_task
 _TITLE = re.compile(r"phase ?([0-9]{1,9}) ?:(.*)(\[[^\[\]]{1,20}\])", re.I)
 _NUMBERED = re.compile(r"[\W_]*+(?:[^\W\d]++\W*+)?([0-9]{1,9})")
 _SUBHEADING = re.compile(r"#{3,}+\s")
+_TASK_TITLE = re.compile(r"[\W_]*+(?:(?:task|step)\W*+[0-9]|[0-9]++\.[0-9])", re.I)
 _FORM = '"## Phase N: Name [STATUS]", where STATUS is PENDING, IN PROGRESS, COMPLETE or BLOCKED'
 
 
@@ -25,8 +27,12 @@ def is_phase(section: Section) -> bool:
     return bool(numbered) and any(map(is_numbered_task, section.prose))
 
 
-def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
-    """Broken phases are given too, where they have a number, so that one slip is one fault."""
+def read_phases(sections: list[Section], outline: list[Section], found: Findings) -> list[Phase]:
+    """Read these sections of the outline as phases.
+
+    Broken phases are given too, where they have a number, so that one slip is one fault.
+    """
+    following = {each.heading.number: after for each, after in itertools.pairwise(outline)}
     phases = []
     reader = TaskReader(found)
     lines: dict[int, int] = {}
@@ -39,7 +45,7 @@ def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
         if number is None:
             continue
         if not tasks and len(found.faults) == before:
-            found.fault(at, _no_task(section, number))
+            found.fault(at, _no_task(section, following.get(at), number))
         if lines.setdefault(number, at) != at:
             found.fault(at, f"phase {number} already begins on line {lines[number]}; renumber it")
         if status == "IN PROGRESS" and in_progress is not None:
@@ -50,15 +56,17 @@ def read_phases(sections: list[Section], found: Findings) -> list[Phase]:
     return phases
 
 
-def _no_task(section: Section, number: int) -> str:
+def _no_task(section: Section, following: Section | None, number: int) -> str:
     example = f'"- [ ] {number}.1 text"'
-    for line in section.prose:
-        if _SUBHEADING.match(line.text):
-            return (
-                f"phase {number} has no task, because a heading such as {quoted(line.text)} "
-                f"on line {line.number} is not one; write each task as {example}"
-            )
-    return f"phase {number} has no task; add one, as {example}"
+    headings = [line for line in section.prose if _SUBHEADING.match(line.text)]
+    if following is not None and _TASK_TITLE.match(following.title):
+        headings.append(following.heading)
+    if not headings:
+        return f"phase {number} has no task; add one, as {example}"
+    return (
+        f"phase {number} has no task, because a heading such as {quoted(headings[0].text)} "
+        f"on line {headings[0].number} is not one; write each task as {example}"
+    )
 
 
 def _read_heading(section: Section, found: Findings) -> tuple[int | None, str, str]:

@@ -158,7 +158,10 @@ def test_no_single_typo_loses_a_task_in_silence():
         assert len(plan.tasks) == 4 or plan.warnings, text
 
 
-@pytest.mark.parametrize("heading", ["### Task 1: Compare stores", "#### 1.1 Compare stores"])
+@pytest.mark.parametrize(
+    "heading",
+    ["### Task 1: Compare stores", "#### 1.1 Compare stores", "## Task 1: Compare", "## 1.1 Compare"],
+)
 def test_tasks_that_are_written_as_headings_are_named_as_the_cause(heading):
     start, end = SAMPLE.index("- [x] 1.1"), SAMPLE.index("## Phase 2")
     with pytest.raises(PlanError) as caught:

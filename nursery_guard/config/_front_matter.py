@@ -12,7 +12,7 @@ MAX_LENGTH = 50_000
 
 _OPENING = re.compile(r"\s*+---[ \t]*+(?:ya?ml[ \t]*+)?\n")
 _CLOSING = re.compile(r"^---++[ \t]*+$", re.MULTILINE)
-_KEY = re.compile(r"^([A-Za-z_][\w-]*+)[ \t]*+:", re.MULTILINE)
+_KEY = re.compile(r"""^["']?([A-Za-z_][\w-]*+)["']?[ \t]*+:""", re.MULTILINE)
 
 
 class _TooDeep(Exception):

@@ -81,7 +81,8 @@ def _verdict(tool: str, rules: list[_Rule]) -> _Verdict:
     verdict = _Verdict()
     for rule in rules:
         by_name = rule.tools == tool
-        if not (by_name or ("*" in rule.tools and fnmatchcase(tool, rule.tools))):
+        is_pattern = "*" in rule.tools or "?" in rule.tools
+        if not (by_name or (is_pattern and fnmatchcase(tool, rule.tools))):
             continue
         if rule.resources in ("*", "**"):
             verdict = _Verdict(rule.effect != "deny", by_name, rule.effect == "ask")

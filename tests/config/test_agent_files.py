@@ -84,6 +84,8 @@ def rules(*triples):
         ("tools: {write: true, edit: false}", ALL),
         ("tools: {'*': false, grep: true}", "read"),
         ("tools: {'web*': false, 'mymcp_*': false}", "read write shell"),
+        ('"tools": Read', "read"),
+        ("permission: {'ba?h': deny}", "read write network"),
         ("permission: allow", ALL),
         ("permission: deny", ""),
         ("permission: {edit: deny, webfetch: deny}", "read shell"),

@@ -10,6 +10,7 @@ import trio
 from nursery_guard import Budget, Limits, Usage, events
 from nursery_guard.config import AgentConfig, Config, ConfigError, ModelConfig, Price
 from nursery_guard.host import open_host
+from nursery_guard.notices import inbox_of, send
 from nursery_guard.quota import Rate
 from nursery_guard.store import find_stores
 from nursery_guard.testing import Call, Hang, HttpError, ScriptedModel, assert_no_leaks
@@ -221,3 +222,22 @@ def test_under_asyncio_it_names_a_way_out_that_works():
     with pytest.raises(RuntimeError, match=r"needs trio.*asyncio\.to_thread\(trio\.run, main\)"):
         asyncio.run(main())
     assert asyncio.run(asyncio.to_thread(trio.run, main)) == "Hi."
+
+
+@scheduled(count=3)
+async def test_a_message_that_a_stopped_agent_had_taken_is_there_when_it_is_resumed():
+    model = ScriptedModel({"hog": [Hang()], "first": ["Done."]})
+    config = Config(agents={"a": AgentConfig()}, rates={"acme": Rate(concurrent=1)})
+    async with open_host(config, model="acme/small", transport=model) as host:
+        call = functools.partial(host.toolset.call, host.root)
+        hog = await call("task", task("hog", "a", background=True))
+        await trio.sleep(1)
+        first = await host.toolset.agents.start(host.root, "a", "first")
+        send(first, "Be brief.")
+        await trio.sleep(1)  # it has taken the message, and waits behind the hog
+        first.cancel()
+        await first.wait()
+        await call("task_stop", {"task_id": hog.task_id})
+        assert "undelivered" not in [notice.type for notice in inbox_of(host.root).drain()]
+        await (await host.toolset.agents.start(host.root, "a", "Go on", resume=first)).result()
+    assert [str(request.messages).count("Be brief.") for request in model.requests] == [0, 1]

@@ -160,7 +160,12 @@ def test_no_single_typo_loses_a_task_in_silence():
 
 @pytest.mark.parametrize(
     "heading",
-    ["### Task 1: Compare stores", "#### 1.1 Compare stores", "## Task 1: Compare", "## 1.1 Compare"],
+    [
+        "### Task 1: Compare stores",
+        "#### 1.1 Compare stores",
+        "## Task 1: Compare",
+        "## 1.1 Compare",
+    ],
 )
 def test_tasks_that_are_written_as_headings_are_named_as_the_cause(heading):
     start, end = SAMPLE.index("- [x] 1.1"), SAMPLE.index("## Phase 2")

@@ -58,7 +58,9 @@ class ValkeyBackend:
     def __init__(self, url: str) -> None:
         parts = _parse(url.strip())
         self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._url = parts._replace(scheme=_SCHEMES[parts.scheme]).geturl()
+        # coredis takes any host's certificate unless told. The URL's own setting comes first.
+        query = f"{parts.query}&ssl_check_hostname=true"
+        self._url = parts._replace(scheme=_SCHEMES[parts.scheme], query=query).geturl()
 
     @contextlib.asynccontextmanager
     async def connect(self, name: str) -> AsyncIterator[Apply]:
@@ -105,7 +107,9 @@ class ValkeyBackend:
                 raise error from None
             if not isinstance(error, RedisError | OSError | trio.TooSlowError):
                 raise
-            why = str(error) or f"no answer in {PATIENCE} s"
+            why = f"no answer in {PATIENCE} s" if isinstance(error, trio.TooSlowError) else error
+            if isinstance(error.__cause__, OSError):  # such as a certificate that is not trusted
+                why = f"{why}: {error.__cause__}"
             raise StoreLost(f"cannot use the quota store {self.label}: {why}") from None
 
 

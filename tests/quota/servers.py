@@ -26,7 +26,8 @@ def server_program():
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
+        self.options = list(map(str, options))
         self.folder, self.port = folder, free_port()
         self.url = f"valkey://:{QUOTED_PASSWORD}@127.0.0.1:{self.port}/1"
         self.process = None
@@ -45,6 +46,7 @@ class Server:
         self.folder.mkdir(exist_ok=True)
         command = [server_program(), "--bind", "127.0.0.1", "--port", str(self.port)]
         command += ["--appendonly", "yes", "--save", "", "--requirepass", PASSWORD]
+        command += self.options
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
         wait_until(self._listens)
 

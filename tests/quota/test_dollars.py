@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 import trio
@@ -106,6 +107,15 @@ async def test_a_request_never_waits_for_a_reservation():
         with root.reserve(usd=1):
             await Traffic(quota).ask(root, usd=0.5)
     assert trio.current_time() == 0
+
+
+@scheduled(count=1)
+async def test_a_cautious_estimate_refuses_no_reservation():
+    async with open_quota() as quota, open_session(budget=Budget(usd=1)) as root:
+        root.start_soon(functools.partial(Traffic(quota).ask, root, seconds=2))
+        await trio.sleep(1)
+        with root.reserve(usd=0.5):
+            assert root.budget.held.usd == 1.5
 
 
 @scheduled(count=1)

@@ -1,5 +1,6 @@
 import logging
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -12,7 +13,7 @@ from nursery_guard import open_session
 from nursery_guard.quota import QuotaError, open_quota
 from tests.helpers import cli
 from tests.quota.helpers import Traffic, until
-from tests.quota.servers import QUOTED_PASSWORD
+from tests.quota.servers import QUOTED_PASSWORD, Server, free_port
 
 SAMPLE = Path(__file__).with_name("version-1.json")
 KEY = "nursery_guard:quota:survey"
@@ -58,6 +59,26 @@ async def test_a_wrong_password_or_a_dead_server_is_explained(server, log):
     server.kill()
     words = f"cannot use the quota store valkey://127.0.0.1:{server.port}/1: "
     assert (await refusal(server.url, log)).startswith(words)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("certified", ["IP:127.0.0.1", "DNS:elsewhere.invalid"])
+def test_tls_needs_a_certificate_for_the_host(certified, tmp_path, log):
+    async def use(url):
+        async with open_quota(store=url, usd=1) as quota:
+            return quota.statistics().usd
+
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
+    command += ["-addext", f"subjectAltName={certified}", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    options = ["--tls-port", port, "--tls-key-file", key, "--tls-cert-file", certificate]
+    url = f"valkeys://:{QUOTED_PASSWORD}@127.0.0.1:{port}?ssl_ca_certs={certificate}"
+    with Server(tmp_path / "server", *options, "--tls-auth-clients", "no"):
+        if certified.startswith("IP"):
+            assert trio.run(use, url) == 1
+        else:
+            assert "certificate verify failed" in trio.run(refusal, url, log)
 
 
 @pytest.mark.integration

@@ -38,7 +38,7 @@ async def test_a_429_reaches_the_gate_and_a_reply_costs_its_listed_price(model, 
         assert await tree.add(ai.Agent(model))(tree.root, "Hello.") == "leaf"
     refused, answered = tree.events(events.Requested)
     assert (refused.status, refused.usd, len(provider.asked)) == (429, 0, 2)
-    assert answered.waited > 0.9
+    assert answered.waited > 0.6  # by Retry-After, since the pause without it is 0.5 s
     assert (answered.model, answered.provider) == (model.replace(":", "/"), model.split(":")[0])
     to_read, to_write = PRICES[model]
     spent = tree.root.statistics().subtree

@@ -92,13 +92,15 @@ async def test_a_quotas_cap_allows_no_last_turn():
     assert len(script.requests["top"]) == 1
 
 
-async def test_a_429_pauses_the_provider_and_is_asked_again_free_of_charge():
+async def test_a_429_pauses_the_provider_and_is_asked_again_free_of_charge(monkeypatch):
     script = Script(top=[http_error(ai.ModelRateLimitError, 429, retry_after=0.05), "Hello."])
+    pauses = []
+    monkeypatch.setattr(Capacity, "pause", lambda self, *pause: pauses.append(pause))
     async with open_tree(capacity=Capacity()) as tree:
         assert await tree.add(script, max_turns=1)(tree.root, "top") == "Hello."
     refused, answered = tree.events(events.Requested)
     assert (refused.attempt, refused.status, answered.attempt) == (1, 429, 2)
-    assert answered.waited >= 0.04
+    assert pauses == [("function", pytest.approx(0.05, abs=0.001))]
     assert tree.root.statistics().subtree.tokens == 110
     assert script.infos["top"][0].model_settings["max_retries"] == 0
 

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import random
+import signal
 import threading
 
 import pydantic_ai as ai
@@ -298,6 +299,22 @@ async def test_a_cancel_sees_the_subtree_out_and_a_resume_answers_the_open_call(
     assert result.tool_call_id == call.tool_call_id
     assert "Go on." in script.told("middle")
     assert "stopped" in script.told("middle")
+
+
+def test_ctrl_c_ends_the_tree_after_the_cleanup_and_comes_out_as_itself():
+    hang = Hang()
+
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return hang.in_asyncio()
+
+    async def main():
+        async with open_tree() as tree:
+            await tree.add(Script(top=[task("bottom")], bottom=[interrupt]))(tree.root, "top")
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+    assert hang.cleaned
 
 
 async def test_a_prompt_that_the_provider_rejects_does_not_spoil_the_next_run():

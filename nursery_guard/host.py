@@ -127,7 +127,7 @@ def open_host(
 
     Example:
         ```python
-        async with open_host(model="openai/gpt-5-mini", workspace=".") as host:
+        async with open_host(model="openai/gpt-6-luna", workspace=".") as host:
             print(await host.run("Which modules have no tests?"))
         ```
     """

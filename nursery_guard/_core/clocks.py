@@ -26,7 +26,7 @@ Inheritable = float | None | EllipsisType
 
 _STEPS = 10
 _ON_TIME = 0.02
-"""Seconds. An alarm that is no later than this shows only the scheduler's ordinary delay."""
+"""Seconds. However short a step is, the scheduler's ordinary delay must not look like a freeze."""
 
 
 def seconds_or(default: float, name: str, value: float | None) -> float:
@@ -95,12 +95,14 @@ class Clocks:
 
     def _ring(self, run: Run, set_at: float, due: float) -> None:
         now = trio.current_time()
-        was_frozen = now - due > _ON_TIME
-        if was_frozen:  # for all that we know, from the start of this step
-            self.stale_at += now - set_at
+        lateness = now - due
+        was_frozen = lateness > self.allowance / _STEPS + _ON_TIME
+        is_stale = due == self.stale_at and not was_frozen
+        # A long freeze may have begun at the very start of the step. A busy loop is only late.
+        self.stale_at += now - set_at if was_frozen else lateness
         if now >= self.ends:
             why = f"it ran for its limit of {self.timeout:g} s"
-        elif now >= self.stale_at and not was_frozen:
+        elif is_stale:
             why = f"it showed no sign of life for {self.allowance:g} s"
         else:
             self._set_alarm(run, now)

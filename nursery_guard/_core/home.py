@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
+from nursery_guard._accounting.budget import Budget
 from nursery_guard._accounting.ledger import Account
 
 if TYPE_CHECKING:
@@ -17,5 +18,7 @@ class Home:
     account: Account
     line: list[Run] = attrs.Factory(list)
     """The live runs, oldest first. They share one slot, and take turns."""
+    budget: Budget | None = None
+    """The last budget that any of its runs was given. A resume keeps it."""
     slots: dict[object, object] | None = None
     """The value of each `SessionLocal`. Most sessions have none, so it is made on first use."""

@@ -158,7 +158,8 @@ def resume_subagent(
     ended, it passes `breadth` and `live` again, and `tree` only if its function never began. Every
     run must pass the budgets. Nothing limits how often a program resumes a child.
 
-    The arguments are those of `start_subagent`. `name`, `model` and `budget` default to `child`'s.
+    The arguments are those of `start_subagent`. `name` and `model` default to `child`'s, and
+    `budget` to the last one that the subagent was given.
 
     Args:
         child: The handle of any earlier run of that subagent.
@@ -183,7 +184,7 @@ def resume_subagent(
         )
     name = before.name if name is None else name
     model = before.model if model is None else model
-    budget = before.own_budget if budget is None else budget
+    budget = before.home.budget if budget is None else budget
     clocks = timeout, stale_after, first_heartbeat
     return _start(parent, fn, args, name, model, clocks, grant, budget, linked, home=before.home)
 
@@ -260,6 +261,7 @@ def _start(
             spawner.refused(name, refusal)
             raise
     if budget is not None:
+        home.budget = budget
         covers = (attrs.evolve(covers[0], given_to=home.account.id), *covers[1:])
 
     number = home.account.count_run()

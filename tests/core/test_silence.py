@@ -30,7 +30,17 @@ async def test_time_in_which_the_process_did_not_run_is_not_silence(at, seconds)
     assert child.state == "completed"
 
 
-@pytest.mark.parametrize(("at", "seconds", "stops"), [(13, 100, 161), (59, 2, 67), (5, 1.01, 60)])
+@pytest.mark.parametrize(
+    ("at", "seconds", "stops"),
+    [
+        (13, 100, 161),  # the step from 12 s is not counted
+        (59, 10, 75),  # nor is the last
+        (5, 4, 63),  # only the 3 s by which the step was late
+        (5, 7.015625, 66.015625),
+        (5, 7.03125, 72.03125),
+        (59, 2, 61),
+    ],
+)
 @scheduled(count=1)
 async def test_a_hung_child_is_still_stopped_after_a_freeze(at, seconds, stops):
     async with open_session(stale_after=60) as root:
@@ -38,6 +48,16 @@ async def test_a_hung_child_is_still_stopped_after_a_freeze(at, seconds, stops):
         await trio.sleep(at)
         freeze(seconds)
     assert (child.state, now()) == ("timed_out", stops)
+
+
+@scheduled(count=1)
+async def test_a_busy_loop_does_not_keep_a_hung_child_alive():
+    async with open_session(stale_after=60) as root:
+        child = start_subagent(root, forever)
+        while not child.state.ended:
+            freeze(0.25)
+            await trio.lowlevel.checkpoint()
+    assert (child.state, 60 < now() < 70) == ("timed_out", True)
 
 
 @scheduled(count=1)

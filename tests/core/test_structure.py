@@ -6,7 +6,7 @@ import traceback
 import attrs
 import pytest
 
-from nursery_guard import Limits, open_session, spawn_subagent
+from nursery_guard import Limits, Statistics, Usage, events, open_session, spawn_subagent
 from nursery_guard._core.run import Run
 from tests.helpers import PROJECT, scheduled, sleep
 
@@ -41,3 +41,21 @@ async def test_a_session_shows_its_state_and_its_trees_settings():
         assert (root.state, root.stop_grace, root.statistics().epoch) == ("running", 7, 0)
         root.reset_started()
     assert (root.state, root.statistics().epoch) == ("completed", 1)
+
+
+@pytest.mark.parametrize("name", sorted(set(events.__all__) - {"State"}))
+def test_an_event_is_frozen_and_what_it_may_leave_out_is_empty(name):
+    kind = getattr(events, name)
+    fields = attrs.fields_dict(kind)
+    assert vars(kind).get("__annotations__", {}).keys() <= fields.keys()
+    assert "__attrs_attrs__" in vars(kind)
+    assert all(field.kw_only for field in fields.values())
+    defaults = {key: f.default for key, f in fields.items() if f.default is not attrs.NOTHING}
+    del defaults["time"]
+    assert defaults == {key: {"run": 1, "tokens": 0}.get(key) for key in defaults}
+
+
+def test_statistics_can_be_built_and_compared_without_an_epoch():
+    counts = {"running": 0, "live": 0, "started": 0, "monitors": 0}
+    built = Statistics(**counts, own=Usage(), subtree=Usage())
+    assert (built.epoch, built) == (0, attrs.evolve(built, epoch=3))

@@ -1,6 +1,7 @@
 import pickle
 
 import pytest
+import trio
 
 from nursery_guard import (
     Budget,
@@ -77,13 +78,15 @@ async def test_a_resume_keeps_the_budget_unless_it_is_given_another(ended):
     first, second = Budget(usd=2), Budget(usd=9)
     async with open_session() as root:
         child = start_subagent(root, pay, budget=first)
-        await resume_subagent(root, child, pay).wait()
-        if not ended:
-            resume_subagent(root, child, sleep, budget=second)
+        again = resume_subagent(root, child, pay)
+        resume_subagent(root, child, sleep, 0 if ended else 5)
+        await again.wait()
+        await trio.sleep(1)
         with pytest.raises(BudgetExhaustedError):
             resume_subagent(root, child, pay)
         resume_subagent(root, child, pay, budget=second)
-    assert (first.spent.usd, second.spent.usd) == (2, 1)
+        resume_subagent(root, child, pay)  # through the oldest handle
+    assert (first.spent.usd, second.spent.usd) == (2, 2)
 
 
 @scheduled

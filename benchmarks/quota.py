@@ -1,6 +1,6 @@
 """Four processes share a provider's limits with no 429s, and the gate costs little.
 
-Each process has eight subagents that call the official `openai` client without a break, against a
+The busy processes share 32 subagents, which call the official `openai` client nonstop, against a
 loopback mock that limits requests, tokens and concurrency. One limit binds in each case. The peer
 is that client with its own retries; a request fails when those run out. Behind a quota, its
 retries are off. The share of the limit is taken after the first burst has gone.
@@ -23,12 +23,12 @@ import trio
 
 from benchmarks._measure import table
 from benchmarks._metered_provider import Meter, Provider
-from nursery_guard import Capacity, open_session, start_subagent
+from nursery_guard import Capacity, Limits, open_session, start_subagent
 from nursery_guard.quota import Rate, open_quota
 from nursery_guard.quota._place import Place
 from tests.quota.servers import Server, server_program
 
-PROCESSES, SUBAGENTS = 4, 8
+PROCESSES, SUBAGENTS = 4, 32
 WARM_UP, SECONDS = 1.5, 5.5
 ROOMY = Rate(concurrent=16, requests_per_minute=2400, tokens_per_minute=1_200_000)
 CASES = {  # by the limit that binds: the provider's limits, and the seconds of a reply
@@ -71,7 +71,7 @@ async def work(job):
     async with (
         openai.AsyncOpenAI(base_url=job.url, api_key="none", max_retries=retries) as client,
         open_quota({"acme": job.rate}, store=job.store, name=job.name) as quota,
-        open_session() as root,
+        open_session(Limits(breadth=SUBAGENTS, tree=SUBAGENTS)) as root,
     ):
         completions = client.chat.completions
         for _ in range(job.subagents):
@@ -97,8 +97,9 @@ def contend(pool, provider, limit, store, busy):
     rate, latency = CASES[limit]
     provider.meter = meter = Meter(rate, latency)
     start = time.monotonic() + 0.5
+    share_of_work = SUBAGENTS // busy
     jobs = [
-        Job(provider.url, store, f"{limit} {busy}", rate, start, SUBAGENTS if index < busy else 0)
+        Job(provider.url, store, f"{limit} {busy}", rate, start, share_of_work * (index < busy))
         for index in range(PROCESSES)
     ]
     failures = sum(pool.map(in_a_process, jobs))

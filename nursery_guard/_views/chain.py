@@ -1,8 +1,9 @@
 """The critical chain: which run, doing what, set the total time at each moment.
 
 It is found by walking back from the root's end. The walk stays with a run while that works. At a
-wait it crosses to whatever ended the wait, and at a run's admission to its spawner. Each move goes
-to an earlier step and starts where the last one stopped, so the walk ends and leaves no gap.
+wait it crosses to whatever ended the wait, or to the child that was given up on. At a run's
+admission it crosses to its spawner. Each move goes to an earlier step or down a level, and starts
+where the last one stopped, so the walk ends and leaves no gap.
 """
 
 import bisect
@@ -13,12 +14,10 @@ import attrs
 
 from nursery_guard import State
 from nursery_guard._views.history import History
-from nursery_guard._views.rows import FOR_PERSON, Activity, Moment, Phase, Row
+from nursery_guard._views.rows import FOR_PERSON, PROMPT, Activity, Moment, Phase, Row
 
 BRIEF = 0.01
 """Seconds. A cleanup or a queue that is shorter is the scheduler's delay, and blames nobody."""
-PROMPT = 0.25
-"""Seconds. A wait with no recorded cause is put down to a child that ended this soon before."""
 _AFTER_ALL = 2**63
 
 
@@ -69,6 +68,8 @@ class _Walk:
         self._chain = Chain()
         self._ended: dict[Row, list[Row]] = {}
         """Each run's ended children, in the order of their ends."""
+        self._cancelled: dict[Row, list[Row]] = {}
+        """Each run's cancelled subagents, in the order in which they were told to stop."""
         self._last_left: Row | None = None
         """The run that the walk has just left by its admission, if it has."""
 
@@ -110,7 +111,9 @@ class _Walk:
         if recorded and at.time - recorded.time <= PROMPT:
             return recorded
         child = self._awaited_child(phase, at)
-        if child is None or (recorded and recorded.step >= child.end_step):
+        if child is None:
+            return self._given_up_on(phase, at) or recorded
+        if recorded and recorded.step >= child.end_step:
             return recorded
         if not _must_outlast(at):
             self._chain.inferred.add(child)
@@ -137,6 +140,26 @@ class _Walk:
                 return child
         return attempt
 
+    def _given_up_on(self, phase: Phase, at: Moment) -> Moment | None:
+        """No end explains this wait. Go to the oldest child that was cancelled as it ended."""
+        if phase.activity is not Activity.WAITING or at.time - phase.start < BRIEF:
+            return None
+        if at.row not in self._cancelled:
+            children = filter(_is_cancelled_subagent, at.row.children)
+            self._cancelled[at.row] = sorted(children, key=_stop_time)
+        cancelled = self._cancelled[at.row]
+        earliest = max(phase.start + BRIEF, at.time - PROMPT)
+        first = bisect.bisect_left(cancelled, earliest, key=_stop_time)
+        after = bisect.bisect_right(cancelled, at.time + PROMPT, key=_stop_time)
+        awaited = (child for child in cancelled[first:after] if child.phases[0].step < at.step)
+        oldest = min(awaited, key=lambda child: child.phases[0].step, default=None)
+        if oldest is None:
+            return None
+        if phase.released_by is None or phase.released_by.row is not oldest:
+            self._chain.inferred.add(oldest)
+        stop = oldest.phases[-1]
+        return Moment(oldest, min(stop.step, at.step), min(stop.start, at.time))
+
     def _failed_attempt(self, phase: Phase) -> Row | None:
         """If the walk has just left a retry: the attempt before, if that ended in this phase."""
         retry = self._last_left
@@ -160,6 +183,15 @@ _WORTH_A_RETRY = State.FAILED, State.TIMED_OUT
 
 def _end_step(row: Row) -> int:
     return row.end_step
+
+
+def _is_cancelled_subagent(row: Row) -> bool:
+    has_stopped = row.phases[-1].activity is Activity.STOPPING
+    return has_stopped and row.state is State.CANCELLED and not row.is_monitor
+
+
+def _stop_time(cancelled: Row) -> float:
+    return cancelled.phases[-1].start
 
 
 def _within(moment: Moment, phase: Phase, at: Moment) -> bool:

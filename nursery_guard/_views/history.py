@@ -13,7 +13,7 @@ import attrs
 
 from nursery_guard import Limits, State, Usage, events
 from nursery_guard._util.text import one_line
-from nursery_guard._views.rows import NOTHING, Activity, Holdups, Moment, Row, plus
+from nursery_guard._views.rows import NOTHING, PROMPT, Activity, Holdups, Moment, Row, plus
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.trace._format import KINDS
 
@@ -81,7 +81,9 @@ class History:
     _lines: dict[str, list[Row]] = attrs.Factory(dict)
     """By id: the live runs, which take turns."""
     _holders: dict[str, Row] = attrs.Factory(dict)
-    """By id: the run that last got a permit or a lease."""
+    """By id: the run to blame for a permit or a lease that comes from that session."""
+    _last_release: Moment | None = None
+    """When a run last let go of a permit that it had used."""
     _missing_parent: dict[Row, Key] = attrs.Factory(dict)
 
     def rows(self) -> Iterator[Row]:
@@ -249,9 +251,19 @@ class History:
             row, holdups = live
             if event.permit == "held":
                 self._hand_over(row, event.taken_from, Activity.QUEUED)
-            else:
-                holdups.permit = event.permit == "queued"
-                self._update_phase(row)
+                return
+            if event.permit == "free" and self.whole:
+                self._note_release(row)
+            holdups.permit = event.permit == "queued"
+            self._update_phase(row)
+
+    def _note_release(self, row: Row) -> None:
+        """A run that is cancelled just as its turn comes only passes on another's permit."""
+        last = self._last_release
+        if self._holders.get(row.id) is row:
+            self._last_release = Moment(row, self._step, self.now)
+        elif last is not None and self.now - last.time <= PROMPT:
+            self._holders[row.id] = last.row
 
     def _change_lease(self, event: events.LeaseChanged) -> None:
         if self.whole:

@@ -19,6 +19,8 @@ import attrs
 from nursery_guard import State, Usage, events
 
 NOTHING = Usage()
+PROMPT = 0.25
+"""Seconds. Where no cause is recorded, what happened this soon before may be taken for it."""
 _CLOCK_SLACK = 0.001
 """Seconds. Two readings of the clock for one instant may differ by this much."""
 

@@ -263,6 +263,93 @@ def test_a_timeout_a_failure_and_a_monitors_cleanup_each_take_their_time():
     assert chain_of(body) == expected
 
 
+async def gives_up_on_a_spawn(session):
+    with trio.move_on_after(30):
+        await spawn_subagent(session, forever, name="hung")
+
+
+async def gives_up_on_a_handle(session):
+    child = start_subagent(session, forever, name="hung")
+    with trio.move_on_after(30):
+        await child.result()
+    child.cancel()
+
+
+async def gives_up_on_a_map(session):
+    seconds = {"quick": 1, "hung": 100, "late": 200}
+    with trio.move_on_after(30):
+        await map_subagents(session, lambda _, name: trio.sleep(seconds[name]), seconds, name=str)
+
+
+async def times_out_above_it(session):
+    async def lead(session):
+        await spawn_subagent(session, forever, name="hung")
+
+    with contextlib.suppress(SubagentTimeoutError):
+        await spawn_subagent(session, spawn_subagent, lead, timeout=30)
+
+
+async def has_a_watchdog(session):
+    async def watchdog():
+        await trio.sleep(30)
+        child.cancel()
+
+    child = start_subagent(session, forever, name="hung")
+    session.start_soon(watchdog)
+    await child.wait()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        gives_up_on_a_spawn,
+        gives_up_on_a_handle,
+        gives_up_on_a_map,
+        times_out_above_it,
+        has_a_watchdog,
+    ],
+)
+def test_a_hung_child_that_is_given_up_on_has_the_time(body):
+    assert chain_of(body) == ["hung running 30"]
+
+    seen = []
+    history_of(body, observers=[seen.append])
+    delayed = [attrs.evolve(e, time=e.time + place * 1e-4) for place, e in enumerate(seen)]
+    longest = max(critical_chain(folded(*delayed)).segments, key=lambda each: each.end - each.start)
+    assert longest.row.name == "hung"
+
+
+def test_and_then_its_cleanup():
+    async def body(root):
+        with trio.move_on_after(30):
+            await spawn_subagent(root, slow_cleanup, 2, name="hung")
+
+    assert chain_of(body) == ["hung running 30", "hung stopping 2"]
+
+
+def test_a_child_that_is_cancelled_long_after_a_wait_is_not_blamed_for_it():
+    async def body(root):
+        bystander = start_subagent(root, forever)
+        async with root.waiting():
+            await trio.sleep(9)
+        await trio.sleep(1)
+        bystander.cancel()
+
+    assert chain_of(body) == ["root waiting 9", "root running 1"]
+
+
+def test_a_permit_that_a_cancelled_loser_never_used_is_put_down_to_the_winner():
+    async def body(root):
+        async def race():
+            await race_subagents(root, sleep, [6, 7, 8], name=str)
+
+        root.start_soon(race)
+        await trio.sleep(1)
+        await spawn_subagent(root, sleep, 2, name="next")
+
+    assert chain_of(body, permits=1) == ["6 running 6", "next running 2"]
+
+
 def test_a_throttled_block_shows_as_what_it_is():
     async def work(session):
         for reason, seconds in ("back-off", 4), ("tool", 2):
@@ -291,7 +378,7 @@ def test_a_trace_that_stops_in_mid_wait_leads_to_what_is_still_going():
 
 @settings(max_examples=60)
 @given(
-    trees(faults=faults(), models=[None, "a/x"]),
+    trees(faults=faults(), models=[None, "a/x"], patterns=True),
     st.none() | st.integers(1, 3),
     st.booleans(),
     st.randoms(use_true_random=False),

@@ -14,7 +14,7 @@ import attrs
 
 from nursery_guard import State
 from nursery_guard._views.history import History
-from nursery_guard._views.rows import FOR_PERSON, PROMPT, Activity, Moment, Phase, Row
+from nursery_guard._views.rows import FOR_BUDGET, FOR_PERSON, PROMPT, Activity, Moment, Phase, Row
 
 BRIEF = 0.01
 """Seconds. A cleanup or a queue that is shorter is the scheduler's delay, and blames nobody."""
@@ -31,7 +31,7 @@ class Segment:
 
 @attrs.frozen
 class Blocking:
-    """`waiter` was in `phase` because of another run, which had the permit, lease or turn."""
+    """`waiter` was in `phase` because of another run, which had what it needed."""
 
     waiter: Row
     phase: Phase
@@ -123,6 +123,8 @@ class _Walk:
         if recorded is None or recorded.time - phase.start < BRIEF:
             return None
         self._chain.blockers[recorded.row] = Blocking(at.row, phase)
+        if phase.reason == FOR_BUDGET:
+            self._chain.inferred.add(recorded.row)
         return recorded
 
     def _awaited_child(self, phase: Phase, at: Moment) -> Row | None:

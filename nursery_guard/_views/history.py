@@ -13,7 +13,7 @@ import attrs
 
 from nursery_guard import Limits, State, Usage, events
 from nursery_guard._util.text import one_line
-from nursery_guard._views.rows import NOTHING, PROMPT, Activity, Holdups, Moment, Row, plus
+from nursery_guard._views.rows import FOR_BUDGET, NOTHING, PROMPT, Activity, Holdups, Moment, Row, plus
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.trace._format import KINDS
 
@@ -84,6 +84,8 @@ class History:
     """By id: the run to blame for a permit or a lease that comes from that session."""
     _last_release: Moment | None = None
     """When a run last let go of a permit that it had used."""
+    _last_payment: Moment | None = None
+    """When a run was last charged or ended a request, either of which can free room in a budget."""
     _missing_parent: dict[Row, Key] = attrs.Factory(dict)
 
     def rows(self) -> Iterator[Row]:
@@ -259,11 +261,14 @@ class History:
 
     def _note_release(self, row: Row) -> None:
         """A run that is cancelled just as its turn comes only passes on another's permit."""
-        last = self._last_release
+        release = self._if_recent(self._last_release)
         if self._holders.get(row.id) is row:
             self._last_release = Moment(row, self._step, self.now)
-        elif last is not None and self.now - last.time <= PROMPT:
-            self._holders[row.id] = last.row
+        elif release is not None:
+            self._holders[row.id] = release.row
+
+    def _if_recent(self, moment: Moment | None) -> Moment | None:
+        return moment if moment is not None and self.now - moment.time <= PROMPT else None
 
     def _change_lease(self, event: events.LeaseChanged) -> None:
         if self.whole:
@@ -296,8 +301,19 @@ class History:
                 reasons.append(event.reason)
             elif event.reason in reasons:
                 reasons.remove(event.reason)
+                self._explain_budget_wait(row)
             holdups.throttles = tuple(reasons)
             self._update_phase(row)
+
+    def _explain_budget_wait(self, row: Row) -> None:
+        """No event says who made room in a budget, so it is taken to be the last run to pay."""
+        phase, payment = row.phases[-1], self._if_recent(self._last_payment)
+        if phase.reason == FOR_BUDGET and payment is not None and payment.row is not row:
+            phase.released_by = payment
+
+    def _note_payment(self, row: Row) -> None:
+        if self.whole and row.end is None:
+            self._last_payment = Moment(row, self._step, self.now)
 
     def _ask(self, event: Asked | Answered, change: int) -> None:
         if live := self._live(event):
@@ -341,6 +357,7 @@ class History:
         row = self._row(event) if self.whole else self._rows.get((event.session_id, event.run))
         if row is not None:
             row.own = plus(row.own, event.usd, event.tokens)
+            self._note_payment(row)
         while row is not None:
             row.subtree = plus(row.subtree, event.usd, event.tokens)
             row = row.parent
@@ -360,6 +377,7 @@ class History:
         row.explain_waits(wanted_at, self.now)
         row.last_request_ended = self.now
         row.requests += 1
+        self._note_payment(row)
         if event.error is not None:
             row.incidents.append(event)
 

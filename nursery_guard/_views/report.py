@@ -63,7 +63,8 @@ def _model_lines(trees: Sequence[History], heading: str) -> Iterator[Text]:
                 f"retries {totals.retries:,}",
                 f"at the gate {duration(totals.gate_seconds)}",
             ]
-        parts.append(spending(totals.usage))
+        if totals.usage != NOTHING or not parts:  # else its runs may have paid under another model
+            parts.append(spending(totals.usage))
         yield Text(f"  {one_line(model or 'no model', 60)}: {', '.join(parts)}")
 
 

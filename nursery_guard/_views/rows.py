@@ -29,6 +29,7 @@ FOR_PERMIT_BACK = "for its permit back"
 FOR_EARLIER_RUN = "behind its earlier run"
 FOR_PERSON = "for a person"
 AT_GATE = "at the request gate"
+FOR_BUDGET = "for room in its budget"
 FOR_BACK_OFF = "by a pause or a back-off"
 
 Incident = events.Requested | events.FellBack | events.Compacted
@@ -45,7 +46,7 @@ class Activity(enum.StrEnum):
 _THROTTLES: dict[str, tuple[Activity, str | None]] = {
     "throttled": (Activity.THROTTLED, None),
     "rate": (Activity.THROTTLED, AT_GATE),
-    "budget": (Activity.THROTTLED, "for room in its budget"),
+    "budget": (Activity.THROTTLED, FOR_BUDGET),
     # The toolset uses `throttled` only to keep these from counting as silence.
     "tool": (Activity.RUNNING, None),
     "task_stop": (Activity.WAITING, "for a subagent to stop"),
@@ -70,7 +71,7 @@ class Phase:
     activity: Activity
     reason: str | None = None
     released_by: Moment | None = None
-    """The end of a run, or its letting go of a permit or a lease, that this phase waited for."""
+    """The end of a run, or its letting go of something, that this phase waited for."""
 
 
 @attrs.define(eq=False)

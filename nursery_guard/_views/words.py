@@ -5,7 +5,7 @@ import math
 from nursery_guard import Usage, events
 from nursery_guard._util.text import one_line
 from nursery_guard._views.chain import Blocking
-from nursery_guard._views.rows import AT_GATE, FOR_EARLIER_RUN, Incident, Row
+from nursery_guard._views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, Row
 
 
 def duration(seconds: float) -> str:
@@ -41,6 +41,8 @@ def blocked(row: Row, blocking: Blocking) -> str:
         return f"{waiter} queued behind it"
     if blocking.phase.reason == AT_GATE:
         return f"{waiter} waited for its request to end"
+    if blocking.phase.reason == FOR_BUDGET:
+        return f"held the room in the budget that {waiter} waited for"
     return f"held the permit that {waiter} queued for"
 
 

@@ -55,6 +55,14 @@ def depth_left_by_guardian() -> str | None:
     return None
 
 
+def _check_runnable() -> None:
+    """In a frozen application, `sys.executable` would start the application itself again."""
+    if getattr(sys, "frozen", False) or not sys.executable:
+        raise OSError(0, "its guardian needs a Python interpreter, and sys.executable is not one")
+    if not os.path.isfile(_SCRIPT):
+        raise OSError(0, "its guardian needs nursery_guard on disk, and not in an archive")
+
+
 class Guardian:
     """A program that runs under a guardian. Get one from `start`, and always call `end`."""
 
@@ -78,6 +86,7 @@ class Guardian:
 
         A cancel either comes before the spawn or waits for it, so no process is ever lost here.
         """
+        _check_runnable()
         ours, theirs = socket.socketpair()
         settings = map(
             str, (theirs.fileno(), os.getpid(), grace, SHORT_GRACE, environment[DEPTH_LEFT])

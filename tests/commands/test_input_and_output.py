@@ -210,6 +210,23 @@ async def test_a_guardian_that_cannot_run_is_named_as_the_cause(monkeypatch):
         await run(["true"])
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "lack"),
+    [
+        ("sys.frozen", True, "a Python interpreter"),
+        ("sys.executable", None, "a Python interpreter"),
+        ("sys.executable", "", "a Python interpreter"),
+        ("nursery_guard.commands._guardian._SCRIPT", "app.pyz/guardian.py", "nursery_guard on"),
+    ],
+)
+async def test_a_packed_application_is_told_what_a_guardian_needs(
+    setting, value, lack, monkeypatch
+):
+    monkeypatch.setattr(setting, value, raising=False)
+    with pytest.raises(CommandError, match=f"its guardian needs {lack}"):
+        await run(["true"])
+
+
 @pytest.mark.parametrize("variable", ["SOME_API_KEY", "NAMED"])
 async def test_a_key_that_a_program_prints_goes_no_further(variable, monkeypatch):
     monkeypatch.setenv(variable, "sk-0123456789abcdef")

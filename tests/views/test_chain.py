@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nursery_guard import (
+    Budget,
     Capacity,
     Limits,
     SubagentTimeoutError,
@@ -348,6 +349,21 @@ def test_a_permit_that_a_cancelled_loser_never_used_is_put_down_to_the_winner():
         await spawn_subagent(root, sleep, 2, name="next")
 
     assert chain_of(body, permits=1) == ["6 running 6", "next running 2"]
+
+
+def test_a_wait_for_room_in_a_budget_leads_to_the_run_that_held_it():
+    async def buy(session, seconds):
+        await trio.sleep(1 / seconds)
+        async with session.expense(usd=0.8):
+            await trio.sleep(seconds)
+            session.charge(usd=0.1)
+
+    def body(root):
+        return map_subagents(root, buy, [20, 2], name=str, budget=Budget(usd=1))
+
+    assert chain_of(body) == ["20 running 20.05", "2 running 2"]
+    blame = "held the room in the budget that 2 waited for · inferred"
+    assert lines(history_of(body))[2].endswith(blame)
 
 
 def test_a_throttled_block_shows_as_what_it_is():

@@ -45,8 +45,12 @@ from nursery_guard.patterns._arguments import SpawnOptions, check_options, check
 from nursery_guard.patterns._retry import Retry, next_delay, next_model, should_retry
 from nursery_guard.patterns._slots import slot_queues
 
-_STARTS_PER_STEP = 16
-"""Other tasks and a cancel get their chance after this many starts, however much room there is."""
+_STARTS_PER_STEP = 8
+"""Other tasks and a cancel get their chance after this many starts, however much room there is.
+
+A larger step keeps more short tasks alive at once, which measures slower. A smaller step costs more
+turns of the scheduler.
+"""
 
 _ONE_ATTEMPT = Retry(attempts=1)
 _STOPPING = State.STOPPING  # reading an enum member off its class is slow

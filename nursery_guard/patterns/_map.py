@@ -95,6 +95,7 @@ async def map_subagents(
             This is raised before anything starts, even with `return_exceptions`.
         SpawnRefusedError: A limit refused an item, and waiting cannot help.
         SubagentCancelledError: Someone cancelled an item, or `parent` is stopping.
+        SessionClosedError: `parent` had ended by the time that an item or a retry was due.
         DeadlockError: The caller may not wait, as inside `Session.expense`, or it holds the very
             slot that it would wait for.
 

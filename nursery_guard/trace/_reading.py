@@ -90,10 +90,6 @@ class Parser:
         """The first bytes, until there are enough to tell the encoding."""
         self._decoder: codecs.IncrementalDecoder | None = None
 
-    def feed(self, data: bytes) -> list[Event]:
-        """The events of the lines that `data` completes."""
-        return [entry.event for entry in self.parse(data)]
-
     def parse(self, data: bytes) -> Iterator[Entry]:
         """The rows that `data` completes. Those before a bad line come out before its error."""
         *lines, rest = self._as_utf8(data).split(b"\n")

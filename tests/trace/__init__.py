@@ -62,3 +62,8 @@ LATER_EVENTS = [
 def rows_of(path):
     """As strict JSON, in which NaN and Infinity are errors."""
     return [json.loads(line, parse_constant=int) for line in path.read_bytes().splitlines()]
+
+
+def feed(parser, data):
+    """The events of the lines that `data` completes."""
+    return [entry.event for entry in parser.parse(data)]

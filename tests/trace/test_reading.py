@@ -13,7 +13,7 @@ from nursery_guard.approval import Answer
 from nursery_guard.trace import TraceError, _decoding, read_trace
 from nursery_guard.trace._format import KINDS, MAX_LINE
 from nursery_guard.trace._reading import Parser
-from tests.trace import EVENTS, SAMPLE, rows_of
+from tests.trace import EVENTS, SAMPLE, feed, rows_of
 
 ROWS = rows_of(SAMPLE)
 TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -23,7 +23,7 @@ ENCODINGS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 def parse(*pieces):
     parser = Parser("t")
-    read = [event for piece in pieces for event in parser.feed(piece)]
+    read = [event for piece in pieces for event in feed(parser, piece)]
     return read + [entry.event for entry in parser.finish()]
 
 
@@ -91,7 +91,7 @@ def test_a_last_line_may_be_cut_off_anywhere(encoding, padding):
 
 def test_a_line_is_held_back_until_it_is_finished():
     parser = Parser("t")
-    assert [parser.feed(piece) for piece in (FIRST[:-1], b"", b"\n{")] == [[], [], EVENTS[:1]]
+    assert [feed(parser, piece) for piece in (FIRST[:-1], b"", b"\n{")] == [[], [], EVENTS[:1]]
 
 
 def test_it_streams(path):
@@ -186,14 +186,14 @@ def test_a_line_may_reach_the_limits():
 @pytest.mark.parametrize("end", [b" ", b" \n"])
 def test_a_longer_line_is_refused_without_waiting_for_its_end(end):
     parser = Parser("t")
-    parser.feed(FIRST + b" " * MAX_LINE)
+    feed(parser, FIRST + b" " * MAX_LINE)
     with pytest.raises(TraceError, match="line 2: longer than the limit of 16,777,216 bytes"):
-        parser.feed(end)
+        feed(parser, end)
 
 
 def test_the_error_is_printable_has_fields_and_pickles():
     with pytest.raises(NurseryGuardError) as caught:
-        Parser("a\x1b").feed(line("opened", time="\x1b" * 9999) + b"\n")
+        feed(Parser("a\x1b"), line("opened", time="\x1b" * 9999) + b"\n")
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.path, error.line, str(error).isprintable()) == ("a\x1b", 1, True)
     assert len(str(error)) < 150

@@ -16,6 +16,7 @@ from nursery_guard import Limits, events, open_session, spawn_subagent, start_su
 from nursery_guard.trace import EventsLost, _file, _writing, open_trace, read_trace
 from nursery_guard.trace._reading import Parser
 from tests.helpers import scheduled, sleep
+from tests.trace import feed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's devices")
 
@@ -211,7 +212,7 @@ async def test_a_fifo_whose_reader_comes_late_and_stalls_gets_what_fits(path, im
         reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         await trio.lowlevel.wait_readable(reader)
     await until(lambda: not trace._thread.is_alive())
-    read = Parser(path).feed(os.read(reader, 1 << 20))
+    read = feed(Parser(path), os.read(reader, 1 << 20))
     os.close(reader)
     assert read == beats(range(len(read)))
     assert 0 < 2000 - len(read) <= trace.lost
@@ -247,4 +248,4 @@ def test_dev_stderr_is_added_to_whatever_it_is(path, kind):
         stderr = file if kind == "log" else theirs
         subprocess.run([sys.executable, "-c", code], stderr=stderr, check=True)
         earlier, rows = (path.read_bytes() if kind == "log" else ours.recv(999)).split(b"\n", 1)
-    assert (earlier, Parser(path).feed(rows)) == (b"earlier", beats([1]))
+    assert (earlier, feed(Parser(path), rows)) == (b"earlier", beats([1]))

@@ -13,7 +13,16 @@ import attrs
 
 from nursery_guard import Limits, State, Usage, events
 from nursery_guard._util.text import one_line
-from nursery_guard._views.rows import FOR_BUDGET, NOTHING, PROMPT, Activity, Holdups, Moment, Row, plus
+from nursery_guard._views.rows import (
+    FOR_BUDGET,
+    NOTHING,
+    PROMPT,
+    Activity,
+    Holdups,
+    Moment,
+    Row,
+    plus,
+)
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.trace._format import KINDS
 

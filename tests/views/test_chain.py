@@ -279,7 +279,9 @@ async def gives_up_on_a_handle(session):
 async def gives_up_on_a_map(session):
     seconds = {"quick": 1, "hung": 100, "late": 200}
     with trio.move_on_after(30):
-        await map_subagents(session, lambda _, name: trio.sleep(seconds[name]), seconds, name=str)
+        await map_subagents(
+            session, lambda item, name: sleep(item, seconds[name]), seconds, name=str
+        )
 
 
 async def times_out_above_it(session):
@@ -394,7 +396,7 @@ def test_a_trace_that_stops_in_mid_wait_leads_to_what_is_still_going():
 
 @settings(max_examples=60)
 @given(
-    trees(faults=faults(), models=[None, "a/x"], patterns=True),
+    trees(faults=faults(), models=[None, "a/x"], patterns=True, spending=True),
     st.none() | st.integers(1, 3),
     st.booleans(),
     st.randoms(use_true_random=False),

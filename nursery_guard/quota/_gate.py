@@ -23,6 +23,7 @@ import trio
 from nursery_guard import Session, Usage
 from nursery_guard._util.models import provider_of
 from nursery_guard.quota._estimates import Costs, Estimate
+from nursery_guard.quota._herd import stagger
 from nursery_guard.quota._pace import Pace
 from nursery_guard.quota._rate import Rate
 
@@ -91,7 +92,9 @@ class Gate(abc.ABC):
         return self.paces[provider]
 
     def pause(self, provider: str, seconds: float) -> None:
-        self.pace_of(provider).pause(trio.current_time() + seconds)
+        now, pace = trio.current_time(), self.pace_of(provider)
+        pace.pause(now + seconds)
+        stagger(provider, pace, now)
         self.serve()
 
     def join(self, ticket: Ticket) -> None:

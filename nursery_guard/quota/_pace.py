@@ -30,7 +30,7 @@ CALM = 60
 """Seconds."""
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Pace:
     """One provider's pause and pace. A request is any hashable object."""
 
@@ -95,6 +95,12 @@ class Pace:
         """Take up another process's pause, and do not resume at the same instant as it does."""
         self.pause(until)
         self._next_send = max(self._next_send, until + self.jitter.random() / FIRST_RATE)
+
+    def make_room_for(self, others: int, share: float) -> None:
+        """Resume later, by this share of the time that so many other senders need."""
+        gap = max(1, self._backoff) / FIRST_RATE  # wider from the third refusal in a row
+        delay = share * min(others * gap, LONGEST_DELAY)
+        self._next_send = max(self._next_send, self.paused_until + delay)
 
     def refuse(
         self, request: object, first_round: int, retry_after: float | None, now: float

@@ -165,6 +165,7 @@ def open_quota(
 
 @protected_asynccontextmanager
 async def _open_local(gate: LocalGate) -> AsyncIterator[Quota]:
+    _check_in_trio()
     await trio.lowlevel.checkpoint()
     try:
         yield Quota(gate)
@@ -174,6 +175,7 @@ async def _open_local(gate: LocalGate) -> AsyncIterator[Quota]:
 
 @protected_asynccontextmanager
 async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
+    _check_in_trio()
     error: BaseException | None = None  # raised outside the nursery, which would wrap it in a group
     try:
         async with trio.open_nursery() as nursery:
@@ -189,6 +191,14 @@ async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
         error = next(leaves(group))
     if error is not None:
         raise_as_it_is(error)
+
+
+def _check_in_trio() -> None:
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(
+            "open_quota needs trio: start the program with trio.run, or under asyncio use "
+            "nursery_guard.aio.enter(open_quota(...))"
+        )
 
 
 def _check_amount(name: str, value: object) -> None:

@@ -71,6 +71,21 @@ async def test_a_client_that_only_calls_pause_adapts_too():
     assert meter.refused < 110
 
 
+@pytest.mark.parametrize("retry_after", [False, True])
+@scheduled(count=1)
+async def test_trees_that_share_no_capacity_do_not_resend_in_step(retry_after):
+    async def tree():
+        async with open_session(capacity=Capacity()) as root:
+            assert await ask_until_answered(root, meter)
+
+    meter = Meter(300, 5, retry_after)
+    async with trio.open_nursery() as nursery:
+        for _ in range(100):
+            nursery.start_soon(tree)
+    assert trio.current_time() < 60
+    assert meter.refused < 200
+
+
 @scheduled(count=1)
 async def test_the_pace_recovers_when_the_limit_is_lifted():
     async def lift():

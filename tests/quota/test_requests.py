@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import math
 import sys
@@ -11,6 +12,7 @@ from nursery_guard import (
     Capacity,
     DeadlockError,
     SubagentTimeoutError,
+    aio,
     open_session,
     spawn_subagent,
     start_subagent,
@@ -220,6 +222,18 @@ async def test_an_estimate_may_be_any_kind_of_number():
         traffic = Traffic(quota)
         await traffic.ask_in_order(root, [{"tokens": 79 / 4, "usd": Decimal("0.1")}] * 2)
     assert traffic.times == [0, 2]
+
+
+@pytest.mark.parametrize("store", [None, "quota.db"])
+def test_under_asyncio_the_error_names_the_way_that_works(store, tmp_path):
+    async def main(path):
+        with pytest.raises(RuntimeError, match=r"needs trio.*aio\.enter"):
+            async with open_quota(store=path):
+                pass
+        async with aio.enter(open_quota(store=path, name="survey")) as quota:
+            return repr(quota)
+
+    assert asyncio.run(main(store and tmp_path / store)) == "<Quota 'survey'>"
 
 
 def check_ctrl_c(every):

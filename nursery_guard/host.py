@@ -6,12 +6,12 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import attrs
-import trio
 
 from nursery_guard import RootSession, Session
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.threads import check_in_trio
 from nursery_guard.agents import Agent, AgentFn, presets
 from nursery_guard.commands import run_coding_agent, run_command
 from nursery_guard.config import AgentConfig, Config, ConfigError
@@ -28,10 +28,6 @@ __all__ = ["Host", "open_host"]
 
 _Path = str | os.PathLike[str]
 _GENERAL = "Works on one part of a task, and reports on it."
-_NEEDS_TRIO = (
-    "open_host needs trio: start the program with trio.run, or under asyncio use "
-    "await asyncio.to_thread(trio.run, main)"
-)
 
 
 @protected
@@ -144,8 +140,7 @@ def open_host(
 
     @protected_asynccontextmanager
     async def opened() -> AsyncIterator[Host]:
-        if not trio.lowlevel.in_trio_task():
-            raise RuntimeError(_NEEDS_TRIO)
+        check_in_trio("open_host", "nursery_guard.aio.enter(open_host(...))")
         async with (
             config.open_quota() as quota,
             config.open_session(id=root_id, observers=observers) as root,

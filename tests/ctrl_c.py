@@ -11,6 +11,8 @@ from nursery_guard.testing import run_seeded
 
 LIBRARY = str(Path(nursery_guard.__file__).parent)
 KIT = str(Path(LIBRARY, "testing"))
+FINALISERS = {"__del__", "_remove"}
+"""Python drops what these raise. The second is the callback of a weak set."""
 
 
 def _is_library(frame):
@@ -32,7 +34,7 @@ class _Finger:
         self.place = None
 
     def __call__(self, frame, event, arg):
-        if event != "call" or frame.f_code.co_name == "__del__":  # Python drops what that raises
+        if event != "call" or frame.f_code.co_name in FINALISERS:
             return
         if not (_is_library(frame) or (frame.f_back and _is_library(frame.f_back))):
             return

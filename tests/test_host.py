@@ -219,7 +219,7 @@ def test_under_asyncio_it_names_a_way_out_that_works():
         async with open_host(model="acme/small", transport=ScriptedModel(["Hi."])) as host:
             return await host.run("Hello")
 
-    with pytest.raises(RuntimeError, match=r"needs trio.*asyncio\.to_thread\(trio\.run, main\)"):
+    with pytest.raises(RuntimeError, match=r"needs trio.*aio\.enter\(open_host"):
         asyncio.run(main())
     assert asyncio.run(asyncio.to_thread(trio.run, main)) == "Hi."
 

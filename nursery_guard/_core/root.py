@@ -29,6 +29,7 @@ from nursery_guard._util.interrupts import (
     protected_asynccontextmanager,
     protected_contextmanager,
 )
+from nursery_guard._util.threads import check_in_trio
 from nursery_guard.events import LimitsChanged, StartedReset
 
 
@@ -270,7 +271,8 @@ def open_session(
 
 @protected_asynccontextmanager
 async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
-    _check_place()
+    check_in_trio("open_session", "nursery_guard.aio.open_session")
+    check_outside_expense("open a tree")
     root, outer, host = RootSession(run, None), current.get(), calling_run()
     if host is not None and host.tree.thread != threading.get_ident():
         host = None  # the context was copied into a thread that runs a trio of its own
@@ -304,15 +306,6 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     if error is not None:
         raise_as_it_is(error)  # its context is not the cancellation with which it ended the body
     await trio.lowlevel.checkpoint_if_cancelled()
-
-
-def _check_place() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            "open_session needs trio: start the program with trio.run, or under asyncio use "
-            "nursery_guard.aio.open_session"
-        )
-    check_outside_expense("open a tree")
 
 
 @protected_contextmanager

@@ -339,7 +339,7 @@ async def test_a_cycle_through_a_line_of_resumes_skips_those_that_are_stopping()
         child = start_subagent(root, first, linked=True)
         dropped = resume_subagent(root, child, sleep, budget=Budget(usd=1, hard=True))
         dropped.session.start_soon(wait_in_cleanup, None, lambda: sleep(root, 5))
-        resume_subagent(root, child, sleep)
+        resume_subagent(root, child, sleep, budget=Budget())
         last = resume_subagent(root, child, sleep)
         dropped.session.charge(usd=1)
     assert last.state == "completed"

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import pytest
@@ -49,6 +50,27 @@ def test_seeds_reach_every_order_and_replay():
     orders = run_seeds(race, count=40)
     assert len(set(orders)) == 6
     assert run_seeds(race, count=40) == orders
+
+
+@pytest.mark.parametrize("run_other", [trio.run, lambda scenario: run_seeded(scenario, seed=99)])
+def test_a_run_in_another_thread_works_and_leaves_the_seeds_order_alone(run_other):
+    async def scenario(disturb):
+        if disturb:
+            with ThreadPoolExecutor() as pool:
+                assert sorted(pool.submit(run_other, race).result()) == [0, 1, 2]
+        return await race()
+
+    generator = trio._core._run._r
+    assert run_seeds(scenario, True, count=10) == run_seeds(scenario, False, count=10)
+    assert trio._core._run._r is generator
+
+
+def test_a_seeded_run_inside_another_is_refused():
+    async def scenario():
+        with pytest.raises(RuntimeError, match="inside another"):
+            run_seeded(race, seed=1)
+
+    run_seeded(scenario, seed=0)
 
 
 def test_the_failing_seed_is_reported_and_fails_again():

@@ -1,7 +1,8 @@
 """Every use of trio's private API. Nothing outside `testing` needs any."""
 
+import random
+import threading
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
 from typing import Any
 
 import trio
@@ -25,19 +26,46 @@ def require_known_trio() -> None:
         raise unknown_trio()
 
 
+class _Shuffler(random.Random):
+    """Stands in for the scheduler's generator, which every `trio.run` in the process shares."""
+
+    def __init__(self, replaced: tuple[bool, object]) -> None:
+        super().__init__()
+        self.replaced = replaced
+        """Trio's own switch and generator, to put back when no thread is steered."""
+        self.arrangers: dict[int, Callable[[list[Task]], None]] = {}
+        """By thread."""
+
+    def shuffle(self, batch: Any) -> None:
+        arrange = self.arrangers.get(threading.get_ident(), super().shuffle)
+        arrange(batch)
+
+
+_swapping = threading.Lock()
+
+
 @protected_contextmanager
 def task_order(arrange: Callable[[list[Task]], None]) -> Iterator[None]:
-    """Let `arrange` reorder each batch of runnable tasks, which trio then runs last to first."""
+    """Let `arrange` reorder this thread's batches of runnable tasks, which run last to first."""
     scheduler: Any = trio._core._run
     if not hasattr(scheduler, "_ALLOW_DETERMINISTIC_SCHEDULING") or not hasattr(scheduler, "_r"):
         raise unknown_trio()
-    saved = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r
-    scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-    scheduler._r = SimpleNamespace(shuffle=arrange)
+    thread = threading.get_ident()
+    with _swapping:
+        if not isinstance(scheduler._r, _Shuffler):
+            scheduler._r = _Shuffler((scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r))
+            scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
+        shuffler = scheduler._r
+        if thread in shuffler.arrangers:
+            raise RuntimeError("a seeded run cannot be started inside another")
+        shuffler.arrangers[thread] = arrange
     try:
         yield
     finally:
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = saved
+        with _swapping:
+            del shuffler.arrangers[thread]
+            if not shuffler.arrangers:
+                scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r = shuffler.replaced
 
 
 def unshield(task: Task) -> None:

@@ -2,7 +2,6 @@ site_name: nursery_guard
 theme:
   name: material
   font: false
-exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn

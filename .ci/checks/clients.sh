@@ -5,12 +5,6 @@ set -euo pipefail
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-if ! PATH=$PATH:/usr/sbin:/sbin command -v ip >/dev/null; then
-    sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-    $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq iproute2 >/dev/null
-fi
-
 # After a change of version, record the streams again: see tests/real_clients/record.py.
 npm install --prefix "$scratch" --no-audit --no-fund --loglevel error \
     @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5

@@ -4,12 +4,7 @@ set -euo pipefail
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-if ! command -v ps >/dev/null; then
-    sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-    $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq procps >/dev/null
-fi
-
+.ci/need ps procps
 uv venv --quiet --python "$(command -v python)" "$scratch/venv"
 uv pip install --quiet --python "$scratch/venv" -e ".[testing]" anyio openai ipykernel pytest pytest-trio
 PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/portals tests/aio

@@ -46,6 +46,7 @@ class Visit:
         self._link = link
         self._outcome: Outcome | None = None
         self._stopped_by: BaseException | None = None
+        self._stopped_or_over = trio.Event()
         self._deadline = math.inf
         self._waiting = trio.CancelScope()
 
@@ -57,20 +58,23 @@ class Visit:
                 self._link.start(self)
             except Exception as error:
                 self.far_ended(Outcome(error=error))
+            try:
+                await self._stopped_or_over.wait()
+            except (trio.Cancelled, KeyboardInterrupt) as why:
+                self.stop(why)
             while not self.over.is_set():
-                await self._wait()
+                await self._wait_out_grace()
         assert self._outcome is not None
         if self._stopped_by is not None:
             raise graver(self._stopped_by, self._outcome.error)
         return self._outcome
 
-    async def _wait(self) -> None:
-        stopped = self._stopped_by is not None
-        self._waiting = trio.CancelScope(deadline=self._deadline, shield=stopped)
+    async def _wait_out_grace(self) -> None:
+        self._waiting = trio.CancelScope(deadline=self._deadline, shield=True)
         try:
             with self._waiting:
                 await self.over.wait()
-        except (trio.Cancelled, KeyboardInterrupt) as why:
+        except KeyboardInterrupt as why:
             self.stop(why)
         if self._waiting.cancelled_caught:
             self._start_grace()
@@ -87,6 +91,7 @@ class Visit:
             self._stopped_by = graver(self._stopped_by, why)
             return
         self._stopped_by = why
+        self._stopped_or_over.set()
         if self._outcome is None:
             self._link.cancel()
         self.desk.cancel(on_unwound=self._start_grace)
@@ -94,7 +99,11 @@ class Visit:
     def far_ended(self, outcome: Outcome) -> None:
         if self._outcome is None:
             self._outcome = outcome
-            self.desk.in_turn(lambda: self.desk.close(on_empty=self.over.set))
+            self.desk.in_turn(lambda: self.desk.close(on_empty=self._end))
+
+    def _end(self) -> None:
+        self.over.set()
+        self._stopped_or_over.set()
 
 
 @protected

@@ -26,7 +26,17 @@ _LENGTH = struct.Struct("!Q")
 _CHUNK = 1 << 16
 
 # Home's import path comes first, since this very module may be found only through it.
-_BOOT = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import serve; serve()"
+# What the imports make lasts as long as the process, so the collector is kept away from it. To
+# search it, while loading and again at the exit, would slow every spawn.
+_BOOT = f"""
+import gc, sys
+sys.path[:] = sys.argv[4:]
+gc.disable()
+from {__name__} import serve
+gc.freeze()
+gc.enable()
+serve()
+"""
 
 
 class InProcess(RemotePlace):

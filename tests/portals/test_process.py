@@ -1,5 +1,7 @@
 """What is particular to a process: its program, its output, its signals and its own children."""
 
+import atexit
+import gc
 import os
 import signal
 import subprocess
@@ -29,6 +31,17 @@ async def test_a_closure_runs_in_a_process_whose_prints_go_to_our_output(capfd):
         far, home = await spawn_subagent(root, in_process(agent))
     assert (home, is_running(far)) == (os.getpid(), False)
     assert capfd.readouterr() == ("hello with no input\n", "raw bytes\n")
+
+
+@pytest.mark.integration
+async def test_a_process_collects_its_functions_garbage_and_runs_its_exit_handlers(capfd):
+    def agent(portal):
+        atexit.register(print, "at exit")
+        return gc.isenabled()
+
+    async with tree() as root:
+        assert await spawn_subagent(root, in_process(agent))
+    assert capfd.readouterr().out == "at exit\n"
 
 
 @pytest.mark.parametrize(("seconds", "kind"), [(0, ValueError), (-1, ValueError), ("1", TypeError)])

@@ -80,7 +80,10 @@ class _AsyncioLink:
         try:
             awaitable = self._fn(self._line)
             if not inspect.isawaitable(awaitable):
-                raise TypeError(f"fn must be an async function, but it returned {awaitable!r}")
+                raise TypeError(
+                    f"fn must be an async function, but it returned {awaitable!r}. "
+                    "To run a plain function as a subagent, write in_thread(fn)"
+                )
             self._outcome = Outcome(await awaitable)
         except BaseException as error:
             self._outcome = Outcome.of_exception(error)

@@ -2,6 +2,8 @@
 
 A payload is pickled apart from its envelope. So one that cannot be pickled, or cannot be loaded,
 fails the call that it belongs to, and the link carries on.
+
+Home passes its `Originals` to `encode` and `Envelope.open`. A far end has none.
 """
 
 import functools
@@ -22,6 +24,12 @@ from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import RemoteError, UnpicklableError
+from nursery_guard.portals._references import (
+    Originals,
+    find_at_home,
+    reduce_far_original,
+    stays_at_home,
+)
 
 _WHAT = {
     Kind.START: "A subagent's function or argument",
@@ -48,12 +56,12 @@ class Envelope:
     traceback: str | None
     """If the payload is an error: its text, for a receiver that cannot load it."""
 
-    def open(self) -> Message:
-        return Message(self.kind, self.number, self._load(), blocks=self.blocks)
+    def open(self, originals: Originals | None = None) -> Message:
+        return Message(self.kind, self.number, self._load(originals), blocks=self.blocks)
 
-    def _load(self) -> Any:
+    def _load(self, originals: Originals | None) -> Any:
         try:
-            return _Unpickler(io.BytesIO(self.payload)).load()
+            return _Unpickler(io.BytesIO(self.payload), originals).load()
         except Exception as cause:
             if self.traceback is not None:
                 return Outcome(error=RemoteError(self.traceback))
@@ -63,21 +71,22 @@ class Envelope:
             return _substitute(self.kind, error)
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, originals: Originals | None = None) -> bytes:
     """Raises `UnpicklableError` if the sender is there to take it, or else sends that error."""
     kind = message.kind
     text = None
     if kind in _HAS_OUTCOME and message.payload.error is not None:
         text = _traceback_text(message.payload.error)
     try:
-        payload = _dumps(message.payload)
+        payload = _dumps(message.payload, originals)
     except Exception as cause:
         if text is not None:
             payload = _dumps(Outcome(error=RemoteError(text)))
-        elif kind in (*_HAS_OUTCOME, Kind.ENTERED):
-            payload = _dumps(_substitute(kind, _refusal(message, cause)))
         else:
-            raise _refusal(message, cause) from None
+            refusal = _refusal(message, cause, at_home=originals is not None)
+            if kind not in (*_HAS_OUTCOME, Kind.ENTERED):
+                raise refusal from None
+            payload = _dumps(_substitute(kind, refusal))
     return pickle.dumps(Envelope(kind, message.number, message.blocks, payload, text))
 
 
@@ -113,7 +122,13 @@ class _StandIn:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Keeps an exception's traceback and causes, without tblib's process-wide registration."""
 
+    def __init__(self, file: io.BytesIO, originals: Originals | None) -> None:
+        super().__init__(file)
+        self._reduce_original = reduce_far_original if originals is None else originals.reduce
+
     def reducer_override(self, obj: object) -> Any:
+        if stays_at_home(obj):
+            return self._reduce_original(obj)
         if isinstance(obj, TracebackType):
             return pickling_support.pickle_traceback(obj)
         if isinstance(obj, BaseException):
@@ -130,8 +145,14 @@ class _Unpickler(pickle.Unpickler):
     of the copy, which have copies of its global variables.
     """
 
+    def __init__(self, file: io.BytesIO, originals: Originals | None) -> None:
+        super().__init__(file)
+        self._originals = originals
+
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if found is find_at_home and self._originals is not None:
+            return self._originals.find
         if (module, name) != ("cloudpickle.cloudpickle", "_class_setstate"):
             return found
         return lambda cls, state: cls if id(cls) in _classes_sent else found(cls, state)
@@ -149,9 +170,9 @@ def _reduce_exception(error: BaseException) -> Any:
     return pickling_support.unpickle_exception, (kind, args, *links), *state
 
 
-def _dumps(value: object) -> bytes:
+def _dumps(value: object, originals: Originals | None = None) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(value)
+    _Pickler(file, originals).dump(value)
     return file.getvalue()
 
 
@@ -167,12 +188,12 @@ def _traceback_text(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
 
 
-def _refusal(message: Message, cause: Exception) -> UnpicklableError:
+def _refusal(message: Message, cause: Exception, at_home: bool) -> UnpicklableError:
     """Name the way from the payload to the part of it that cannot be pickled."""
     steps = []
     value = message.payload
     for _ in range(_SEARCH_DEPTH):
-        culprit = next((part for part in _parts(value) if not _can_pickle(part[1])), None)
+        culprit = next((part for part in _parts(value) if _cannot_cross(part[1], at_home)), None)
         if culprit is None:
             break
         label, value = culprit
@@ -183,6 +204,14 @@ def _refusal(message: Message, cause: Exception) -> UnpicklableError:
         f"{_WHAT[message.kind]} cannot be pickled, so it cannot reach another process: "
         f"{' -> '.join(steps)} ({describe(cause)})"
     )
+
+
+def _cannot_cross(value: object, at_home: bool) -> bool:
+    try:
+        _dumps(value, Originals() if at_home else None)
+    except Exception:
+        return True
+    return False
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:

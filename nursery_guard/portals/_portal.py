@@ -84,6 +84,9 @@ class Portal:
             usd: Dollars spent.
             tokens: Tokens spent.
             model: The model that they were spent on, if it is not this session's.
+
+        Raises:
+            SessionClosedError: If home's trio thread has ended, so that nothing can record it.
         """
         check_amount(usd, tokens)  # home would refuse it too, but could not raise in the caller
         if model is not None:

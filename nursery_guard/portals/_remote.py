@@ -26,6 +26,7 @@ from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import PlacementError, SubagentLostError
 from nursery_guard.portals._local import holding_clock
 from nursery_guard.portals._pickling import decode, encode
+from nursery_guard.portals._references import Originals
 from nursery_guard.portals._requests import Arguments, Function, Identity, Place, SessionDesk
 
 LAST_WORDS = 1.0
@@ -71,7 +72,7 @@ class RemotePlace(Place):
     def transport(self) -> Transport: ...
 
     async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
-        job = encode(Message(Kind.START, BODY, functools.partial(_job, desk.identity, fn, args)))
+        job = Message(Kind.START, BODY, functools.partial(_job, desk.identity, fn, args))
         link = _RemoteLink(self, desk, job)
         with holding_clock():
             outcome = await Visit(link, desk).run()
@@ -93,10 +94,11 @@ def _job(identity: Identity, fn: Function, args: Arguments) -> tuple[Identity, F
 
 @protected
 class _RemoteLink:
-    def __init__(self, place: RemotePlace, desk: SessionDesk, job: bytes) -> None:
+    def __init__(self, place: RemotePlace, desk: SessionDesk, job: Message) -> None:
         self._place = place
         self._desk = desk
-        self._job = job
+        self._originals = Originals()
+        self._job = encode(job, self._originals)
         self._transport = place.transport()
         self._who = f"Subagent {desk.identity.name!r} ({desk.identity.id})"
         self._outbox, self._unsent = trio.open_memory_channel[bytes](math.inf)
@@ -131,7 +133,7 @@ class _RemoteLink:
 
     def _send(self, message: Message) -> None:
         if self._outcome is None:
-            self._outbox.send_nowait(encode(message))
+            self._outbox.send_nowait(encode(message, self._originals))
 
     def _end(self, outcome: Outcome) -> None:
         if self._outcome is None:
@@ -173,7 +175,7 @@ class _RemoteLink:
                 frames = await self._transport.receive()
                 self._silence = 0
                 for frame in frames:
-                    self._take(decode(frame).open())
+                    self._take(decode(frame).open(self._originals))
         except Gone as why:
             self._end(CANCELLED if self._overdue.is_set() else Outcome(error=self.lost(str(why))))
 

@@ -10,12 +10,15 @@ import trio
 
 import nursery_guard
 from nursery_guard import Budget, Capacity, Limits, Session, SessionClosedError, aio, events
+from nursery_guard.agents import Agent
 from nursery_guard.bridge import open_bridge, to_asyncio, to_trio
 from nursery_guard.host import open_host
+from nursery_guard.loop import ModelLoop
 from nursery_guard.patterns import map_subagents
 from nursery_guard.portals import in_thread, on_asyncio
 from nursery_guard.quota import open_quota
-from nursery_guard.testing import Reply, ScriptedModel, assert_no_leaks
+from nursery_guard.testing import Call, Reply, ScriptedModel, assert_no_leaks
+from nursery_guard.tools import Toolset
 from nursery_guard.trace import open_trace, read_trace
 from tests.aio.helpers import Hang, on_asyncio_run
 from tests.helpers import of_kind
@@ -190,6 +193,24 @@ async def test_a_trace_is_whole_once_its_block_is_left(tmp_path):
 
 
 @on_asyncio_run
+async def test_a_toolset_and_a_loop_are_called_through_a_portal():
+    async def agent(portal, prompt):
+        return f"{prompt} at depth {portal.depth}"
+
+    helper = Agent("helper", "Helps.", on_asyncio(agent))
+    task = {"subagent_type": "helper", "description": "Help", "prompt": "Here"}
+    model = ScriptedModel([Call("task", task), "Done."])
+    async with aio.open_session() as root:
+        toolset = await root.call(Toolset, [helper])
+        loop = ModelLoop(toolset, "acme/small", transport=model)
+        result = await root.call(toolset.call, "task", task)
+        answer = await root.spawn(in_thread(lambda portal: portal.call(loop.run, "Go")))
+    assert "Here at depth 2" in result.text
+    assert "Here at depth 3" in model.requests[-1].last
+    assert answer == "Done."
+
+
+@on_asyncio_run
 async def test_a_host_is_entered_and_run(tmp_path):
     model = ScriptedModel([Reply("Hello.")])
     async with aio.enter(open_host(model="m", store=tmp_path, transport=model)) as host:
@@ -213,6 +234,13 @@ async def test_a_bad_argument_raises_as_it_does_in_trio():
     with pytest.raises(TypeError, match="only a context manager"):
         async with aio.enter(3):
             pass
+
+
+@on_asyncio_run
+async def test_a_plain_function_is_pointed_to_in_thread():
+    async with aio.open_session() as root:
+        with pytest.raises(TypeError, match=r"write in_thread\(fn\)"):
+            await root.spawn(lambda portal: None)
 
 
 async def test_trio_code_is_told_that_it_needs_no_aio():

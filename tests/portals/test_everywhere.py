@@ -236,6 +236,22 @@ async def test_a_hard_budget_stops_a_spender(place):
             await spawn_subagent(root, place(agent))
 
 
+@pytest.mark.parametrize("made_at_home", [False, True])
+async def test_children_that_are_given_one_budget_share_it(place, made_at_home):
+    async def agent(portal, budget):
+        budget = budget or Budget(usd=2)
+        with contextlib.suppress(BudgetExhaustedError):
+            for _ in range(5):
+                await portal.spawn(in_thread(lambda child: child.charge(usd=1)), budget=budget)
+        return await portal.call(lambda _: budget.spent.usd)
+
+    ours = Budget(usd=2) if made_at_home else None
+    async with tree() as root:
+        assert await spawn_subagent(root, place(agent), ours) == 2
+    assert root.statistics().subtree.usd == 2
+    assert ours is None or ours.used_up
+
+
 async def test_only_the_charges_inside_a_block_draw_its_reservation_down(place):
     def held(session):
         return session.budget.held.tokens

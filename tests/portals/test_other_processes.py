@@ -9,8 +9,22 @@ import time
 
 import pytest
 
-from nursery_guard import Budget, Capacity, Session, State, events, spawn_subagent, start_subagent
+from nursery_guard import (
+    Budget,
+    Capacity,
+    Session,
+    SessionLocal,
+    State,
+    events,
+    spawn_subagent,
+    start_subagent,
+)
+from nursery_guard.agents import Agent
+from nursery_guard.loop import ModelLoop
 from nursery_guard.portals import RemoteError, SubagentLostError, UnpicklableError, in_thread
+from nursery_guard.quota import Rate, open_quota
+from nursery_guard.testing import ScriptedModel
+from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 from tests.portals.far_code import hang, sleep, spin
 from tests.portals.places import (
@@ -186,3 +200,46 @@ async def test_an_exception_that_cannot_be_pickled_comes_as_its_traceback(place)
     async with tree() as root:
         with pytest.raises(RemoteError, match=r"(?s)in culprit.*ValueError: \('no luck'"):
             await spawn_subagent(root, place.put(culprit))
+
+
+async def test_a_budget_in_use_crosses_as_itself_and_is_read_only_at_home(place):
+    def agent(portal, budget):
+        try:
+            return budget.spent
+        except AttributeError as error:
+            return budget, str(error)
+
+    async with tree(budget=Budget(usd=1)) as root:
+        budget, advice = await spawn_subagent(root, place.put(agent), root.budget)
+        with pytest.raises(UnpicklableError, match="process: a lock"):
+            await spawn_subagent(root, place.put(agent), [root.budget, threading.Lock()])
+    assert budget is root.budget
+    assert "a Budget at home>, so use its 'spent' there" in advice
+
+
+async def test_a_quota_a_toolset_a_loop_and_a_slot_are_the_ones_at_home(place):
+    async def helper(session, prompt):
+        return f"{prompt} at depth {session.depth}"
+
+    def agent(portal, run):
+        with portal.enter(quota.request, "m"):
+            portal.call(seen.set, portal.call(lambda _: id(quota)))
+        with contextlib.suppress(TypeError):
+            return seen.get(None)
+        task = {"subagent_type": "helper", "description": "Help", "prompt": "Here"}
+        result = portal.call(toolset.call, "task", task)
+        return portal.call(seen.get), result.text, portal.call(run, "Go")
+
+    seen, model = SessionLocal("seen"), ScriptedModel(["Done."])
+    async with open_quota({"m": Rate(concurrent=1)}) as quota, tree() as root:
+        toolset = Toolset(root, [Agent("helper", "Helps.", helper)])
+        loop = ModelLoop(toolset, "acme/small", transport=model)
+        quota_id, text, answer = await spawn_subagent(root, place.put(agent), loop.run)
+    assert (quota_id, answer, len(model.requests)) == (id(quota), "Done.", 1)
+    assert "Here at depth 3" in text
+
+
+async def test_a_slot_that_was_made_there_is_refused_in_place_of_being_copied(place):
+    async with tree() as root:
+        with pytest.raises(UnpicklableError, match=r"a SessionLocal .*make it there"):
+            await spawn_subagent(root, place.put(lambda it: it.call(SessionLocal("a").set, 1)))

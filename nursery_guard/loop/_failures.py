@@ -15,6 +15,8 @@ import attrs
 FIRST_DELAY = 0.5
 LONGEST_DELAY = 120
 """A server that asks for a longer wait is not asked again, as with the official client."""
+BAD_REQUEST = (400, 422)
+"""The statuses that blame what was in the request."""
 
 
 class Kind(enum.Enum):
@@ -38,10 +40,20 @@ OUTAGES = {Kind.RATE_LIMIT, Kind.SERVER, Kind.BROKEN, Kind.SILENCE, Kind.UNAVAIL
 """The kinds that say something of the model, and nothing of the request."""
 
 _OVERFLOW = re.compile(
-    r"context[ _-](length|window|size|limit)"
-    r"|(prompt|input|request)[ _](is )?too[ _](long|large)"
-    r"|maximum (allowed )?(prompt|input) length|input token count|model token limit"
-    r"|too many (input )?tokens|reduce the length|max_new_tokens. must be",
+    "|".join(
+        [
+            r"context[ _-](length|window|size|limit)",
+            r"(prompt|input|request|string)[ _](\(\d+ tokens\) )?(is )?too[ _](long|large)",
+            r"(maximum|maximum allowed|range of) (prompt|input|model) length",
+            r"input token(s exceed| count)",
+            r"model token limit",
+            r"too many (input )?tokens",
+            r"reduce the length",
+            # The server has worked out the room for the reply, and found none.
+            r"max_new_tokens. must be",
+            r"max_tokens must be at least 1, got -",
+        ]
+    ),
     re.IGNORECASE,
 )
 _NESTED = ("message", "msg", "detail", "error", "metadata", "raw", "innererror", "inner_error")
@@ -96,7 +108,7 @@ def _kind(status: int | None, words: str, retry_after: float | None, should_retr
         passing = status in (None, 408, 409, 429) or (status or 0) >= 500
         should_retry = passing or retry_after is not None
     if not should_retry:
-        return Kind.REFUSED if status in (400, 422) else Kind.UNAVAILABLE
+        return Kind.REFUSED if status in BAD_REQUEST else Kind.UNAVAILABLE
     if status is None:
         return Kind.BROKEN
     return Kind.RATE_LIMIT if status == 429 else Kind.SERVER

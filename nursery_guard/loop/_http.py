@@ -23,6 +23,8 @@ MOST_BYTES_AT_ONCE = 4 * 2**20
 MOST_ERROR_BYTES = 64 * 2**10
 _GRACE = 0.5
 """Seconds to wait after the last event for the body's end, which lets its connection be reused."""
+_KEEP_ALIVE = 4
+"""Seconds. vLLM and llama.cpp close an idle connection at 5, and a request sent then is lost."""
 
 _ssl_context = functools.cache(httpx2.create_ssl_context)
 
@@ -37,7 +39,9 @@ class HttpClient:
         self._client = httpx2.AsyncClient(
             verify=_ssl_context(),
             timeout=httpx2.Timeout(None, connect=30),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
+            limits=httpx2.Limits(
+                max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE
+            ),
             follow_redirects=True,
             event_hooks={"response": [_bound_body]},
         )

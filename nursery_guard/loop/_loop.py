@@ -30,6 +30,7 @@ from nursery_guard.loop._context import Window
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._endpoints import Endpoints
 from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
+from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._outages import health_of
 from nursery_guard.loop._output import Output
@@ -327,7 +328,7 @@ def _checked_models(models: Iterable[str]) -> tuple[str, ...]:
 
 def _may_be_the_prompts_fault(error: LoopError) -> bool:
     """A 400 counts too, since a server may word an overflow in a way that we do not know."""
-    is_bad_request = isinstance(error, ProviderError) and error.status in (400, 422)
+    is_bad_request = isinstance(error, ProviderError) and error.status in BAD_REQUEST
     return is_bad_request or isinstance(error, ContextError)
 
 

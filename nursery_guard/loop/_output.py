@@ -1,12 +1,14 @@
 """An answer of the caller's own type."""
 
 import json
+import re
 from typing import Any
 
 from nursery_guard._util.adapters import adapter_for, faults_in_words
 from nursery_guard._util.interrupts import call_user
 
 _FENCE = "```"
+_LANGUAGE = re.compile(r"\Ajson\w*", re.IGNORECASE)
 
 
 class InvalidAnswer(Exception):
@@ -30,7 +32,7 @@ class Output:
         is_bare = text.lstrip().startswith(("{", "[", '"'))
         if not is_bare and text.count(_FENCE) >= 2:
             block = text.partition(_FENCE)[2].rpartition(_FENCE)[0]
-            text = block.removeprefix("json")
+            text = _LANGUAGE.sub("", block)
         try:
             return call_user(self._adapter.validate_json, text)
         except ValidationError as error:

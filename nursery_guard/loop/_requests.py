@@ -71,6 +71,8 @@ class Requester:
                 failure = attempt.failure
                 if failure is None:
                     break
+                if self._drop_stream_options(failure):
+                    continue
                 failures[failure.kind] += 1
                 if not gate_goes_on or failures[failure.kind] >= ATTEMPTS.get(failure.kind, 1):
                     raise self._give_up(failure, number)
@@ -132,6 +134,15 @@ class Requester:
         why = self.health.why_down
         if why is not None and self.has_fallback and not (may_probe and self.health.claim_probe()):
             raise FailedForGood(Kind.UNAVAILABLE, ProviderError(why))
+
+    def _drop_stream_options(self, failure: Failure) -> bool:
+        """If the server refused the field by which we ask for usage, do without it from now on."""
+        params = self.route.params
+        is_ours = "stream_options" not in params
+        if not (is_ours and failure.kind is Kind.REFUSED and "stream_options" in failure.why):
+            return False
+        self.route = attrs.evolve(self.route, params={**params, "stream_options": None})
+        return True
 
     def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
         tries = f" after {attempts} attempts" if attempts > 1 else ""

@@ -30,6 +30,8 @@ class EventSplitter:
             self._line.clear()
             if line.startswith(b"data:"):
                 self._data += line.removeprefix(b"data:") + b"\n"
+            elif line.startswith(b"error:"):  # not in the standard, but llama.cpp has sent it
+                self._data += b'{"error": %b}\n' % line.removeprefix(b"error:")
             elif not line:
                 events += self._take_event()
         self._line += rest

@@ -40,6 +40,19 @@ class _CallPieces:
     arguments: list[str] = attrs.Factory(list)
     own_fields: list[dict[str, Any]] = attrs.Factory(list)
 
+    def is_ended_by(self, id: str, name: str, arguments: str) -> bool:
+        """Whether a piece with this call's index begins another call.
+
+        Some servers give every call the same index, or none, and some give no ids either. Others
+        send the name again with each piece of one call.
+        """
+        if not (name and self.name):
+            return False
+        if id:
+            return id != self.id
+        looks_whole = bool(self.arguments) and self.arguments[-1].rstrip().endswith("}")
+        return name != self.name or (looks_whole and arguments.lstrip().startswith("{"))
+
 
 class Stream:
     def __init__(self) -> None:
@@ -106,7 +119,8 @@ class Stream:
             self._add_to_call(piece)
             if len(self._calls) > MOST_CALLS:
                 return
-        if choice.get("finish_reason"):
+        has_ended_badly = self._finish_reason and self._finish_reason not in _FINISHED
+        if choice.get("finish_reason") and not has_ended_badly:
             self._finish_reason = str(choice["finish_reason"]).lower()
 
     def _add_content(self, content: object) -> None:
@@ -129,18 +143,17 @@ class Stream:
         index, id = piece.get("index"), str(piece.get("id") or "")
         function = piece.get("function") or {}
         name = self._count(function.get("name"))
+        given = function.get("arguments")
+        arguments = self._count(json.dumps(given) if isinstance(given, dict) else given)
+
         call = self._by_index.get(index)
-        # Some servers give every call the same index, or none.
-        if call is None or (name and call.name and id and id != call.id):
+        if call is None or call.is_ended_by(id, name, arguments):
             call = self._by_index[index] = _CallPieces(id)
             self._calls.append(call)
             self._kept += len(id) + size_of(index)
         call.name = call.name or name
-        arguments = function.get("arguments")
-        if isinstance(arguments, dict):
-            arguments = json.dumps(arguments)
-        if arguments is not None and arguments != "":
-            call.arguments.append(self._count(arguments))
+        if arguments:
+            call.arguments.append(arguments)
         self._keep_own(piece, _OF_A_CALL, call.own_fields)
 
     def _keep_own(self, piece: Any, known: set[str], kept: list[dict[str, Any]]) -> None:

@@ -3,7 +3,8 @@
 import re
 
 _OPENING = re.compile(r"\s*<(think|thinking|thought)>")
-_LONE_CLOSING = re.compile(r"^</think>$", re.MULTILINE)
+_LONE_CLOSING = re.compile(r"(^|(?<=[.!?]))</think>", re.MULTILINE)
+"""It begins a line or follows a sentence, as a tag that an answer only mentions does not."""
 
 
 def without_thinking(text: str) -> str:

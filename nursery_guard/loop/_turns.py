@@ -14,6 +14,7 @@ from nursery_guard.loop._body import Request
 from nursery_guard.loop._completion import Stop
 from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall
 from nursery_guard.loop._errors import LoopError, OutputError, ProviderError, TurnLimitError
+from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._output import InvalidAnswer, Output
 from nursery_guard.loop._repetition import WAITS, Repetition
@@ -23,8 +24,6 @@ from nursery_guard.tools import ToolResult, Toolset
 MOST_FREE_TURNS = 1000
 """Turns of one run that `max_turns` does not count. It makes the number of requests finite."""
 MOST_REPAIRS = 2
-SHORTEST_POLL = 1
-"""Seconds. A model that polls faster than this is spinning, not waiting."""
 _LAST_RESULTS = 10
 
 _FINISH_NOW = "Call no more tools, and give your answer now with what you have."
@@ -83,7 +82,7 @@ class Turns:
                 await self._end_for_turns()
             self._deliver(inbox_of(self.session).drain())
             try:
-                turn = await self._ask()
+                turn = await self._ask(self._frame())
             except ProviderError:
                 if not (self._asking_again and self._answered):
                     raise
@@ -97,9 +96,11 @@ class Turns:
             self._count_turn(free=True)
         return await self._end_for_budget()
 
-    async def _ask(self, *, is_last: bool = False, overdraw: bool = False) -> ModelTurn:
+    def _frame(self, *, is_last: bool = False, overdraw: bool = False) -> Request:
         tools = self.toolset.schemas(self.session)
-        frame = Request(self.system_prompt, tools, is_last=is_last, overdraw=overdraw)
+        return Request(self.system_prompt, tools, is_last=is_last, overdraw=overdraw)
+
+    async def _ask(self, frame: Request) -> ModelTurn:
         turn = await self.models.reply(frame)
         self._begun = True
         if turn.text.strip():
@@ -161,11 +162,8 @@ class Turns:
             self._count_turn(free=False)
             return
 
-        began = trio.current_time()
         results = await self._run_calls(turn)
-        was_slow = trio.current_time() - began >= SHORTEST_POLL * 0.99
-        waits = [result for _, result in results if result.waited]
-        self._count_turn(free=any(was_slow or wait.state != "running" for wait in waits))
+        self._count_turn(free=any(result.waited for _, result in results))
         warning = self._repetition.check(results)
         if warning is not None:
             self.conversation.tell(warning)
@@ -202,10 +200,20 @@ class Turns:
     # Last turns
 
     async def _end_for_turns(self) -> NoReturn:
+        await self._announce_last_turn("You have no turns left.")
         with suppress(ProviderError):  # the limit is the cause, and what was said is kept
-            await self._last_turn("You have no turns left.", overdraw=False)
+            self._decline_calls(await self._ask_without_tools())
         most = self.max_turns
         raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+
+    async def _ask_without_tools(self) -> ModelTurn:
+        """Some servers ignore `tool_choice`. Others want the tools that earlier calls name."""
+        try:
+            return await self._ask(Request(self.system_prompt))
+        except ProviderError as error:
+            if not (error.status in BAD_REQUEST and "tool" in error.message.lower()):
+                raise
+        return await self._ask(self._frame(is_last=True))
 
     async def _end_for_budget(self) -> Answer:
         if not self._begun or any(each.hard and each.used_up for each in self.session.budgets):
@@ -213,10 +221,13 @@ class Turns:
         inbox = inbox_of(self.session)
         while inbox.open:
             self._deliver(await inbox.receive())
+        await self._announce_last_turn("The budget is used up.")
         try:
-            turn = await self._last_turn("The budget is used up.", overdraw=True)
+            # The tools stay in the request, so that the server's cache keeps this turn cheap.
+            turn = await self._ask(self._frame(is_last=True, overdraw=True))
         except BudgetExhaustedError as refusal:
             raise _over_the_cap(refusal) from refusal
+        self._decline_calls(turn)
         if turn.calls or not self._last_said:
             raise LoopError(_OUT_OF_BUDGET)
         try:
@@ -224,8 +235,8 @@ class Turns:
         except InvalidAnswer as fault:
             raise OutputError(f"{_OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
 
-    async def _last_turn(self, why: str, overdraw: bool) -> ModelTurn:
-        """A turn without tools, with the results that the model can no longer ask for."""
+    async def _announce_last_turn(self, why: str) -> None:
+        """Tell the model why, and give it the results that it can no longer ask for."""
         self._deliver(inbox_of(self.session).drain())
         for id in self._unread[-_LAST_RESULTS:]:
             result = await self.toolset.call(
@@ -237,9 +248,6 @@ class Turns:
                 self.conversation.tell(result.text, "result")
         self._unread = []
         self.conversation.tell(f"{why} {_FINISH_NOW}")
-        turn = await self._ask(is_last=True, overdraw=overdraw)
-        self._decline_calls(turn)
-        return turn
 
 
 def _over_the_cap(refusal: BudgetExhaustedError) -> LoopError:

@@ -43,14 +43,15 @@ def reported_tokens(usage: Mapping[str, Any]) -> Tokens | None:
         number = _number(usage, path, _MOST_TOKENS)
         return None if number is None else int(number)
 
-    read, written = count("prompt_tokens"), count("completion_tokens")
-    if not read or written is None:
+    read, written, total = map(count, ("prompt_tokens", "completion_tokens", "total_tokens"))
+    if not read or (written is None and total is None):
         return None
-    # Some servers leave thinking out of completion_tokens.
+    # Some servers leave thinking out of completion_tokens, and that field out when it is 0.
+    written = written or 0
     thinking = count("completion_tokens_details.reasoning_tokens") or 0
     if thinking > written:
         written += thinking
-    written = max(written, (count("total_tokens") or 0) - read)
+    written = max(written, (total or 0) - read)
     cached = count("prompt_tokens_details.cached_tokens") or count("prompt_cache_hit_tokens") or 0
     return Tokens(read, written, min(cached, read))
 

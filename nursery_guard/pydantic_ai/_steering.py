@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import attrs
-import trio
 from pydantic_ai import AgentRunError, ModelRequestRejectedError
 
 from nursery_guard import BudgetExhaustedError, Session
@@ -23,7 +22,6 @@ from nursery_guard.loop._turns import (
     _LAST_RESULTS,
     _OUT_OF_BUDGET,
     MOST_FREE_TURNS,
-    SHORTEST_POLL,
     _over_the_cap,
 )
 from nursery_guard.notices import Notice, inbox_of
@@ -120,13 +118,10 @@ class Steering:
         self.history.untold = []
 
     async def call_tool(self, session: Session, name: str, arguments: dict[str, Any]) -> ToolResult:
-        began = trio.current_time()
         result = await self.toolset.call(session, name, arguments)
-        has_ended = result.state != "running"
-        was_slow = trio.current_time() - began >= SHORTEST_POLL * 0.99
-        if result.waited and (has_ended or was_slow):
+        if result.waited:
             self._make_turn_free()
-        if has_ended:
+        if result.state != "running":
             self._unread = [id for id in self._unread if id != result.task_id]
         return result
 

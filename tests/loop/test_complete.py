@@ -68,7 +68,13 @@ async def test_settings_that_a_server_would_refuse_in_that_request_are_left_out(
 
 @pytest.mark.parametrize("output", [Verdict, VerdictDict, VerdictModel])
 @pytest.mark.parametrize(
-    "text", ['{"safe": true}', 'So:\n```json\n{"safe": true}\n```', '```{"safe": true}```']
+    "text",
+    [
+        '{"safe": true}',
+        'So:\n```json\n{"safe": true}\n```',
+        '```JSON\n{"safe": true}\n```',
+        '```{"safe": true}```',
+    ],
 )
 async def test_an_answer_takes_the_output_type(output, text):
     model = ScriptedModel([Call("nap"), text])

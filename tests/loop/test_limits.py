@@ -198,14 +198,24 @@ async def test_a_dollar_budget_warns_once_of_each_model_without_a_price(log):
 
 @scheduled(count=1)
 async def test_at_the_turn_limit_a_last_turn_without_tools_gives_the_findings():
-    def script(request):
-        return "Findings." if request.body.get("tool_choice") == "none" else endless(request)
-
-    model = ScriptedModel(script)
+    model = ScriptedModel(lambda request: endless(request) if request.tools else "Findings.")
     with pytest.raises(TurnLimitError, match="3 of 3") as caught:
         await answer(model, loop={"max_turns": 3})
     assert caught.value.partial == "On.\n\nOn.\n\nOn.\n\nFindings."
     assert "not carried out" in model.requests[-1].last
+    assert "tool_choice" not in model.requests[-1].body
+
+
+@scheduled(count=1)
+async def test_a_server_that_needs_the_tools_gets_them_in_the_last_turn_with_calls_forbidden():
+    def script(request):
+        if not request.tools:
+            return HttpError(400, "The toolConfig field must be defined when using toolUse")
+        return "Findings." if request.body.get("tool_choice") == "none" else endless(request)
+
+    with pytest.raises(TurnLimitError) as caught:
+        await answer(ScriptedModel(script), loop={"max_turns": 2})
+    assert caught.value.partial == "On.\n\nOn.\n\nFindings."
 
 
 def polling(timeout):
@@ -227,7 +237,7 @@ async def test_a_poll_that_really_waits_is_not_counted():
     assert await answer(polling(30), loop={"max_turns": 2}) == "ok"
 
 
-@pytest.mark.parametrize(("timeout", "free"), [(0, 0), (0.01, 0), (1, 7)])
+@pytest.mark.parametrize(("timeout", "free"), [(0, 0), (0.01, 7), (1, 7)])
 async def test_no_way_of_polling_makes_requests_without_end(
     timeout, free, monkeypatch, autojump_clock
 ):

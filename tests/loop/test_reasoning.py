@@ -80,6 +80,8 @@ async def test_a_fallback_of_another_provider_gets_a_plain_turn(first, second, g
         ("\n<think>\nHm.\n</think>\n\nYes.", "Yes."),
         ("<thought>Hm.</thought><thought>So.</thought>Yes.", "Yes."),
         ("Hm.\n</think>\n\nYes.", "Yes."),
+        ("Hm.\n</think>Yes.", "Yes."),
+        ("Hm.</think>Yes.", "Yes."),
         ("<think>It never ends", "ok"),
         ("Write <think>\nand\n</think>\nround it.", "Write <think>\nand\n</think>\nround it."),
         ("It ends at </think>.", "It ends at </think>."),

@@ -36,8 +36,18 @@ A, B = '{"word": "a"}', '{"word": "b"}'
             piece(A[4:], "nap", id="1"),
             piece({"word": "b"}, "nap", id="2"),
         ],
+        [piece(A, "nap", id=""), piece(B, "nap", id="")],
+        [piece(A[:4], "nap"), piece(A[4:], "nap"), piece(B[:4], "nap"), piece(B[4:])],
     ],
-    ids=["interleaved, no ids", "no index", "one index", "one id", "name again, parsed"],
+    ids=[
+        "interleaved, no ids",
+        "no index",
+        "one index",
+        "one id",
+        "name again, parsed",
+        "no index or id",
+        "name again, no index or id",
+    ],
 )
 async def test_calls_are_told_apart_however_they_are_labelled(pieces):
     transport = sending(*pieces, chunk("stop"))
@@ -52,6 +62,8 @@ async def test_calls_are_told_apart_however_they_are_labelled(pieces):
     [
         ([chunk("length")], 1, "limit on length"),
         ([chunk("content_filter")], 1, "content filter"),
+        ([chunk("content_filter"), chunk("stop")], 1, "content filter"),
+        ([chunk("stop"), {"choices": [{"finish_reason": "content_filter"}]}], 1, "content filter"),
         ([chunk("error")], 5, "in the middle"),
         ([{"error": {"message": "overloaded"}}, chunk("stop")], 5, "overloaded"),
         ([{"error": {"code": 429, "type": "insufficient_quota"}}], 1, "insufficient_quota"),
@@ -105,3 +117,25 @@ async def test_a_stop_for_calls_that_never_came_is_asked_for_again(autojump_cloc
 async def test_only_the_first_of_several_choices_is_read():
     second = {"choices": [{"index": 1, "delta": {"content": "other"}}]}
     assert await answer(sending(second, chunk("stop", content="first"))) == "first"
+
+
+async def test_a_content_filters_annotations_are_no_part_of_the_reply():
+    of_the_prompt = {"object": "", "choices": [], "prompt_filter_results": [{}], "usage": None}
+    unchecked = {"error": {"code": "content_filter_error"}}
+    of_the_text = {"choices": [{"finish_reason": None, "content_filter_results": unchecked}]}
+    chunks = of_the_prompt, chunk(content="fine"), of_the_text, chunk("stop"), of_the_text
+    assert await answer(sending(*chunks)) == "fine"
+
+
+NO_OPTIONS = {"error": {"code": 400, "message": "Unknown parameter: 'stream_options'."}}
+
+
+async def test_a_server_that_refuses_our_stream_options_is_asked_without_them():
+    transport = in_turn([NO_OPTIONS], [piece(A, "nap"), chunk("stop")])
+    assert await answer(transport) == "ok"
+    assert ["stream_options" in body for body in transport.bodies] == [True, False, False]
+
+
+async def test_the_users_own_stream_options_are_never_dropped():
+    with pytest.raises(ProviderError, match="stream_options"):
+        await answer(in_turn([NO_OPTIONS]), loop={"params": {"stream_options": {"mine": 1}}})

@@ -24,6 +24,7 @@ async def charged_for(usage):
     [
         ({}, 3, 120),
         ({"total_tokens": 200}, 11, 200),
+        ({"total_tokens": 200, "completion_tokens": None}, 11, 200),
         ({"completion_tokens_details": {"reasoning_tokens": 80}}, 11, 200),
         ({"completion_tokens_details": {"reasoning_tokens": 15}, "total_tokens": 120}, 3, 120),
         ({"prompt_tokens_details": {"cached_tokens": 50}}, 2.55, 120),

@@ -41,6 +41,7 @@ async def server(*responses):
 
     async def handle(stream):
         seen.connections += 1
+        seen.stream = stream
         data = b""
         with suppress(trio.BrokenResourceError):
             async for more in stream:
@@ -69,6 +70,16 @@ async def test_the_loops_of_a_tree_share_a_connection_which_closes_with_the_tree
             assert (len(seen.heads), seen.connections, seen.hung_up.is_set()) == (3, 1, False)
         with trio.fail_after(30):
             await seen.hung_up.wait()
+
+
+async def test_a_connection_that_the_server_closed_while_it_was_idle_costs_no_attempt():
+    events_seen = []
+    async with server() as seen, tree(url=seen.url, observers=[events_seen.append]) as (root, loop):
+        await loop.run(root, "One")
+        await seen.stream.send_eof()
+        await loop.run(root, "Two")
+    assert [each.attempt for each in of_kind(events_seen, events.Requested)] == [1, 1]
+    assert seen.connections == 2
 
 
 WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]}
@@ -108,6 +119,7 @@ BLOCK = b"x" * 2**16
         (response(status=307, location="/v1/other", endless=BLOCK), "ran past 5,000,000"),
         (response(status=400, endless=BLOCK), "HTTP 400: xxx"),
         (response(b'{"error": {"code": 400, "message": "inside"}}'), "HTTP 400: inside"),
+        (response(b'error: {"code": 400, "message": "inside"}\n\n'), "HTTP 400: inside"),
         (response(status=500, x_should_retry="false"), "HTTP 500"),
         (response(b'{"error": {"code": "insufficient_quota"}}', status=429), "insufficient_quota"),
     ],

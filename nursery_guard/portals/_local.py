@@ -124,7 +124,11 @@ class _InThread(Place):
 
     async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
         with holding_clock() as hold:
-            outcome = await Visit(_ThreadLink(desk, fn, args, hold), desk).run()
+            link = _ThreadLink(desk, fn, args, hold)
+            try:
+                outcome = await Visit(link, desk).run()
+            finally:
+                link.join()
         if outcome.cancelled:
             raise RuntimeError("this subagent was not cancelled, but its function raised a cancel")
         return outcome.unwrap()
@@ -137,6 +141,7 @@ class _ThreadLink:
         self._args = args
         self._hold = hold
         self._body = ThreadCaller()
+        self._finished = False
         self._blocked_on: int | None = None
         """The errand for which the subagent's own thread is waiting. Time may pass meanwhile."""
 
@@ -174,8 +179,13 @@ class _ThreadLink:
         self._desk.receive(message)
 
     def _finish(self, outcome: Outcome) -> None:
-        self._thread.join()  # asking for this was its last act
+        self._finished = True
         self._visit.far_ended(outcome)
+
+    def join(self) -> None:
+        """This blocks home, so it comes last, when the thread has had the most time to exit."""
+        if self._finished:  # asking for `_finish` was the thread's last act
+            self._thread.join()
 
     # In the thread
 

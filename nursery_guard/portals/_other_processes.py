@@ -30,7 +30,8 @@ def in_process(fn: Callable[..., Any], *, max_silence: float = MAX_SILENCE) -> A
 
     The process has home's import path, directory, environment and output. What crosses the link
     is pickled with cloudpickle, so closures and functions in `__main__` work, on copies of their
-    variables. The time that it takes to start is not silence for `stale_after`.
+    variables. A `Budget`, `Capacity`, `SessionLocal`, quota, toolset or model loop stays at home,
+    and is used through the portal. The time that it takes to start is not silence.
 
     After a cancel, a process that has not ended within `stop_grace` is killed. Whenever it ends,
     so does all that is left in its process group. If home dies, the group is killed at once.

@@ -101,6 +101,20 @@ async def test_a_function_of_the_wrong_kind_or_with_no_loop_says_so():
         in_thread(3)
 
 
+async def test_a_thread_that_cannot_start_fails_only_its_subagent(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    async with open_session() as root:
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            with pytest.raises(RuntimeError, match="can't start new thread"):
+                await spawn_subagent(root, in_thread(print))
+        thread = await spawn_subagent(root, in_thread(lambda _: threading.current_thread()))
+        assert not thread.is_alive()
+    assert_no_leaks(root)
+
+
 async def test_a_threads_own_asyncio_run_opens_its_trees_at_home():
     async def main():
         async with aio.open_session() as inner:

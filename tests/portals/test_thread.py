@@ -22,7 +22,7 @@ from nursery_guard.portals import Cancelled, in_thread, on_asyncio
 from nursery_guard.testing import assert_no_leaks, run_seeded
 from tests.ctrl_c import interrupt_everywhere
 from tests.portals.far_code import sleep
-from tests.portals.places import LONG, reaches, tree
+from tests.portals.places import LONG, tree, until
 
 
 async def test_more_threads_than_trios_pool_holds_can_all_run_at_once():
@@ -50,10 +50,10 @@ async def test_a_pools_threads_can_use_the_portal_and_give_up_its_permit():
 
 @pytest.mark.parametrize("method", ["heartbeat", "charge", "call", "spawn", "start", "enter"])
 async def test_a_cancel_raises_at_the_next_use_and_the_slot_is_held_until_the_return(method):
-    go, raised = threading.Event(), []
+    busy, go, raised = threading.Event(), threading.Event(), []
 
     def agent(portal):
-        portal.heartbeat("busy")
+        busy.set()  # a heartbeat could itself be the use that raises
         go.wait(LONG)
         try:
             if method in ("heartbeat", "charge"):
@@ -68,7 +68,7 @@ async def test_a_cancel_raises_at_the_next_use_and_the_slot_is_held_until_the_re
 
     async with tree() as root:
         child = start_subagent(root, in_thread(agent))
-        await reaches(child, "busy")
+        await until(busy.is_set)
         child.cancel()
         await trio.sleep(0.01)
         assert (child.state, root.statistics().live) == (State.STOPPING, 1)

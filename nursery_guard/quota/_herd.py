@@ -2,7 +2,7 @@
 
 Trees with a `Capacity` or a quota each share no pause, but they may well share a provider. The
 first request after a pause goes exactly at its end, so a hundred such trees would all collide
-again. So a gate adds a random delay, which grows with the number of other gates that are paused.
+again. So a gate resumes at a time that is well apart from those of the other paused gates.
 """
 
 import random
@@ -33,5 +33,5 @@ def stagger(provider: str, pace: Pace, now: float) -> None:
     herd.paused = {key: each for key, each in herd.paused.items() if key[1].opens_at > now}
     if herd.paused.get((provider, pace)) != pace.round:
         herd.paused[provider, pace] = pace.round
-        others = sum(name == provider for name, _ in herd.paused) - 1
-        pace.make_room_for(others, herd.jitter.random())
+        others = [each for name, each in herd.paused if name == provider and each is not pace]
+        pace.keep_clear_of((each.opens_at for each in others), herd.jitter)

@@ -14,7 +14,7 @@ from nursery_guard import Session
 from nursery_guard._util.checks import check_seconds, check_text, check_type
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
-from nursery_guard._util.threads import check_thread
+from nursery_guard._util.threads import check_in_trio, check_thread
 from nursery_guard.quota._books import LocalGate, QuotaGate
 from nursery_guard.quota._link import SharedGate
 from nursery_guard.quota._place import Place
@@ -194,11 +194,7 @@ async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
 
 
 def _check_in_trio() -> None:
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            "open_quota needs trio: start the program with trio.run, or under asyncio use "
-            "nursery_guard.aio.enter(open_quota(...))"
-        )
+    check_in_trio("open_quota", "nursery_guard.aio.enter(open_quota(...))")
 
 
 def _check_amount(name: str, value: object) -> None:

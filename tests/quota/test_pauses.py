@@ -72,18 +72,24 @@ async def test_a_client_that_only_calls_pause_adapts_too():
 
 
 @pytest.mark.parametrize("retry_after", [False, True])
+@pytest.mark.parametrize(
+    ("per_minute", "burst", "seconds", "refusals"),
+    [(300, 1, 60, 200), (300, 5, 60, 200), (20, 1, 600, 600)],
+)
 @scheduled(count=1)
-async def test_trees_that_share_no_capacity_do_not_resend_in_step(retry_after):
+async def test_trees_that_share_no_capacity_do_not_resend_in_step(
+    retry_after, per_minute, burst, seconds, refusals
+):
     async def tree():
         async with open_session(capacity=Capacity()) as root:
             assert await ask_until_answered(root, meter)
 
-    meter = Meter(300, 5, retry_after)
+    meter = Meter(per_minute, burst, retry_after)
     async with trio.open_nursery() as nursery:
         for _ in range(100):
             nursery.start_soon(tree)
-    assert trio.current_time() < 60
-    assert meter.refused < 200
+    assert trio.current_time() < seconds
+    assert meter.refused < refusals
 
 
 @scheduled(count=1)

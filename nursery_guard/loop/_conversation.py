@@ -89,7 +89,6 @@ class Conversation:
         self.entries: list[ModelTurn | Input] = []
         self.prompt = Passage("", "prompt")
         """That of the latest run, which no compaction touches."""
-        self.in_use = False
         self._call_ids: set[str] = set()
 
     def messages(self, origin: object) -> list[dict[str, Any]]:

@@ -46,6 +46,7 @@ T = TypeVar("T")
 logger = logging.getLogger("nursery_guard")
 
 _NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
+_NO_SETTINGS = ModelConfig()
 _FORGOTTEN = "This task is being continued, but your earlier conversation is no longer kept."
 
 _unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
@@ -81,7 +82,7 @@ class ModelLoop:
     Example:
         ```python
         toolset = Toolset(root)
-        loop = ModelLoop(toolset, "openai/gpt-5-mini", params={"seed": 1})
+        loop = ModelLoop(toolset, "openai/gpt-6-luna", params={"seed": 1})
         toolset.agents.add(*presets(loop.run))
         print(await loop.run(root, "Explain tides"))
         ```
@@ -124,6 +125,7 @@ class ModelLoop:
         self._fallback_models = _checked_models(fallback_models)
         self._max_turns = max_turns
         self._conversations = SessionLocal("conversation", factory=lambda session: Conversation())
+        self._is_running = SessionLocal("the loop is running", False)
 
     async def run(self, session: Session, prompt: str, *, instructions: str = "") -> str:
         """Return the text of `complete`'s answer. This fits an `Agent`'s `run` as it is."""
@@ -182,7 +184,8 @@ class ModelLoop:
             LoopError: There is no answer. Its subclass says why, and its `partial` has what the
                 model had said.
             ImportError: `output` is given, and pydantic is not installed.
-            RuntimeError: This loop is already running for the session.
+            RuntimeError: This loop is already running for the session, or the session belongs to
+                another thread.
 
         Example:
             ```python
@@ -201,7 +204,7 @@ class ModelLoop:
         await trio.lowlevel.checkpoint()
 
         conversation = self._conversations.get(session)
-        if conversation.in_use:
+        if self._is_running.get(session):
             raise RuntimeError(
                 f"this loop is already running for session {session.id}: "
                 "give the second prompt a subagent of its own"
@@ -223,9 +226,9 @@ class ModelLoop:
             output=parser,
         )
 
-        conversation.begin(prompt)
-        conversation.in_use = True
+        self._is_running.set(session, True)  # from another thread, this raises before any change
         try:
+            conversation.begin(prompt)
             answer = await turns.take()
         except LoopError as error:
             error.partial = work.partial
@@ -233,7 +236,7 @@ class ModelLoop:
                 conversation.withdraw_prompts()
             raise
         finally:
-            conversation.in_use = False
+            self._is_running.set(session, False)
 
         system = {"role": "system", "content": turns.system_prompt}
         return Completion(
@@ -285,7 +288,7 @@ class ModelLoop:
         else:
             url, transport = None, functools.partial(_call_transport, self._transport)
         config = self._toolset.config
-        settings = config.models.get(model) or ModelConfig()
+        settings = config.models.get(model) or _NO_SETTINGS
         return Route(
             model=model,
             name=self._endpoints.name_of(model),

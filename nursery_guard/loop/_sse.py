@@ -31,7 +31,7 @@ class EventSplitter:
             if line.startswith(b"data:"):
                 self._data += line.removeprefix(b"data:") + b"\n"
             elif line.startswith(b"error:"):  # not in the standard, but llama.cpp has sent it
-                self._data += b'{"error": %b}\n' % line.removeprefix(b"error:")
+                self._data += b'{"error":' + line.removeprefix(b"error:") + b"}\n"
             elif not line:
                 events += self._take_event()
         self._line += rest

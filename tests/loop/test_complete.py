@@ -7,6 +7,7 @@ import typing
 
 import pydantic
 import pytest
+import trio
 
 from nursery_guard import Budget, Usage, open_session
 from nursery_guard.config import Config, ModelConfig
@@ -113,3 +114,13 @@ async def test_an_output_type_needs_pydantic_and_not_the_http_client(monkeypatch
     with pytest.raises(ImportError, match="pydantic"):
         await complete(model, output=Verdict)
     assert len(model.requests) == 1
+
+
+async def test_a_prompt_from_another_thread_is_refused_and_is_not_kept():
+    model = ScriptedModel(["First.", "Second."])
+    async with tree(model) as (root, loop):
+        await loop.run(root, "One")
+        with pytest.raises(RuntimeError, match="thread"):
+            await trio.to_thread.run_sync(trio.run, loop.run, root, "Stray")
+        await loop.run(root, "Two")
+    assert model.requests[-1].last == "Two"

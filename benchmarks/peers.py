@@ -5,7 +5,7 @@ model makes three parallel calls to the library's delegation tool, and answers o
 
 - CPU: the model stops delegating at the fifth level, which makes 120 subagents. Limits are raised
   to let them all run. The figure is the process's CPU time for the tree, setup included, over 120:
-  the median of three rounds in which the libraries take turns, after one to warm up. Here every
+  the median of five rounds in which the libraries take turns, after one to warm up. Here every
   request goes through the gate, with a quota's rate, a capacity, a price and a budget. Our
   scripted model streams its replies in chunks, and the others return theirs whole.
 - Runaway: the model never stops, and each library has its default limits. The script itself gives
@@ -39,7 +39,7 @@ from nursery_guard.tools import Toolset
 
 LEVELS, SUBAGENTS = 5, 120
 GIVE_UP_AT = 300
-ROUNDS = 3
+ROUNDS = 5
 
 
 class Script:

@@ -96,7 +96,8 @@ class ScriptedModel:
             receive({"error": error})
             return
         for delay, chunk in chunks(step, number):
-            await trio.sleep(delay)
+            if delay is not None:
+                await trio.sleep(delay)
             receive(chunk)
         if isinstance(step, Hang):
             await trio.sleep_forever()
@@ -105,7 +106,8 @@ class ScriptedModel:
         self, body: dict[str, Any], headers: dict[str, str]
     ) -> tuple[Reply | HttpError, int]:
         with self._lock:
-            self.requests.append(request := ModelRequest(body, headers))
+            request = ModelRequest(body, headers)
+            self.requests.append(request)
             return in_full(self._choose(request)), len(self.requests)
 
 

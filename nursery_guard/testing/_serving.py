@@ -83,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, reply: Reply, number: int) -> None:
         self._begin(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
         for delay, chunk in chunks(reply, number):
-            if self._wait(delay):
+            if delay is not None and self._wait(delay):
                 return
             self._send(f"data: {json.dumps(chunk)}\n\n")
         if isinstance(reply, Hang):

@@ -94,8 +94,11 @@ def in_full(step: Step) -> Reply | HttpError:
     )
 
 
-def chunks(reply: Reply, number: int) -> Iterator[tuple[float, dict[str, Any]]]:
-    """The stream for the request of that number: each chunk, after the seconds to wait for it."""
+def chunks(reply: Reply, number: int) -> Iterator[tuple[float | None, dict[str, Any]]]:
+    """The stream for the request of that number.
+
+    Each chunk has the seconds to wait for it, or None if it arrives with the chunk before it.
+    """
     head = {"id": f"reply-{number}", "object": "chat.completion.chunk", "model": "scripted"}
 
     def chunk(finish_reason: str | None = None, **delta: object) -> dict[str, Any]:
@@ -110,11 +113,11 @@ def chunks(reply: Reply, number: int) -> Iterator[tuple[float, dict[str, Any]]]:
         start = {"index": index, "id": f"call-{number}-{index}", "type": "function"}
         function = {"name": call.name, "arguments": text[:half]}
         yield reply.delay, chunk(tool_calls=[{**start, "function": function}])
-        yield 0, chunk(tool_calls=[{"index": index, "function": {"arguments": text[half:]}}])
+        yield None, chunk(tool_calls=[{"index": index, "function": {"arguments": text[half:]}}])
     if isinstance(reply, Cut | Hang):
         return
-    yield 0, chunk("tool_calls" if reply.calls else "stop")
+    yield None, chunk("tool_calls" if reply.calls else "stop")
     if reply.usage is not None:
         read, written = reply.usage
         usage = {"prompt_tokens": read, "completion_tokens": written}
-        yield 0, {**head, "choices": [], "usage": usage | {"total_tokens": read + written}}
+        yield None, {**head, "choices": [], "usage": usage | {"total_tokens": read + written}}

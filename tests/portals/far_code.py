@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from nursery_guard.portals import Cancelled
+
 
 async def sleep(session, seconds=math.inf):
     await trio.sleep(seconds)
@@ -86,6 +88,7 @@ class _Awaited:
 def spin(portal):
     """Report this process's id, and never yield again."""
     portal.charge(tokens=1)
-    portal.heartbeat(os.getpid())
+    with contextlib.suppress(Cancelled):  # a prompt cancel can arrive before this call returns
+        portal.heartbeat(os.getpid())
     while True:
         pass

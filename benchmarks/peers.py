@@ -5,9 +5,10 @@ model makes three parallel calls to the library's delegation tool, and answers o
 
 - CPU: the model stops delegating at the fifth level, which makes 120 subagents. Limits are raised
   to let them all run. The figure is the process's CPU time for the tree, setup included, over 120:
-  the median of five rounds in which the libraries take turns, after one to warm up. Here every
-  request goes through the gate, with a quota's rate, a capacity, a price and a budget. Our
-  scripted model streams its replies in chunks, and the others return theirs whole.
+  the median of three rounds in which the libraries take turns, after one to warm up. In its turn,
+  a library runs whole trees for at least a second. Here every request goes through the gate, with
+  a quota's rate, a capacity, a price and a budget. Each library's model is a bare function that
+  returns its reply whole and keeps nothing.
 - Runaway: the model never stops, and each library has its default limits. The script itself gives
   up at 300 subagents.
 
@@ -34,12 +35,13 @@ from nursery_guard.config import Config, Price
 from nursery_guard.loop import ModelLoop
 from nursery_guard.quota import Rate, open_quota
 from nursery_guard.store import Store
-from nursery_guard.testing import Call, ScriptedModel
 from nursery_guard.tools import Toolset
 
 LEVELS, SUBAGENTS = 5, 120
 GIVE_UP_AT = 300
-ROUNDS = 5
+ROUNDS = 3
+SHORTEST_TURN = 1
+"""CPU seconds. One tree of a fast library is too short to time steadily."""
 
 
 class Script:
@@ -65,10 +67,19 @@ class Script:
 
 
 def nursery_guard(script):
-    def reply(request):
-        job = {"description": "a part", "subagent_type": "worker"}
-        prompts = script.prompts(request.prompt, len(request.messages) == 2)
-        return [Call("task", job | {"prompt": prompt}) for prompt in prompts] or "Done."
+    def call(index, prompt):
+        job = {"description": "a part", "subagent_type": "worker", "prompt": prompt}
+        function = {"name": "task", "arguments": json.dumps(job)}
+        return {"index": index, "id": next(script.ids), "function": function}
+
+    async def model(body, receive):
+        await trio.lowlevel.checkpoint()  # so that requests overlap, and wait at the gate
+        messages = body["messages"]
+        prompts = script.prompts(messages[1]["content"], len(messages) == 2)
+        calls = [call(index, prompt) for index, prompt in enumerate(prompts)]
+        delta = {"tool_calls": calls} if calls else {"content": "Done."}
+        usage = {"prompt_tokens": 10, "completion_tokens": 5}
+        receive({"choices": [{"delta": delta, "finish_reason": "stop"}], "usage": usage})
 
     async def run(folder):
         limits = Limits() if script.runs_away else Limits(depth=LEVELS, tree=None, live=None)
@@ -78,7 +89,7 @@ def nursery_guard(script):
             open_session(limits, capacity=Capacity(default=16), budget=Budget(usd=100)) as root,
         ):
             toolset = Toolset(root, config=config, store=Store(folder, session="peers"))
-            loop = ModelLoop(toolset, "acme/model", transport=ScriptedModel(reply), quota=quota)
+            loop = ModelLoop(toolset, "acme/model", transport=model, quota=quota)
             toolset.agents.add(Agent("worker", "Does a part.", loop.run, model="acme/model"))
             await loop.run(root, "1")
 
@@ -194,11 +205,13 @@ LIBRARIES = {
 
 def cpu_for_each_subagent(library):
     def case():
-        script, began = Script(runs_away=False), time.process_time()
-        library(script)
-        seconds = time.process_time() - began
-        assert script.subagents == SUBAGENTS, f"{library.__name__} ran {script.subagents}"
-        return seconds / SUBAGENTS
+        subagents, began = 0, time.process_time()
+        while time.process_time() - began < SHORTEST_TURN:
+            script = Script(runs_away=False)
+            library(script)
+            assert script.subagents == SUBAGENTS, f"{library.__name__} ran {script.subagents}"
+            subagents += script.subagents
+        return (time.process_time() - began) / subagents
 
     return case
 

@@ -60,7 +60,7 @@ class Clocks:
     ends: float = inf
     stale_at: float = inf
     alarm: int | None = None
-    """None until the function starts, and again after the run's end."""
+    """None until the run leaves the queue, and again after the run's end."""
 
     def hear(self, run: Run) -> None:
         """Take a heartbeat."""
@@ -77,8 +77,6 @@ class Clocks:
         """Begin the silence anew. Only a session that is running, unthrottled, can be silent."""
         now, running = trio.current_time(), run.state is State.RUNNING
         if self.alarm is None:
-            if not running:
-                return
             self.ends = now + self.timeout
         self.stale_at = now + self.allowance if running and not self.throttles else inf
         self._set_alarm(run, now)

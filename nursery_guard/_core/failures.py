@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import trio
 
-from nursery_guard._util.exceptions import is_a
+from nursery_guard._util.exceptions import is_a, leaves
 from nursery_guard._util.logs import log_failure
 
 
 def is_ordinary(exc: BaseException) -> bool:
     """Whether it fails one run. Anything else, such as `SystemExit`, ends the whole tree."""
-    return is_a(exc, Exception)
+    return all(is_a(leaf, Exception) for leaf in leaves(exc))
 
 
 def split(

@@ -168,7 +168,8 @@ class RootRun(Run):
         errors, rest = split(exc, Exception)
         if errors is not None:
             log_lost(self, errors)
-        for error in leaves(exc if rest is None else rest):
+        assert rest is not None
+        for error in leaves(rest):
             if self.interruption is None and not is_ordinary(error):
                 self.interruption = error
             elif not self._is_old_news(error):

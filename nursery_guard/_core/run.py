@@ -462,7 +462,6 @@ class Run:
 
     def close_root(self) -> BaseException | None:
         """End a run that `open_root` started, and give up its error."""
-        self.home.line.clear()
         self._close()
         error, self.error, self.host = self.error, None, None
         return error

@@ -11,11 +11,15 @@ import trio
 from nursery_guard import (
     Budget,
     Capacity,
+    SessionLocal,
     Usage,
     events,
     open_session,
+    resume_subagent,
     spawn_subagent,
+    start_monitor,
     start_subagent,
+    wait_any,
 )
 from nursery_guard._util.interrupts import protected
 from nursery_guard.testing import assert_no_leaks
@@ -24,21 +28,20 @@ from tests.helpers import forever, scheduled, sleep
 
 # These only read, check arguments, build something new, or pass the call on.
 SAFE_TO_INTERRUPT = {
-    *("open_session", "start_subagent", "calling_run", "_call", "_check_model", "Amount.of"),
-    *("Budget.__init__", "Capacity.__init__", "Sizes.__attrs_post_init__", "Wait.__init__"),
-    *("Session.id", "Session.limits", "Session.model", "Session.charge", "Session.emit"),
-    *("Session.reserve", "Session.waiting", "Subagent.cancel", "Subagent.wait"),
-    *("Capacity.permit", "Tree.check_thread"),
+    *("open_session", "_call", "Budget.__init__", "Amount.of", "Session.id", "Session.limits"),
 }
 
 
 async def use_everything():
     capacity = Capacity()
-    with trio.move_on_after(9):
+    with trio.CancelScope() as outside:
         async with open_session(capacity=capacity, budget=Budget(usd=1), observers=[id]) as root:
             await spawn_subagent(root, sleep)
             await start_subagent(root, forever, timeout=1).wait()
             start_subagent(root, forever).cancel()
+            await wait_any([resume_subagent(root, start_subagent(root, sleep), sleep)])
+            start_monitor(root, sleep)
+            SessionLocal("slot", factory=id).get(root)
             root.start_soon(trio.sleep, 1)
             root.heartbeat()
             root.emit(events.Event(session_id=root.id))
@@ -50,7 +53,7 @@ async def use_everything():
                 capacity.resize(total=1)
                 capacity.pause("p", 1)
                 capacity.cancel_waiters()
-            await trio.sleep_forever()
+            outside.cancel()
 
 
 @scheduled(count=1)
@@ -68,7 +71,7 @@ async def test_ctrl_c_is_held_off_wherever_state_changes():
         await use_everything()
     finally:
         sys.setprofile(None)
-    assert {name for name in exposed if "<locals>" not in name} <= SAFE_TO_INTERRUPT
+    assert exposed - {"Budget.__init__.<locals>.<listcomp>"} <= SAFE_TO_INTERRUPT
     assert "_call" in exposed  # which runs the user's code
 
 
@@ -220,3 +223,4 @@ async def test_an_exception_that_ctrl_c_overtakes_in_the_permit_queue_is_logged(
         with pytest.raises(KeyboardInterrupt):  # which trio gives to the main task alone
             await leave(waits[0])
     assert log.errors() == errors
+    assert all(message.startswith("'lend' (") for message in log.messages)

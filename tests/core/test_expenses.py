@@ -114,11 +114,12 @@ async def test_a_charge_that_uses_the_budget_up_refuses_the_waiters_at_once():
 
 
 @pytest.mark.parametrize("hard", [False, True])
+@pytest.mark.parametrize("size", [{"usd": 1}, {"estimate": Usage}])
 @scheduled(count=1)
-async def test_only_a_soft_budget_can_be_overdrawn(hard):
+async def test_only_a_soft_budget_can_be_overdrawn(hard, size):
     async with open_session(budget=Budget(usd=0, hard=hard)) as root:
         try:
-            async with root.expense(usd=1, overdraw=True):
+            async with root.expense(**size, overdraw=True):
                 went = True
         except BudgetExhaustedError:
             went = False

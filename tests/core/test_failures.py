@@ -1,6 +1,8 @@
 """Where exceptions go."""
 
+import gc
 import traceback
+import weakref
 
 import pytest
 import trio
@@ -216,3 +218,45 @@ async def test_a_cancellation_that_escapes_its_own_scope_ends_the_run_as_cancell
     async with open_session() as root:
         child = start_subagent(root, leak)
     assert child.state == "cancelled"
+
+
+@pytest.mark.parametrize("same", [False, True])
+@scheduled
+async def test_a_second_exit_is_logged_unless_it_is_the_same_one(same, log):
+    second = SystemExit(2)
+    first = second if same else KeyboardInterrupt()
+
+    async def main():
+        async with open_session() as root:
+            start_subagent(root, raise_in_cleanup, second)
+            start_subagent(root, fail, first, 1)
+
+    with pytest.raises(type(first)):
+        await main()
+    assert log.errors() == ([] if same else [second])
+
+
+@scheduled(count=1)
+async def test_an_interrupt_from_a_root_that_is_already_stopping_leaves_unwrapped():
+    async def main():
+        async with open_session() as root:
+            root.cancel()
+            raise BaseExceptionGroup("", [SystemExit()])
+
+    with pytest.raises(SystemExit):
+        await main()
+
+
+@pytest.mark.parametrize("base", [Exception, SystemExit])
+async def test_a_closed_root_keeps_no_exception_alive(base):
+    class Big(base):
+        pass
+
+    try:
+        async with open_session() as root:
+            root.cancel()
+            raise Big
+    except Big as error:
+        kept = weakref.ref(error)
+    gc.collect(1)
+    assert (kept(), root.state) == (None, "cancelled")

@@ -42,7 +42,20 @@ class Unsplittable(ExceptionGroup):
         raise KeyError
 
 
-KINDS = [JsonBody, Frozen, Empty, Touchy, Unsplittable]
+class HasItsOwnSplit(Exception):
+    def split(self, separator):
+        return separator, None
+
+
+class OddGroup(BaseExceptionGroup):
+    def __new__(cls, *members):
+        return super().__new__(cls, "", members)
+
+    def split(self, kind):
+        raise KeyError
+
+
+KINDS = [HasItsOwnSplit, JsonBody, Frozen, Empty, Touchy, Unsplittable]
 
 
 @pytest.fixture
@@ -156,3 +169,17 @@ async def test_a_group_is_described_by_its_causes(count, described):
     error = of_kind(seen, events.Ended)[0].error
     assert error.startswith("KeyError: 0")
     assert error.endswith(described)
+
+
+async def test_an_interrupt_is_found_in_a_group_that_cannot_be_split(logged):
+    with pytest.raises(SystemExit):
+        async with open_session() as root:
+            start_subagent(root, fail, OddGroup(ValueError("first"), SystemExit()))
+    assert [line.splitlines()[-1] for line in logged] == ["ValueError: first"]
+
+
+async def test_a_base_group_of_ordinary_errors_is_an_ordinary_failure():
+    group = OddGroup(ValueError())
+    async with open_session() as root:
+        with pytest.raises(OddGroup):
+            await spawn_subagent(root, fail, group)

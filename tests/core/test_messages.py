@@ -11,6 +11,8 @@ from nursery_guard import (
     current_session,
     open_session,
     resume_subagent,
+    spawn_subagent,
+    start_monitor,
     start_subagent,
     wait_any,
 )
@@ -79,3 +81,9 @@ def test_a_batch_that_cannot_fit_in_the_tree():
         "Tree limit reached: 1 of 5 subagents have been started, and finished ones still count. "
         "This needs 9, so none was begun. Use fewer items, or a higher limit."
     )
+
+
+@pytest.mark.parametrize("start", [spawn_subagent, start_monitor])
+async def test_a_parent_that_is_no_session(start):
+    with pytest.raises(TypeError, match=r"^parent must be a Session, not 'r'$"):
+        await start("r", sleep)

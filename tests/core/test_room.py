@@ -1,5 +1,8 @@
 """What code that queues for slots needs to know: which gate is full, and when it may open."""
 
+import re
+
+import pytest
 import trio
 
 from nursery_guard import Limits, open_session, resume_subagent, start_monitor, start_subagent
@@ -39,3 +42,10 @@ async def test_a_watcher_that_raises_is_logged(log):
         with root.watch_room(lambda parent: 1 / 0):
             assert await start_subagent(root, sleep, 1, "done").result() == "done"
     assert [type(error) for error in log.errors()] == [ZeroDivisionError]
+    assert re.fullmatch(r"callback <function .*> raised an exception", log.messages[0])
+
+
+async def test_a_watcher_must_be_a_function():
+    async with open_session() as root:
+        with pytest.raises(TypeError, match=r"^fn must be a function"), root.watch_room(None):
+            pass

@@ -4,8 +4,8 @@ import pytest
 import trio
 import trio.testing
 
-from nursery_guard import Capacity, events, open_session, start_subagent
-from tests.helpers import forever, of_kind, scheduled
+from nursery_guard import Capacity, events, open_session, resume_subagent, start_subagent
+from tests.helpers import forever, of_kind, scheduled, sleep
 
 now = trio.current_time
 
@@ -144,3 +144,30 @@ async def test_a_reason_is_text():
     async with open_session() as root:
         with pytest.raises(TypeError, match=r"^reason must be a str, not 1$"):
             root.throttled(1)
+
+
+@scheduled
+async def test_a_throttle_starts_no_clock_in_the_queue_or_after_the_tree():
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        second = resume_subagent(root, start_subagent(root, sleep, 50), forever, timeout=10)
+        throttle = second.session.throttled()
+        throttle.__enter__()
+    throttle.__exit__(None, None, None)
+    assert (now(), [event.run for event in of_kind(seen, events.Throttled)]) == (60, [2])
+
+
+@pytest.mark.parametrize("seconds", [0.7, 1 / 3])
+@scheduled(count=1)
+async def test_the_steps_add_up_to_exactly_the_limit(seconds):
+    async with open_session(stale_after=seconds) as root:
+        start_subagent(root, forever)
+    assert now() == seconds
+
+
+@scheduled(count=1)
+async def test_a_session_that_cannot_be_silent_is_not_checked():
+    async with open_session(stale_after=1) as root:
+        with start_subagent(root, sleep, 100).session.throttled():
+            await trio.sleep(1)
+            assert trio.lowlevel.current_statistics().seconds_to_next_deadline == 99

@@ -49,7 +49,7 @@ async def test_a_hard_budget_cancels_its_subtree_alone():
         await spawn_subagent(session, pay)
 
     below = []
-    async with open_session(id="r") as root:
+    async with open_session(id="r", budget=Budget(usd=9)) as root:
         sibling = start_subagent(root, sleep)
         with pytest.raises(SubagentCancelledError) as caught:
             await spawn_subagent(root, lead, budget=Budget(usd=1, hard=True))
@@ -82,8 +82,9 @@ async def test_a_resume_keeps_the_budget_unless_it_is_given_another(ended):
         resume_subagent(root, child, sleep, 0 if ended else 5)
         await again.wait()
         await trio.sleep(1)
-        with pytest.raises(BudgetExhaustedError):
+        with pytest.raises(BudgetExhaustedError) as caught:
             resume_subagent(root, child, pay)
+        assert caught.value.spawner_id == root.id
         resume_subagent(root, child, pay, budget=second)
         resume_subagent(root, child, pay)  # through the oldest handle
     assert (first.spent.usd, second.spent.usd) == (2, 2)
@@ -138,11 +139,20 @@ async def test_observers_hear_of_each_budget_where_it_is_given():
     seen = []
     async with open_session(budget=Budget(5, 50), observers=[seen.append]) as root:
         await spawn_subagent(root, spawn_subagent, pay, budget=Budget(3, 30))
+        await spawn_subagent(root, pay, budget=root.budget)
     told = of_kind(seen, events.Opened | events.Admitted)
-    assert [(e.budget_usd, e.budget_tokens) for e in told] == [(5, 50), (3, 30), (None, None)]
+    assert [(e.budget_usd, e.budget_tokens) for e in told] == [
+        (5, 50),
+        (3, 30),
+        *[(None, None)] * 2,
+    ]
 
 
 async def test_a_budget_must_be_one():
     async with open_session() as root:
         with pytest.raises(TypeError, match=r"^budget must be a Budget, not 3$"):
             start_subagent(root, pay, budget=3)
+
+
+def test_a_refusal_that_was_pickled_without_an_owner_has_none():
+    assert BudgetExhaustedError.__new__(BudgetExhaustedError).budget_of is None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 
 import pytest
 import trio
@@ -33,7 +34,10 @@ async def enter(manager):
 
 async def in_a_tree_of_its_own(**options):
     async with open_session() as root:
-        start_subagent(root, sleep, 0, **options)
+        try:
+            start_subagent(root, sleep, 0, **options)
+        finally:
+            assert root.statistics().started == 0
 
 
 def refuse(session):
@@ -50,6 +54,8 @@ MISUSES = {
     "reserve": lambda root, child: enter(root.reserve(usd=1)),
     "expense": lambda root, child: enter(root.expense(usd=1)),
     "observe": lambda root, child: enter(root.observe(print)),
+    "watch_room": lambda root, child: enter(root.watch_room(print)),
+    "waiting, in no session": lambda root, child: contextvars.Context().run(root.waiting),
     "on_end": lambda root, child: child.on_end(print),
     "emit": lambda root, child: root.emit(events.Event(session_id="r")),
     "set_limits": lambda root, child: root.set_limits(Limits(depth=1)),

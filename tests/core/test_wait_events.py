@@ -93,3 +93,18 @@ async def test_the_end_of_a_wait_names_the_run_that_ended_it():
         slow.cancel()
     told = [(1, "r.1", 1), (3, "r.3", 2), (4, None, None), (5, "r.3", 1)]
     assert wakings(seen, "r") == told
+    others = [e for e in of_kind(seen, events.StateChanged) if e.previous != "waiting"]
+    assert {e.woken_by for e in others} == {None}
+
+
+@scheduled
+async def test_an_observer_may_make_room_as_it_hears_of_the_queue():
+    def make_room(event):
+        if isinstance(event, events.PermitChanged) and event.permit == "queued":
+            capacity.resize(total=2)
+
+    capacity = Capacity(total=1)
+    async with open_session(capacity=capacity, observers=[make_room]) as root:
+        for _ in range(2):
+            start_subagent(root, sleep)
+    assert trio.current_time() == 1

@@ -363,3 +363,22 @@ async def test_an_exception_that_leaves_a_wait_is_not_lost_in_the_queue(by, log)
             root.cancel()
     assert log.errors() == [error]
     assert child.state == {"its timeout": "timed_out", "a scope": "failed"}.get(by, "cancelled")
+
+
+@scheduled
+async def test_a_task_that_has_outlived_its_session_holds_nobody_up():
+    async def leaks_a_task(session):
+        nursery.start_soon(wait_late)
+
+    async def wait_late():
+        await trio.sleep(1)
+        await other.wait()
+
+    async def parent(session):
+        await spawn_subagent(session, leaks_a_task)
+        await trio.sleep(2)
+
+    async with trio.open_nursery() as nursery, open_session() as root:
+        first = start_subagent(root, parent)
+        other = start_subagent(root, lambda session: first.wait())
+    assert trio.current_time() == 2

@@ -233,3 +233,11 @@ async def test_misuse_names_the_argument(options, error, message):
     async with open_session() as root:
         with pytest.raises(error, match=f"^{message}"):
             root.expense(**options)
+
+
+@scheduled
+async def test_expenses_larger_than_the_budget_go_one_at_a_time():
+    async with open_session(budget=Budget(usd=1)) as root:
+        for _ in range(3):
+            start_subagent(root, request, 5)
+    assert now() == 30

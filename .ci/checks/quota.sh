@@ -11,9 +11,7 @@ if ! command -v valkey-server && ! command -v redis-server; then
         PATH=$PATH:$scratch/valkey/bin
     else
         # Debian's server package would start a service. Its program is this one, by another name.
-        sudo=$([ "$(id -u)" = 0 ] || echo sudo)
-        $sudo apt-get update -qq
-        $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-tools >/dev/null
+        .ci/need redis-check-rdb redis-tools
         ln -s "$(command -v redis-check-rdb)" "$scratch/redis-server"
         PATH=$PATH:$scratch
     fi

@@ -143,7 +143,6 @@ class RootRun(Run):
         each scope. `stop` starts a task, so this one must be alone in a scope of its own.
         """
 
-        @protected  # it runs in the frames of whoever cancelled
         def abort(_: object) -> Abort:
             self.stop(CANCELLED)
             return Abort.SUCCEEDED

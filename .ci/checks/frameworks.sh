@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The recipes of docs/frameworks.md, with the real frameworks. They run with no network but
+# The recipes of docs/elsewhere.md, with the real frameworks. They run with no network but
 # loopback, an empty environment and a scratch home, against a scripted model. This needs Linux.
 set -euo pipefail
 scratch=$(mktemp -d)

@@ -10,7 +10,7 @@ from nursery_guard._cli.common import UsageError, add_agents_option, agents_from
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price
 from nursery_guard.config._load import load_tables
-from nursery_guard.config._structure import Findings, Key, dotted
+from nursery_guard.config._structure import ConfigFindings, Key, dotted
 from nursery_guard.config._tables import Tables
 
 _Rows = Iterator[tuple[Key, str]]
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.file is None and not args.agents:
         raise UsageError("there is nothing to check: give a config file, or --agents")
-    tables, found = (Tables(), Findings()) if args.file is None else load_tables(args.file)
+    tables, found = (Tables(), ConfigFindings()) if args.file is None else load_tables(args.file)
     warn(found.warnings)
     agents, agent_files = agents_from(args, tables)
     sources = found.sources | agent_files

@@ -9,7 +9,7 @@ import attrs
 from nursery_guard._cli.common import UsageError, print_result, stores_in, warn
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.store import Delegation, Store, UnknownDelegationError
-from nursery_guard.store._format import timestamp
+from nursery_guard.store._delegation_file import timestamp
 from nursery_guard.store._names import cited_id
 
 

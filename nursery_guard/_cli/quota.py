@@ -10,7 +10,7 @@ import trio
 
 from nursery_guard._cli.common import UsageError
 from nursery_guard._util.text import printable
-from nursery_guard.quota._rules import FORMAT, PER_USD, Standing, State, live_processes
+from nursery_guard.quota._rules import FORMAT, PER_USD, QuotaState, Standing, live_processes
 from nursery_guard.quota._stores import store_at
 
 
@@ -39,7 +39,7 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _report(state: State) -> dict[str, Any]:
+def _report(state: QuotaState) -> dict[str, Any]:
     standings = [process["standing"] for process in live_processes(state).values()]
     cap, rates = state["settings"].get("cap"), state["settings"]["rates"]
     busy = {line for each in standings for line in (*each["held"], *each["queued"])}
@@ -53,7 +53,7 @@ def _report(state: State) -> dict[str, Any]:
     }
 
 
-def _rate_report(state: State, line: str, standings: list[Standing]) -> dict[str, Any]:
+def _rate_report(state: QuotaState, line: str, standings: list[Standing]) -> dict[str, Any]:
     holders, waiters = Counter[str](), Counter[str]()
     for standing in standings:
         holders[standing["label"]] += standing["held"].get(line, 0)

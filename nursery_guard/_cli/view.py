@@ -20,8 +20,8 @@ from nursery_guard._views.report import chain_lines, summary_lines, sweep_lines
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard._views.summary import as_data
 from nursery_guard._views.sweep import Sweep, has_ended
-from nursery_guard._views.text import tree_lines
 from nursery_guard._views.timeline import render
+from nursery_guard._views.tree_lines import tree_lines
 from nursery_guard.trace._reading import Parser, read_entries
 
 _CHUNK = 1 << 20

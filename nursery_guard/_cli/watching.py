@@ -10,7 +10,7 @@ from rich.text import Text
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show
 from nursery_guard._views.history import History
 from nursery_guard._views.report import summary_lines
-from nursery_guard._views.text import tree_lines
+from nursery_guard._views.tree_lines import tree_lines
 from nursery_guard.events import Event
 from nursery_guard.live import open_live_view
 from nursery_guard.trace import open_trace

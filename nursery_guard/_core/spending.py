@@ -116,7 +116,7 @@ async def expense(
     # Everyone takes budgets in the same order, so no two expenses can wait for each other.
     budgets = sorted((cover.budget for cover in run.covers), key=lambda budget: -budget._number)
     opened = Expense()
-    _expense.set(opened)
+    token = _expense.set(opened)
     try:
         for budget in budgets:
             opened._holds.append(await _hold(run, budget, estimate))
@@ -130,6 +130,7 @@ async def expense(
         opened._is_open = False
         for hold in opened._holds:
             hold.budget._release(hold)
+        _expense.reset(token)
 
 
 async def _hold(run: Run, budget: Budget, estimate: Callable[[], Amount]) -> Hold:

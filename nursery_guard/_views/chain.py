@@ -14,7 +14,7 @@ import attrs
 
 from nursery_guard import State
 from nursery_guard._views.history import History
-from nursery_guard._views.rows import FOR_BUDGET, FOR_PERSON, PROMPT, Activity, Moment, Phase, Row
+from nursery_guard._views.rows import FOR_BUDGET, FOR_PERSON, PROMPT, Activity, Moment, Row, Stretch
 
 BRIEF = 0.01
 """Seconds. A cleanup or a queue that is shorter is the scheduler's delay, and blames nobody."""
@@ -26,7 +26,7 @@ class Segment:
     row: Row
     start: float
     end: float
-    phase: Phase
+    phase: Stretch
 
 
 @attrs.frozen
@@ -34,7 +34,7 @@ class Blocking:
     """`waiter` was in `phase` because of another run, which had what it needed."""
 
     waiter: Row
-    phase: Phase
+    phase: Stretch
 
 
 @attrs.define
@@ -86,7 +86,7 @@ class _Walk:
         self._chain.segments.reverse()
         return self._chain
 
-    def _cause_of_start(self, phase: Phase, row: Row) -> Moment | None:
+    def _cause_of_start(self, phase: Stretch, row: Row) -> Moment | None:
         """A spawner begins a run's first phase, and whoever cancels it begins its last."""
         if phase is row.phases[0]:
             return None if row.parent is None else Moment(row.parent, phase.step, phase.start)
@@ -97,7 +97,7 @@ class _Walk:
                 return Moment(row.parent, phase.step, phase.start)
         return Moment(row, phase.step, phase.start)
 
-    def _cause_of_end(self, phase: Phase, at: Moment) -> Moment | None:
+    def _cause_of_end(self, phase: Stretch, at: Moment) -> Moment | None:
         """What the run waited for in this phase, up to `at`. With None, the time is its own."""
         recorded = phase.released_by
         if recorded and not _within(recorded, phase, at):
@@ -119,7 +119,7 @@ class _Walk:
             self._chain.inferred.add(child)
         return Moment(child, child.end_step or _AFTER_ALL, child.until(self._now))
 
-    def _blocker(self, phase: Phase, at: Moment, recorded: Moment | None) -> Moment | None:
+    def _blocker(self, phase: Stretch, at: Moment, recorded: Moment | None) -> Moment | None:
         if recorded is None or recorded.time - phase.start < BRIEF:
             return None
         self._chain.blockers[recorded.row] = Blocking(at.row, phase)
@@ -127,7 +127,7 @@ class _Walk:
             self._chain.inferred.add(recorded.row)
         return recorded
 
-    def _awaited_child(self, phase: Phase, at: Moment) -> Row | None:
+    def _awaited_child(self, phase: Stretch, at: Moment) -> Row | None:
         if at.step == _AFTER_ALL and at.row.end is None:  # the trace stops in mid-wait
             oldest = next((child for child in at.row.alive if not child.is_monitor), None)
             if oldest is not None:
@@ -142,7 +142,7 @@ class _Walk:
                 return child
         return attempt
 
-    def _given_up_on(self, phase: Phase, at: Moment) -> Moment | None:
+    def _given_up_on(self, phase: Stretch, at: Moment) -> Moment | None:
         """No end explains this wait. Go to the oldest child that was cancelled as it ended."""
         if phase.activity is not Activity.WAITING or at.time - phase.start < BRIEF:
             return None
@@ -162,14 +162,14 @@ class _Walk:
         stop = oldest.phases[-1]
         return Moment(oldest, min(stop.step, at.step), min(stop.start, at.time))
 
-    def _failed_attempt(self, phase: Phase) -> Row | None:
+    def _failed_attempt(self, phase: Stretch) -> Row | None:
         """If the walk has just left a retry: the attempt before, if that ended in this phase."""
         retry = self._last_left
         if retry is None or retry.earlier is None or retry.earlier.state not in _WORTH_A_RETRY:
             return None
         return retry.earlier if phase.step < retry.earlier.end_step < retry.phases[0].step else None
 
-    def _ended_within(self, phase: Phase, at: Moment) -> Iterator[Row]:
+    def _ended_within(self, phase: Stretch, at: Moment) -> Iterator[Row]:
         """The children that ended in this phase and before `at`, the latest first."""
         if at.row not in self._ended:
             children = (child for child in at.row.children if child.end is not None)
@@ -196,7 +196,7 @@ def _stop_time(cancelled: Row) -> float:
     return cancelled.phases[-1].start
 
 
-def _within(moment: Moment, phase: Phase, at: Moment) -> bool:
+def _within(moment: Moment, phase: Stretch, at: Moment) -> bool:
     return phase.step < moment.step <= at.step and phase.start <= moment.time <= at.time
 
 

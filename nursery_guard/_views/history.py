@@ -24,7 +24,7 @@ from nursery_guard._views.rows import (
     plus,
 )
 from nursery_guard.approval import Answered, Asked
-from nursery_guard.trace._format import KINDS
+from nursery_guard.trace._schema import KINDS
 
 Key = tuple[str, int]
 DEEPEST = 32

@@ -13,7 +13,7 @@ from nursery_guard._views.chain import Chain
 from nursery_guard._views.history import History
 from nursery_guard._views.rows import NOTHING, Row
 from nursery_guard._views.summary import by_model, peaks, total_usage
-from nursery_guard._views.text import STYLES
+from nursery_guard._views.tree_lines import STYLES
 from nursery_guard._views.words import blocked, duration, name_of, spending
 
 _MOST_LINKS = 12

@@ -63,7 +63,7 @@ class Moment(NamedTuple):
 
 
 @attrs.define(eq=False)
-class Phase:
+class Stretch:
     """A stretch of one activity, which lasts until the row's next phase or its end."""
 
     step: int
@@ -116,7 +116,7 @@ class Row:
     name: str
     start: float
     state: State
-    phases: list[Phase] = attrs.Factory(list)
+    phases: list[Stretch] = attrs.Factory(list)
     holdups: Holdups | None = attrs.Factory(Holdups)
     """None once it has ended."""
     admitted: bool = False
@@ -163,7 +163,7 @@ class Row:
             return
         doing = self.holdups.explain(self.state)
         if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
-            self.phases.append(Phase(step, now, *doing))
+            self.phases.append(Stretch(step, now, *doing))
 
     def explain_waits(self, since: float, now: float) -> None:
         """A request was held up from `since`. So what looked like a wait was a pause before it."""
@@ -175,12 +175,12 @@ class Row:
                 phase.activity, phase.reason = Activity.THROTTLED, FOR_BACK_OFF
             end = phase.start
 
-    def phase_before(self, step: int) -> Phase:
+    def phase_before(self, step: int) -> Stretch:
         """The phase that it was in just before that step."""
         later = bisect.bisect_left(self.phases, step, key=lambda phase: phase.step)
         return self.phases[max(0, later - 1)]
 
-    def spans(self, now: float) -> Iterator[tuple[float, float, Phase]]:
+    def spans(self, now: float) -> Iterator[tuple[float, float, Stretch]]:
         """From when to when it was in each phase."""
         ends = [*(phase.start for phase in self.phases[1:]), self.until(now)]
         for phase, end in zip(self.phases, ends, strict=True):

@@ -7,7 +7,7 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from nursery_guard._views.history import History
-from nursery_guard._views.text import footer, tree_lines
+from nursery_guard._views.tree_lines import footer, tree_lines
 
 REDRAW_EVERY = 0.1
 """Seconds."""

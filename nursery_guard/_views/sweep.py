@@ -10,7 +10,7 @@ from nursery_guard._util.text import one_line
 from nursery_guard._views.history import History
 from nursery_guard.events import Closed, Opened
 from nursery_guard.trace import EventsLost
-from nursery_guard.trace._reading import Entry
+from nursery_guard.trace._reading import TraceRow
 from nursery_guard.trace._roots import RootIds
 
 MOST_FAULTS = 20
@@ -37,7 +37,7 @@ class Sweep:
         """What follows belongs to none of the trees so far. The name goes into their labels."""
         self._file, self._latest, self._root_ids = name, {}, RootIds()
 
-    def take(self, entries: Iterable[Entry]) -> None:
+    def take(self, entries: Iterable[TraceRow]) -> None:
         for event, root_id in entries:
             if isinstance(event, EventsLost):
                 self.lost += event.count

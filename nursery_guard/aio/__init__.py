@@ -5,7 +5,7 @@ a quota. That thread runs only while something here is open. The subagents run o
 """
 
 from nursery_guard._util.exports import publish
-from nursery_guard.aio._entries import enter, open_session, run
+from nursery_guard.aio._ways_in import enter, open_session, run
 
 __all__ = ["enter", "open_session", "run"]
 

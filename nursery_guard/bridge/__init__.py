@@ -6,7 +6,7 @@ For a subagent that runs wholly on asyncio, `nursery_guard.portals.on_asyncio` i
 
 from nursery_guard._util.exports import publish
 from nursery_guard.bridge._crossings import to_asyncio, to_trio
-from nursery_guard.bridge._loop import open_bridge
+from nursery_guard.bridge._event_loop import open_bridge
 
 __all__ = ["open_bridge", "to_asyncio", "to_trio"]
 

@@ -13,6 +13,7 @@ from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
+from nursery_guard.commands._captured_output import CapturedOutput
 from nursery_guard.commands._command import (
     check_command,
     check_words,
@@ -24,7 +25,6 @@ from nursery_guard.commands._command import (
 )
 from nursery_guard.commands._dialects import DIALECTS, Dialect
 from nursery_guard.commands._metering import Bill, Meter
-from nursery_guard.commands._output import Output
 from nursery_guard.config import Price
 from nursery_guard.notices._messages import takes_no_messages
 
@@ -104,7 +104,7 @@ async def run_coding_agent(
     program = [cli] if command is None else command
     check_command(program)
     price = (prices or {}).get(session.model or "")
-    output = Output(session, Keys(api_key_envs))
+    output = CapturedOutput(session, Keys(api_key_envs))
 
     def write(text: str) -> None:
         output.take_work(encodable(text).encode())
@@ -150,7 +150,7 @@ def _warn_of_no_price(session: Session, cli: str) -> None:
 class _Rows:
     """Cuts standard output into lines, and gives the dialect each that is a JSON object."""
 
-    def __init__(self, session: Session, dialect: Dialect, output: Output) -> None:
+    def __init__(self, session: Session, dialect: Dialect, output: CapturedOutput) -> None:
         self._session = session
         self._dialect = dialect
         self._output = output

@@ -13,8 +13,8 @@ from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable, one_line, printable
+from nursery_guard.commands._captured_output import MAX_OUTPUT, CapturedOutput
 from nursery_guard.commands._guardian import Guardian
-from nursery_guard.commands._output import MAX_OUTPUT, Output
 from nursery_guard.commands._pipes import PipeReader, feed, open_pipe
 from nursery_guard.config._nesting import DEPTH_LEFT, depth_left
 from nursery_guard.notices._messages import refusing_messages, takes_no_messages
@@ -104,7 +104,7 @@ async def run_command(
             f"{subject(command)} does not report what it spends, so it cannot be charged to the "
             "budget. For Claude Code, Codex or opencode, use `cli` in place of `command`.",
         )
-    output = Output(session, Keys(api_key_envs))
+    output = CapturedOutput(session, Keys(api_key_envs))
     try:
         returncode = await run_program(session, prompt, command, cwd, output, output.take_work)
     finally:
@@ -143,7 +143,7 @@ async def run_program(
     prompt: str,
     command: Sequence[str],
     cwd: Folder,
-    output: Output,
+    output: CapturedOutput,
     take_stdout: Callable[[bytes], None],
 ) -> int | None:
     """Run it, see out all that it started, and return its exit status."""
@@ -197,7 +197,10 @@ def _not_started(command: Sequence[str], cwd: Folder, error: OSError) -> Command
 
 
 def failure(
-    command: Sequence[str], returncode: int | None, output: Output, reported: str | None = None
+    command: Sequence[str],
+    returncode: int | None,
+    output: CapturedOutput,
+    reported: str | None = None,
 ) -> CommandError:
     """The error for a run that went wrong. `reported` is the program's own account of why."""
     if output.overflowed:
@@ -214,7 +217,7 @@ def failure(
     return CommandError(message, returncode=returncode, stderr=output.stderr)
 
 
-def quote_stderr(output: Output) -> str:
+def quote_stderr(output: CapturedOutput) -> str:
     """A sentence to follow another, or nothing if standard error is blank."""
     tail = "\n".join(map(printable, output.stderr.strip().splitlines()))
     return f" Its standard error ends:\n{tail[-_QUOTED:]}" if tail else ""

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import attrs
 
 from nursery_guard._util.text import one_line
-from nursery_guard.config._entries import AgentConfig
+from nursery_guard.config._named_tables import AgentConfig
 from nursery_guard.config._permissions import read_access
-from nursery_guard.config._structure import Findings
+from nursery_guard.config._structure import ConfigFindings
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class AgentFile:
 
     _keys: Mapping[str, Any]
     _body: str
-    _found: Findings
+    _found: ConfigFindings
 
     @property
     def is_disabled(self) -> bool:

@@ -11,10 +11,10 @@ import attrs
 
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config._agent_file import AgentFile
-from nursery_guard.config._entries import AgentConfig
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._load import read_settings_text
-from nursery_guard.config._structure import Findings
+from nursery_guard.config._named_tables import AgentConfig
+from nursery_guard.config._structure import ConfigFindings
 
 logger = logging.getLogger("nursery_guard")
 
@@ -61,12 +61,12 @@ def load_agents(
 
 def read_agents(
     path: str | os.PathLike[str], models: Container[str]
-) -> tuple[dict[str, AgentConfig], Findings]:
+) -> tuple[dict[str, AgentConfig], ConfigFindings]:
     """Do as `load_agents` does, but give the warnings and each agent's file as findings."""
-    top, found = Path(path).expanduser(), Findings()
+    top, found = Path(path).expanduser(), ConfigFindings()
     agents: dict[str, AgentConfig] = {}
     for file in _files(top, found):
-        in_file = Findings()
+        in_file = ConfigFindings()
         for name, agent in _read_file(file, top, in_file):
             if name in agents:
                 earlier = found.sources["agents", name]
@@ -83,7 +83,7 @@ def read_agents(
     return agents, found
 
 
-def _files(top: Path, found: Findings) -> list[Path]:
+def _files(top: Path, found: ConfigFindings) -> list[Path]:
     if not os.path.isdir(top):
         return [top]
 
@@ -107,7 +107,7 @@ def _files(top: Path, found: Findings) -> list[Path]:
     return sorted(files)
 
 
-def _read_file(file: Path, top: Path, found: Findings) -> Iterator[tuple[str, AgentConfig]]:
+def _read_file(file: Path, top: Path, found: ConfigFindings) -> Iterator[tuple[str, AgentConfig]]:
     """The file's agent, if it has one."""
     from nursery_guard.config._front_matter import split_front_matter  # PyYAML is slow to import
 

@@ -7,7 +7,13 @@ from types import MappingProxyType
 import attrs
 
 from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
-from nursery_guard.config._entries import AgentConfig, BudgetTable, ModelConfig, Price, Provider
+from nursery_guard.config._named_tables import (
+    AgentConfig,
+    BudgetTable,
+    ModelConfig,
+    Price,
+    Provider,
+)
 from nursery_guard.config._nesting import within_depth_left
 from nursery_guard.config._tables import CapacityTable, QuotaTable, Tables
 from nursery_guard.events import Event

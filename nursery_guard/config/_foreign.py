@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from nursery_guard import Limits
 from nursery_guard._util.checks import MAX_DEPTH
 from nursery_guard.config import _values as v
-from nursery_guard.config._structure import EMPTY, Findings, Key, dotted, suggestion
+from nursery_guard.config._structure import EMPTY, ConfigFindings, Key, dotted, suggestion
 from nursery_guard.config._syntax import parse_json, repeated_keys
 
 RAISE_BREADTH = "to use them all, raise the breadth, as with --breadth"
@@ -48,7 +48,7 @@ _IMPLIED: dict[Key, tuple[int, str]] = {
 }
 
 
-def translate(text: str, found: Findings) -> dict[str, Any]:
+def translate(text: str, found: ConfigFindings) -> dict[str, Any]:
     """The document that our own file would hold for the same settings."""
     document = parse_json(text)
     _check_section(document.get(_SECTION, {}), found)
@@ -85,7 +85,7 @@ def translate(text: str, found: Findings) -> dict[str, Any]:
     return ours
 
 
-def _check_breadth(ours: dict[str, Any], found: Findings) -> None:
+def _check_breadth(ours: dict[str, Any], found: ConfigFindings) -> None:
     """Other tools have no limit like our breadth, so their users do not expect it to bind."""
     capacity, breadth = ours.get("capacity", {}), Limits().breadth
     pools = [
@@ -110,7 +110,7 @@ def _check_breadth(ours: dict[str, Any], found: Findings) -> None:
         )
 
 
-def _check_section(section: object, found: Findings) -> None:
+def _check_section(section: object, found: ConfigFindings) -> None:
     if not isinstance(section, dict):
         found.faults.append(f"{_SECTION}: must be an object, not {v.kind_of(section)}")
         return
@@ -122,7 +122,7 @@ def _check_section(section: object, found: Findings) -> None:
     )
 
 
-def _depth(key: Key, value: float, found: Findings) -> int:
+def _depth(key: Key, value: float, found: ConfigFindings) -> int:
     levels = value + 1 if key[-1] in _BELOW_THE_ROOT else value
     if levels >= MAX_DEPTH + 1:
         found.warnings.append(f"{dotted(key)}: cut to {MAX_DEPTH} levels, counting the root")

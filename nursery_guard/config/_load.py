@@ -15,7 +15,7 @@ from nursery_guard._util.text import printable
 from nursery_guard.config._config import Config
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._foreign import translate
-from nursery_guard.config._structure import EMPTY, Findings, Key, dotted
+from nursery_guard.config._structure import EMPTY, ConfigFindings, Key, dotted
 from nursery_guard.config._syntax import parse_toml
 from nursery_guard.config._tables import Tables
 from nursery_guard.quota import Rate
@@ -64,8 +64,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     )
 
 
-def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, Findings]:
-    found, tables = Findings(), None
+def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, ConfigFindings]:
+    found, tables = ConfigFindings(), None
     try:
         document, at = _read(Path(path), found)
     except ValueError as error:
@@ -107,7 +107,7 @@ def read_settings_text(path: Path) -> str:
     return re.sub(r"\r\n?", "\n", text)
 
 
-def _read(path: Path, found: Findings) -> tuple[Any, Key]:
+def _read(path: Path, found: ConfigFindings) -> tuple[Any, Key]:
     """The file's settings in our own form, and the key under which the file has them."""
     text = read_settings_text(path)
     if path.suffix.lower() == ".md" and text.lstrip().startswith("---"):

@@ -30,7 +30,7 @@ _converter = cattrs.Converter()
 
 
 @attrs.define
-class Findings:
+class ConfigFindings:
     """What reading a file has turned up."""
 
     faults: list[str] = attrs.Factory(list)

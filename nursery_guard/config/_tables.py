@@ -4,7 +4,13 @@ import attrs
 
 from nursery_guard import Limits
 from nursery_guard.config import _values as v
-from nursery_guard.config._entries import AgentConfig, BudgetTable, ModelConfig, Price, Provider
+from nursery_guard.config._named_tables import (
+    AgentConfig,
+    BudgetTable,
+    ModelConfig,
+    Price,
+    Provider,
+)
 
 _LIMITS = Limits()
 

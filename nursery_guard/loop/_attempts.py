@@ -8,8 +8,8 @@ import trio
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.events import Requested
-from nursery_guard.loop._body import Request
-from nursery_guard.loop._failures import Failure, Kind
+from nursery_guard.loop._body import ChatRequest
+from nursery_guard.loop._failures import Failure, FailureKind
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._stream import OUT_OF_ROOM, TOO_LONG, Stream
@@ -19,7 +19,7 @@ from nursery_guard.loop._usage import Tokens, estimated_tokens
 @protected
 @attrs.define(kw_only=True)
 class Attempt:
-    request: Request
+    request: ChatRequest
     route: Route
     work: Work
     number: int
@@ -49,7 +49,7 @@ class Attempt:
                 await self.route.transport(self.request.body(self.route), self._receive)
             if self._silence.cancelled_caught and stream.fault is None:
                 seconds = self.patience if stream.size else self.first_patience
-                stream.fault = Failure(Kind.SILENCE, f"it sent nothing for {seconds:g} s")
+                stream.fault = Failure(FailureKind.SILENCE, f"it sent nothing for {seconds:g} s")
         except BaseException as error:
             raised = "cancelled" if isinstance(error, trio.Cancelled) else describe(error)
             raise

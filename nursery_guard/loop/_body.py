@@ -12,7 +12,7 @@ _ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 @attrs.frozen
-class Request:
+class ChatRequest:
     """One with no messages is a frame, to put `around` a conversation that may yet shrink."""
 
     system_prompt: str
@@ -24,7 +24,7 @@ class Request:
     overdraw: bool = False
     """It may go though a soft budget is used up."""
 
-    def around(self, messages: list[dict[str, Any]]) -> "Request":
+    def around(self, messages: list[dict[str, Any]]) -> "ChatRequest":
         return attrs.evolve(self, messages=messages)
 
     def all_messages(self) -> list[dict[str, Any]]:

@@ -8,11 +8,11 @@ import attrs
 
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._compaction import Compaction, size_of, without_middle
 from nursery_guard.loop._conversation import Conversation, ModelTurn
 from nursery_guard.loop._errors import ContextError
-from nursery_guard.loop._failures import OUTAGES, Kind
+from nursery_guard.loop._failures import OUTAGES, FailureKind
 from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._usage import estimated_tokens
 from nursery_guard.tools import Toolset
@@ -41,7 +41,7 @@ class Window:
     toolset: Toolset
     requester: Requester
 
-    async def reply(self, frame: Request) -> ModelTurn:
+    async def reply(self, frame: ChatRequest) -> ModelTurn:
         """Send the conversation in that frame, and compact it first if it must be.
 
         Raises:
@@ -56,7 +56,7 @@ class Window:
             self.conversation.entries = whole
             raise
 
-    async def _fit_known_limit(self, frame: Request) -> None:
+    async def _fit_known_limit(self, frame: ChatRequest) -> None:
         route = self.requester.route
         if route.context is None:
             return
@@ -70,13 +70,13 @@ class Window:
         tokens = max(tokens, route.context / 2)  # max_tokens is often set as high as it will go
         await self._compact(frame, int(tokens * self.requester.characters_per_token) - fixed)
 
-    async def _ask_until_it_fits(self, frame: Request) -> ModelTurn:
+    async def _ask_until_it_fits(self, frame: ChatRequest) -> ModelTurn:
         origin = self.requester.route.origin
         for overflows in itertools.count():
             try:
                 return await self.requester.ask(frame.around(self.conversation.messages(origin)))
             except FailedForGood as failed:
-                if failed.kind is not Kind.OVERFLOW:
+                if failed.kind is not FailureKind.OVERFLOW:
                     raise
                 error = failed.error
             room = int(self._size() * _AFTER_OVERFLOW)
@@ -88,11 +88,11 @@ class Window:
         conversation = self.conversation
         return size_of(conversation.entries, conversation.prompt, self.requester.route.origin)
 
-    def _fixed_size(self, frame: Request) -> int:
+    def _fixed_size(self, frame: ChatRequest) -> int:
         """The characters that no compaction can touch."""
         return frame.around([{"role": "user", "content": self.conversation.prompt.text}]).size()
 
-    async def _compact(self, frame: Request, room: int) -> bool:
+    async def _compact(self, frame: ChatRequest, room: int) -> bool:
         """Try to bring the conversation within the room. Returns whether it has shrunk."""
         before = self._size()
         if before <= room:
@@ -111,14 +111,14 @@ class Window:
             compaction.replace(count, encodable(text))
         return self._report("summarised", frame, shortened) < before
 
-    async def _summary(self, compaction: Compaction, count: int, frame: Request) -> str:
+    async def _summary(self, compaction: Compaction, count: int, frame: ChatRequest) -> str:
         """The model's summary of those entries, or if it gives none, their start and end."""
         transcript = compaction.transcript(count)
         # The frame's own system prompt and tools are left out, so their room is free.
         shown = without_middle(transcript, compaction.target + self._fixed_size(frame))
         words = compaction.summary_size // 8
         prompt = f"{shown}\n\nSummarise the transcript above, in at most {words} words."
-        request = Request(_SUMMARISE, messages=[{"role": "user", "content": prompt}])
+        request = ChatRequest(_SUMMARISE, messages=[{"role": "user", "content": prompt}])
         request = attrs.evolve(request, is_summary=True, overdraw=frame.overdraw)
         try:
             summary = (await self.requester.ask(request)).text
@@ -129,7 +129,9 @@ class Window:
             summary = ""
         return without_middle(summary.strip() or transcript, compaction.summary_size)
 
-    def _report(self, method: Literal["shortened", "summarised"], frame: Request, was: int) -> int:
+    def _report(
+        self, method: Literal["shortened", "summarised"], frame: ChatRequest, was: int
+    ) -> int:
         """Emit an event if the conversation's size has changed, and return that size."""
         size, session = self._size(), self.requester.session
         if size != was and session.observed:

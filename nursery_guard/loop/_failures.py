@@ -19,7 +19,7 @@ BAD_REQUEST = (400, 422)
 """The statuses that blame what was in the request."""
 
 
-class Kind(enum.Enum):
+class FailureKind(enum.Enum):
     RATE_LIMIT = enum.auto()
     SERVER = enum.auto()
     """The server said that it failed, and may do better next time."""
@@ -33,10 +33,21 @@ class Kind(enum.Enum):
     """This request can never pass, but others may."""
 
 
-ATTEMPTS = {Kind.RATE_LIMIT: math.inf, Kind.SERVER: 5, Kind.BROKEN: 5, Kind.SILENCE: 2}
+ATTEMPTS = {
+    FailureKind.RATE_LIMIT: math.inf,
+    FailureKind.SERVER: 5,
+    FailureKind.BROKEN: 5,
+    FailureKind.SILENCE: 2,
+}
 """Each kind's own count. Other kinds get one attempt. For 429s, the gate says when to give up."""
 
-OUTAGES = {Kind.RATE_LIMIT, Kind.SERVER, Kind.BROKEN, Kind.SILENCE, Kind.UNAVAILABLE}
+OUTAGES = {
+    FailureKind.RATE_LIMIT,
+    FailureKind.SERVER,
+    FailureKind.BROKEN,
+    FailureKind.SILENCE,
+    FailureKind.UNAVAILABLE,
+}
 """The kinds that say something of the model, and nothing of the request."""
 
 _OVERFLOW = re.compile(
@@ -63,7 +74,7 @@ _DEEPEST = 12
 
 @attrs.frozen
 class Failure:
-    kind: Kind
+    kind: FailureKind
     why: str = attrs.field(repr=False)
     """May be the server's own words, with a key among them."""
     status: int | None = None
@@ -94,24 +105,26 @@ class Failure:
         return FIRST_DELAY * 2.0 ** (count - 1)
 
 
-def _kind(status: int | None, words: str, retry_after: float | None, should_retry: object) -> Kind:
+def _kind(
+    status: int | None, words: str, retry_after: float | None, should_retry: object
+) -> FailureKind:
     if status == 429:
         too_large = "request too large" in words.lower()  # for the whole limit, so no wait helps
     else:
         too_large = status == 413 or bool(_OVERFLOW.search(words))
     if too_large:
-        return Kind.OVERFLOW
+        return FailureKind.OVERFLOW
     if "insufficient_quota" in words or (retry_after or 0) > LONGEST_DELAY:
-        return Kind.UNAVAILABLE
+        return FailureKind.UNAVAILABLE
 
     if should_retry is None:
         passing = status in (None, 408, 409, 429) or (status or 0) >= 500
         should_retry = passing or retry_after is not None
     if not should_retry:
-        return Kind.REFUSED if status in BAD_REQUEST else Kind.UNAVAILABLE
+        return FailureKind.REFUSED if status in BAD_REQUEST else FailureKind.UNAVAILABLE
     if status is None:
-        return Kind.BROKEN
-    return Kind.RATE_LIMIT if status == 429 else Kind.SERVER
+        return FailureKind.BROKEN
+    return FailureKind.RATE_LIMIT if status == 429 else FailureKind.SERVER
 
 
 def _facts(value: object, key: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:

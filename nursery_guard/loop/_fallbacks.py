@@ -7,7 +7,7 @@ import attrs
 
 from nursery_guard import Session
 from nursery_guard.events import FellBack
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._context import Window
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
@@ -33,7 +33,7 @@ class Models:
         assert self._window is not None
         return self._window.requester.route.origin
 
-    async def reply(self, frame: Request) -> ModelTurn:
+    async def reply(self, frame: ChatRequest) -> ModelTurn:
         """Raises the last model's `ProviderError` if they all fail."""
         while True:
             has_fallback = len(self.left) > 1

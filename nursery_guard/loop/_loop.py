@@ -33,7 +33,7 @@ from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
 from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._outages import health_of
-from nursery_guard.loop._output import Output
+from nursery_guard.loop._output_type import OutputType
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._requests import Requester
 from nursery_guard.loop._routes import Receive, Route, Transport
@@ -200,7 +200,7 @@ class ModelLoop:
         model = session.model or self._model
         if model is None:
             raise ValueError("model must be given, to the loop or to the agent that it runs")
-        parser = None if output is None else Output(output)
+        parser = None if output is None else OutputType(output)
         await trio.lowlevel.checkpoint()
 
         conversation = self._conversations.get(session)
@@ -247,7 +247,7 @@ class ModelLoop:
             stop=answer.stop,
         )
 
-    def _system_prompt(self, session: Session, instructions: str, output: Output | None) -> str:
+    def _system_prompt(self, session: Session, instructions: str, output: OutputType | None) -> str:
         """It is made once for a run, because any change to it voids the server's prompt cache."""
         parts = [instructions, self._toolset.instructions(session)]
         if session.run > 1 and not self._conversations.get(session).entries:

@@ -13,16 +13,16 @@ from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
 from nursery_guard.config import Config
 from nursery_guard.loop._attempts import Attempt
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, Kind
+from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._usage import CHARACTERS_PER_TOKEN, Tokens
 from nursery_guard.quota import Quota
-from nursery_guard.quota._place import Place
+from nursery_guard.quota._place import PlaceInLine
 
 LONGEST_SILENCE = 600
 
@@ -33,7 +33,7 @@ logger = logging.getLogger("nursery_guard")
 class FailedForGood(Exception):
     """Carries an error up to the code that compacts or falls back, which needs its kind."""
 
-    kind: Kind
+    kind: FailureKind
     error: ProviderError
 
 
@@ -55,15 +55,15 @@ class Requester:
     def keys(self) -> Keys:
         return self.work.keys
 
-    async def ask(self, request: Request) -> ModelTurn:
+    async def ask(self, request: ChatRequest) -> ModelTurn:
         """Cancelling this charges for what has come, and keeps it as partial work.
 
         Raises:
             FailedForGood: No more attempts are worth making.
             BudgetExhaustedError: The gate refused it.
         """
-        place = Place(self.session, self.route.model, self.quota)
-        failures: Counter[Kind] = Counter()
+        place = PlaceInLine(self.session, self.route.model, self.quota)
+        failures: Counter[FailureKind] = Counter()
         try:
             for number in itertools.count(1):
                 self._check_health(may_probe=number == 1)
@@ -83,7 +83,9 @@ class Requester:
         self.work.settle()
         return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
 
-    async def _attempt(self, request: Request, place: Place, number: int) -> tuple[Attempt, bool]:
+    async def _attempt(
+        self, request: ChatRequest, place: PlaceInLine, number: int
+    ) -> tuple[Attempt, bool]:
         """Returns it once it has ended, with False after a 429 that the gate has given up on."""
         size = request.size()
         estimate = Tokens(input=math.ceil(size / self.characters_per_token))
@@ -104,7 +106,7 @@ class Requester:
         ):
             await attempt.send()
             failure = attempt.failure
-            if failure is not None and failure.kind is Kind.RATE_LIMIT:
+            if failure is not None and failure.kind is FailureKind.RATE_LIMIT:
                 return attempt, place.rate_limited(failure.retry_after)
 
         reported = attempt.stream.tokens
@@ -133,13 +135,15 @@ class Requester:
         """Leave a model that is down. One with no fallback after it is tried all the same."""
         why = self.health.why_down
         if why is not None and self.has_fallback and not (may_probe and self.health.claim_probe()):
-            raise FailedForGood(Kind.UNAVAILABLE, ProviderError(why))
+            raise FailedForGood(FailureKind.UNAVAILABLE, ProviderError(why))
 
     def _drop_stream_options(self, failure: Failure) -> bool:
         """If the server refused the field by which we ask for usage, do without it from now on."""
         params = self.route.params
         is_ours = "stream_options" not in params
-        if not (is_ours and failure.kind is Kind.REFUSED and "stream_options" in failure.why):
+        if not (
+            is_ours and failure.kind is FailureKind.REFUSED and "stream_options" in failure.why
+        ):
             return False
         self.route = attrs.evolve(self.route, params={**params, "stream_options": None})
         return True
@@ -152,11 +156,11 @@ class Requester:
         code = None if failure.code is None else self.work.fit_to_show(failure.code)
         return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
 
-    async def _wait_to_retry(self, failure: Failure, count: int, place: Place) -> None:
+    async def _wait_to_retry(self, failure: Failure, count: int, place: PlaceInLine) -> None:
         logger.info(
             "%s will be asked again: %s", self.route.model, self.work.fit_to_show(failure.why)
         )
-        if failure.kind is Kind.RATE_LIMIT:  # the gate does the waiting
+        if failure.kind is FailureKind.RATE_LIMIT:  # the gate does the waiting
             return
         retry_at = trio.current_time() + failure.delay(count)
         if self.has_fallback and self.health.why_down is None:

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from nursery_guard.loop._conversation import ModelTurn, ToolCall
-from nursery_guard.loop._failures import Failure, Kind
+from nursery_guard.loop._failures import Failure, FailureKind
 from nursery_guard.loop._pieces import join_fields, join_items, size_of
 from nursery_guard.loop._thinking import without_thinking
 from nursery_guard.loop._usage import Tokens, reported_tokens, reported_usd
@@ -18,11 +18,13 @@ MOST_CALLS = 500
 
 _WANTS_CALLS = {"tool_calls", "tool_use", "function_call"}
 _FINISHED = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", *_WANTS_CALLS}
-TOO_LONG = Failure(Kind.REFUSED, "its answer was cut off at the server's limit on length")
-OUT_OF_ROOM = Failure(Kind.OVERFLOW, "its answer was cut off at the end of the context window")
-_FILTERED = Failure(Kind.REFUSED, "its answer was stopped by a content filter")
+TOO_LONG = Failure(FailureKind.REFUSED, "its answer was cut off at the server's limit on length")
+OUT_OF_ROOM = Failure(
+    FailureKind.OVERFLOW, "its answer was cut off at the end of the context window"
+)
+_FILTERED = Failure(FailureKind.REFUSED, "its answer was stopped by a content filter")
 _UNFINISHED = {
-    "": Failure(Kind.BROKEN, "the stream ended before the answer did"),
+    "": Failure(FailureKind.BROKEN, "the stream ended before the answer did"),
     **dict.fromkeys(("length", "max_tokens"), TOO_LONG),
     **dict.fromkeys(("model_length", "model_context_window_exceeded"), OUT_OF_ROOM),
     **dict.fromkeys(("content_filter", "refusal", "safety", "recitation"), _FILTERED),
@@ -81,7 +83,7 @@ class Stream:
             self._add(chunk)
         except (AttributeError, TypeError, ValueError, RecursionError):
             self.fault = Failure(
-                Kind.BROKEN, "the server sent something that is not a chat completion"
+                FailureKind.BROKEN, "the server sent something that is not a chat completion"
             )
         if self.size + self._kept > LONGEST:
             self._overrun(f"its answer ran past {LONGEST:,} characters")
@@ -89,7 +91,7 @@ class Stream:
             self._overrun(f"its answer had more than {MOST_CALLS} calls")
 
     def _overrun(self, why: str) -> None:
-        self.fault = Failure(Kind.REFUSED, why)
+        self.fault = Failure(FailureKind.REFUSED, why)
         self._finish_reason = ""
 
     def _add(self, chunk: Any) -> None:
@@ -178,11 +180,13 @@ class Stream:
         """Once the model has finished, a lost connection costs only the report of its usage."""
         reason = self._finish_reason
         if reason in _WANTS_CALLS and not self._calls:
-            return Failure(Kind.SERVER, "it stopped to call a tool, but no call arrived")
+            return Failure(FailureKind.SERVER, "it stopped to call a tool, but no call arrived")
         if reason in _FINISHED:
             return None
         known = self.fault or _UNFINISHED.get(reason)
-        return known or Failure(Kind.SERVER, f"it stopped in the middle of the answer: {reason}")
+        return known or Failure(
+            FailureKind.SERVER, f"it stopped in the middle of the answer: {reason}"
+        )
 
     def text(self) -> str:
         """What the model has said so far, without its reasoning."""

@@ -10,13 +10,13 @@ import trio
 from nursery_guard import BudgetExhaustedError, Session
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._completion import Stop
 from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall
 from nursery_guard.loop._errors import LoopError, OutputError, ProviderError, TurnLimitError
 from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
-from nursery_guard.loop._output import InvalidAnswer, Output
+from nursery_guard.loop._output_type import InvalidAnswer, OutputType
 from nursery_guard.loop._repetition import WAITS, Repetition
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import ToolResult, Toolset
@@ -36,7 +36,7 @@ _NOTICE_TAG = re.compile("<(?=/?task-notification)", re.IGNORECASE)
 
 
 @attrs.frozen
-class Answer:
+class FinalAnswer:
     text: str
     value: Any
     stop: Stop
@@ -52,7 +52,7 @@ class Turns:
     keys: Keys
     system_prompt: str
     max_turns: int
-    output: Output | None
+    output: OutputType | None
 
     _counted: int = 0
     _free: int = 0
@@ -67,7 +67,7 @@ class Turns:
     """The tasks whose ends the model has been told of, and whose results it has not read."""
     _repetition: Repetition = attrs.Factory(Repetition)
 
-    async def take(self) -> Answer:
+    async def take(self) -> FinalAnswer:
         """Cancelling this cancels the request or the calls, and leaves background work running."""
         try:
             return await self._take_turns()
@@ -76,7 +76,7 @@ class Turns:
                 raise _over_the_cap(refusal) from refusal
         return await self._end_for_budget()
 
-    async def _take_turns(self) -> Answer:
+    async def _take_turns(self) -> FinalAnswer:
         while not any(budget.used_up for budget in self.session.budgets):
             if self._counted >= self.max_turns:
                 await self._end_for_turns()
@@ -96,11 +96,11 @@ class Turns:
             self._count_turn(free=True)
         return await self._end_for_budget()
 
-    def _frame(self, *, is_last: bool = False, overdraw: bool = False) -> Request:
+    def _frame(self, *, is_last: bool = False, overdraw: bool = False) -> ChatRequest:
         tools = self.toolset.schemas(self.session)
-        return Request(self.system_prompt, tools, is_last=is_last, overdraw=overdraw)
+        return ChatRequest(self.system_prompt, tools, is_last=is_last, overdraw=overdraw)
 
-    async def _ask(self, frame: Request) -> ModelTurn:
+    async def _ask(self, frame: ChatRequest) -> ModelTurn:
         turn = await self.models.reply(frame)
         self._begun = True
         if turn.text.strip():
@@ -122,7 +122,7 @@ class Turns:
 
     # A turn without calls
 
-    async def _take_answer(self, turn: ModelTurn) -> Answer | None:
+    async def _take_answer(self, turn: ModelTurn) -> FinalAnswer | None:
         """Returns None if the model has been told something that needs another turn."""
         self.conversation.add_turn(turn)
         is_empty = not turn.text.strip()
@@ -149,9 +149,9 @@ class Turns:
             self.conversation.tell(f"That does not fit the schema: {fault}\nGive it again, whole.")
             return None
 
-    def _answer(self, stop: Stop) -> Answer:
+    def _answer(self, stop: Stop) -> FinalAnswer:
         text = self._last_said
-        return Answer(text, text if self.output is None else self.output.parse(text), stop)
+        return FinalAnswer(text, text if self.output is None else self.output.parse(text), stop)
 
     # A turn with calls
 
@@ -209,13 +209,13 @@ class Turns:
     async def _ask_without_tools(self) -> ModelTurn:
         """Some servers ignore `tool_choice`. Others want the tools that earlier calls name."""
         try:
-            return await self._ask(Request(self.system_prompt))
+            return await self._ask(ChatRequest(self.system_prompt))
         except ProviderError as error:
             if not (error.status in BAD_REQUEST and "tool" in error.message.lower()):
                 raise
         return await self._ask(self._frame(is_last=True))
 
-    async def _end_for_budget(self) -> Answer:
+    async def _end_for_budget(self) -> FinalAnswer:
         if not self._begun or any(each.hard and each.used_up for each in self.session.budgets):
             raise LoopError(_OUT_OF_BUDGET)
         inbox = inbox_of(self.session)

@@ -11,7 +11,7 @@ from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe, one_line
 from nursery_guard.notices._format import Notice
-from nursery_guard.notices._mailbox import Mailbox, Message
+from nursery_guard.notices._mailbox import Letter, Mailbox
 from nursery_guard.notices._outcome import STATUSES, outcome_of
 from nursery_guard.notices._tree_thread import check_tree_thread
 
@@ -154,7 +154,7 @@ class Inbox:
         number = self._add(attrs.evolve(notice, remaining=self._open), counted=counted)
         self._ends.setdefault(notice.task_id, []).append(number)
 
-    def _put_message(self, message: Message) -> None:
+    def _put_message(self, message: Letter) -> None:
         self._mailbox.put(message)
         self._news.unpark_all()
 

@@ -18,7 +18,7 @@ from nursery_guard._util.interrupts import protected_contextmanager
 
 
 @attrs.frozen(eq=False)
-class Message:
+class Letter:
     child: Subagent[Any]
     text: str
     interrupted: set[str] = attrs.Factory(set)
@@ -47,28 +47,28 @@ class InterruptibleWait:
 
 @attrs.define(eq=False)
 class Mailbox:
-    unread: list[Message] = attrs.Factory(list)
+    unread: list[Letter] = attrs.Factory(list)
     followed: set[int] = attrs.Factory(set)
     """The runs at whose end `withdraw` will be called."""
     refusing: list[int] = attrs.Factory(list)
     """The runs that take no messages just now, each once for every reason."""
     _waits: set[InterruptibleWait] = attrs.Factory(set)
 
-    def put(self, message: Message) -> None:
+    def put(self, message: Letter) -> None:
         self.unread.append(message)
         if message.due:
             for wait in self._waits:
                 wait.interrupt()
 
-    def due(self) -> list[Message]:
+    def due(self) -> list[Letter]:
         return [message for message in self.unread if message.due]
 
-    def take(self) -> list[Message]:
+    def take(self) -> list[Letter]:
         taken = self.due()
         self.unread = [message for message in self.unread if not message.due]
         return taken
 
-    def withdraw(self, child: Subagent[Any]) -> list[Message]:
+    def withdraw(self, child: Subagent[Any]) -> list[Letter]:
         withdrawn = [message for message in self.unread if message.child is child]
         self.unread = [message for message in self.unread if message.child is not child]
         return withdrawn

@@ -10,7 +10,7 @@ from nursery_guard._util.interrupts import protected, protected_contextmanager
 from nursery_guard._util.text import one_line
 from nursery_guard.notices._format import Notice
 from nursery_guard.notices._inbox import inbox_of
-from nursery_guard.notices._mailbox import Message
+from nursery_guard.notices._mailbox import Letter
 from nursery_guard.notices._outcome import text_of
 from nursery_guard.notices._tree_thread import check_tree_thread
 
@@ -82,7 +82,7 @@ def send_as(child: Subagent[Any], text: str, *, task_id: str, instead: str) -> N
     if run not in mailbox.followed:
         mailbox.followed.add(run)
         child.on_end(functools.partial(_return_unread, child, task_id, instead))
-    inbox._put_message(Message(child, text))
+    inbox._put_message(Letter(child, text))
 
 
 def too_late(task_id: str, instead: str, *, stopping: bool = False) -> MessageError:

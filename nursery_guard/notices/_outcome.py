@@ -34,16 +34,16 @@ def text_of(value: object, *, otherwise: str = "") -> str:
 
 
 @attrs.frozen
-class Outcome:
+class OutcomeText:
     text: str
     """The result, or the partial work if there is an `error`."""
     error: Exception | None = None
 
 
-def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> Outcome:
+def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> OutcomeText:
     """How a run has ended. This collects its failure."""
     try:
         value = child.result_nowait()
     except Exception as error:
-        return Outcome(text_of(child.partial, otherwise=earlier_partial), error)
-    return Outcome(text_of(value))
+        return OutcomeText(text_of(child.partial, otherwise=earlier_partial), error)
+    return OutcomeText(text_of(value))

@@ -57,7 +57,7 @@ _STOPPING = State.STOPPING  # reading an enum member off its class is slow
 
 
 @attrs.define(eq=False)
-class Job:
+class BatchItem:
     """One item, over all its attempts."""
 
     index: int
@@ -73,10 +73,10 @@ class Job:
 class Judge(Protocol):
     """Decides what the outcomes mean. An exception from either method fails the whole batch."""
 
-    def succeeded(self, batch: "Batch", job: Job, value: object) -> None:
+    def succeeded(self, batch: "Batch", job: BatchItem, value: object) -> None:
         """Take a job's value, even if the batch has stopped since the job returned it."""
 
-    def failed(self, batch: "Batch", job: Job, error: Exception) -> None:
+    def failed(self, batch: "Batch", job: BatchItem, error: Exception) -> None:
         """Take a job's last error, or the refusal that kept it from running."""
 
 
@@ -114,9 +114,9 @@ class Batch:
 
         self._calls: Iterator[tuple[int, tuple[Any, ...]]] | None = enumerate(calls)
         """None once no more items are to be taken."""
-        self._ready: deque[Job] = deque()
-        self._running: OrderedDict[Subagent[Any], Job] = OrderedDict()
-        self._delayed: list[tuple[float, int, Job]] = []
+        self._ready: deque[BatchItem] = deque()
+        self._running: OrderedDict[Subagent[Any], BatchItem] = OrderedDict()
+        self._delayed: list[tuple[float, int, BatchItem]] = []
         """A heap, by the time at which each job is due."""
 
         self._nap = trio.CancelScope()
@@ -244,7 +244,7 @@ class Batch:
             self.take_no_more()
         else:
             name = call_user(self._name, *args) if callable(self._name) else self._name
-            self._ready.append(Job(index, args, name))
+            self._ready.append(BatchItem(index, args, name))
 
     def _start_next(self) -> bool:
         if not self._ready:
@@ -272,7 +272,7 @@ class Batch:
         child.on_end(functools.partial(self._on_end, child))
         return True
 
-    def _start_attempt(self, job: Job) -> Subagent[Any]:
+    def _start_attempt(self, job: BatchItem) -> Subagent[Any]:
         if job.child is None:
             return start_subagent(self.parent, self._fn, *job.args, name=job.name, **self._options)
         options = self._options | {"model": next_model(self._retry, job.attempts)}
@@ -302,7 +302,7 @@ class Batch:
             self._queue.claim(self)
         self._wake_if_needed()
 
-    def _conclude(self, job: Job, child: Subagent[Any]) -> None:
+    def _conclude(self, job: BatchItem, child: Subagent[Any]) -> None:
         try:
             value = child.result_nowait()
         except Exception as error:

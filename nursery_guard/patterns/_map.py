@@ -15,7 +15,7 @@ from nursery_guard.patterns._arguments import (
     check_plain_function,
     one_argument_each,
 )
-from nursery_guard.patterns._batch import Batch, Job
+from nursery_guard.patterns._batch import Batch, BatchItem
 from nursery_guard.patterns._retry import Retry
 
 T = TypeVar("T")
@@ -180,7 +180,7 @@ class _Results:
     def in_order(self) -> list[Any]:
         return [self._values[index] for index in range(len(self._values))]
 
-    def succeeded(self, batch: Batch, job: Job, value: object) -> None:
+    def succeeded(self, batch: Batch, job: BatchItem, value: object) -> None:
         self._values[job.index] = value
         if self._on_result is None:
             return
@@ -190,7 +190,7 @@ class _Results:
             self._on_result = None  # a callback that has failed hears no more
             raise
 
-    def failed(self, batch: Batch, job: Job, error: Exception) -> None:
+    def failed(self, batch: Batch, job: BatchItem, error: Exception) -> None:
         if not self._return_exceptions:
             raise error
         self.succeeded(batch, job, error)

@@ -14,7 +14,7 @@ from nursery_guard.patterns._arguments import (
     check_plain_function,
     one_argument_each,
 )
-from nursery_guard.patterns._batch import Batch, Job
+from nursery_guard.patterns._batch import Batch, BatchItem
 from nursery_guard.patterns._retry import Retry
 
 T = TypeVar("T")
@@ -111,7 +111,7 @@ class _Race:
         self._failures: list[Exception] = []
         self._accept = accept
 
-    def succeeded(self, batch: Batch, job: Job, value: object) -> None:
+    def succeeded(self, batch: Batch, job: BatchItem, value: object) -> None:
         if batch.stopped:
             return
         if self._accepts(value):
@@ -121,7 +121,7 @@ class _Race:
         else:
             self.outcomes[job.index] = value
 
-    def failed(self, batch: Batch, job: Job, error: Exception) -> None:
+    def failed(self, batch: Batch, job: BatchItem, error: Exception) -> None:
         self.outcomes[job.index] = error
         self._failures.append(error)
         if job.child is None:  # the later items would be refused too, and they may be endless

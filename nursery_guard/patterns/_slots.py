@@ -34,7 +34,7 @@ class Applicant(Protocol):
 
 
 @attrs.define
-class _Line:
+class _BatchLine:
     # An OrderedDict finds its first key in constant time, however many keys have gone.
     batches: OrderedDict[Applicant, None] = attrs.Factory(OrderedDict)
     held_up: bool = False
@@ -48,8 +48,8 @@ class SlotQueue:
     """The batches of one tree that want slots. Those of one parent take turns."""
 
     def __init__(self) -> None:
-        self._lines: dict[Session, _Line] = {}
-        self._held_up_by_live: OrderedDict[Session, _Line] = OrderedDict()
+        self._lines: dict[Session, _BatchLine] = {}
+        self._held_up_by_live: OrderedDict[Session, _BatchLine] = OrderedDict()
         self._claims: dict[Session, set[Applicant]] = {}
         self._watching = ExitStack()
         """Open while there is a line."""
@@ -60,7 +60,7 @@ class SlotQueue:
         if not self._lines:
             self._watching.enter_context(parent.root.watch_room(self._use_room))
         if parent not in self._lines:
-            self._lines[parent] = _Line()
+            self._lines[parent] = _BatchLine()
         self._lines[parent].batches[batch] = None
 
     def leave(self, batch: Applicant) -> None:

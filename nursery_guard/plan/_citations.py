@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable
 
 from nursery_guard.plan._findings import Findings, quoted
-from nursery_guard.plan._outline import Line
+from nursery_guard.plan._outline import PlanLine
 from nursery_guard.store import InvalidNameError
 
 ID = r"[a-z]++-[a-z]++-[a-z]++"
@@ -24,7 +24,7 @@ def check_spelling(text: str, line: int, found: Findings, *, prose: bool = False
             )
 
 
-def check_known(lines: Iterable[Line], store: Container[str], found: Findings) -> None:
+def check_known(lines: Iterable[PlanLine], store: Container[str], found: Findings) -> None:
     @functools.cache  # each look-up may go to the disk
     def known(name: str) -> bool:
         try:

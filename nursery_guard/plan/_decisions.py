@@ -5,7 +5,7 @@ import re
 from nursery_guard.plan._citations import CITATION, check_spelling
 from nursery_guard.plan._findings import Findings
 from nursery_guard.plan._model import Decision
-from nursery_guard.plan._outline import Line, Section
+from nursery_guard.plan._outline import PlanLine, Section
 
 _COLUMNS = ("decision", "rationale", "source")
 _HEADER = "| Decision | Rationale | Source |"
@@ -34,20 +34,20 @@ def read_decisions(section: Section, found: Findings) -> list[Decision]:
     return decisions
 
 
-def is_header(line: Line) -> bool:
+def is_header(line: PlanLine) -> bool:
     return "|" in line.text and set(_COLUMNS) <= set(_names(line))
 
 
-def _names(line: Line) -> list[str]:
+def _names(line: PlanLine) -> list[str]:
     return [cell.strip("*_").lower() for cell in _cells(line)]
 
 
-def _cells(line: Line) -> list[str]:
+def _cells(line: PlanLine) -> list[str]:
     cells = re.split(r"(?<!\\)\|", line.text.removeprefix("|"))
     return [cell.strip().replace(r"\|", "|") for cell in (cells if cells[-1] else cells[:-1])]
 
 
-def _read_row(line: Line, columns: list[str], found: Findings) -> Decision | None:
+def _read_row(line: PlanLine, columns: list[str], found: Findings) -> Decision | None:
     cells = _cells(line)
     if len(cells) > len(columns):
         found.fault(line.number, r"this row has more cells than the header; write | in text as \|")

@@ -6,13 +6,13 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from nursery_guard.plan._findings import Findings, quoted
-from nursery_guard.plan._outline import Line
+from nursery_guard.plan._outline import PlanLine
 
 _STATUSES = ("not-started", "in-progress", "complete", "blocked")
 _QUOTES = "\"'“”\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
 
 
-def read_front(front: list[Line], phases: Container[int], found: Findings) -> dict[str, Any]:
+def read_front(front: list[PlanLine], phases: Container[int], found: Findings) -> dict[str, Any]:
     """The values of `status`, `phase` and `updated`. Each one left out has a fault."""
     if not front:
         return {}

@@ -22,7 +22,7 @@ _HASHED_TASK = re.compile(r"[-#*+\s]++\[[ xX]\][\s*_]*+[0-9]++\.[0-9]")
 _PHASE = re.compile(r"(?P<hashes>#*+)[*_\s]*+phase\s*+\d++(?P<colon>\s*+:)?", re.I)
 
 
-class Line(NamedTuple):
+class PlanLine(NamedTuple):
     number: int
     text: str  # without white space around it
     indent: int
@@ -31,8 +31,8 @@ class Line(NamedTuple):
 
 @attrs.frozen
 class Section:
-    heading: Line
-    lines: list[Line] = attrs.Factory(list)
+    heading: PlanLine
+    lines: list[PlanLine] = attrs.Factory(list)
 
     @property
     def title(self) -> str:
@@ -43,14 +43,14 @@ class Section:
         return self.heading.text.startswith("##") and not self.heading.text.startswith("###")
 
     @property
-    def prose(self) -> list[Line]:
+    def prose(self) -> list[PlanLine]:
         return [line for line in self.lines if not line.is_hidden]
 
 
-def outline(text: str, found: Findings) -> tuple[list[Line], list[Section]]:
+def outline(text: str, found: Findings) -> tuple[list[PlanLine], list[Section]]:
     """The front matter from its opening line on, and the sections. The first has no title."""
     front, body = _split_front(list(_lines(text)), found)
-    sections = [Section(Line(1, "", 0))]
+    sections = [Section(PlanLine(1, "", 0))]
     for line in _mark_hidden(body, found):
         if not line.is_hidden and _is_heading(line):
             sections.append(Section(line))
@@ -59,15 +59,15 @@ def outline(text: str, found: Findings) -> tuple[list[Line], list[Section]]:
     return front, sections
 
 
-def _lines(text: str) -> Iterator[Line]:
+def _lines(text: str) -> Iterator[PlanLine]:
     # Not splitlines(), which also breaks at form feeds and so counts unlike an editor.
     for number, raw in enumerate(re.split(r"\r\n?|\n", text.removeprefix("\ufeff")), 1):
         if stripped := raw.strip():
             margin = raw[: len(raw) - len(raw.lstrip())]
-            yield Line(number, stripped, len(margin.expandtabs(4)))
+            yield PlanLine(number, stripped, len(margin.expandtabs(4)))
 
 
-def _split_front(lines: list[Line], found: Findings) -> tuple[list[Line], list[Line]]:
+def _split_front(lines: list[PlanLine], found: Findings) -> tuple[list[PlanLine], list[PlanLine]]:
     if not lines or lines[0].text != "---":
         found.fault(
             lines[0].number if lines else 1,
@@ -83,7 +83,7 @@ def _split_front(lines: list[Line], found: Findings) -> tuple[list[Line], list[L
     return lines[:end], lines[end:]
 
 
-def _mark_hidden(lines: list[Line], found: Findings) -> Iterator[Line]:
+def _mark_hidden(lines: list[PlanLine], found: Findings) -> Iterator[PlanLine]:
     rest = iter(lines)
     prose = None
     in_indented_code = False
@@ -102,7 +102,7 @@ def _mark_hidden(lines: list[Line], found: Findings) -> Iterator[Line]:
             yield line
 
 
-def _is_indented_code(line: Line, prose: Line, continued: bool) -> bool:
+def _is_indented_code(line: PlanLine, prose: PlanLine, continued: bool) -> bool:
     """Only a paragraph introduces it. Under a heading or in a list, people indent their tasks."""
     return (
         line.indent >= prose.indent + 4
@@ -111,7 +111,7 @@ def _is_indented_code(line: Line, prose: Line, continued: bool) -> bool:
     )
 
 
-def _comment(first: Line, rest: Iterator[Line], found: Findings) -> Iterator[Line]:
+def _comment(first: PlanLine, rest: Iterator[PlanLine], found: Findings) -> Iterator[PlanLine]:
     """Take an HTML comment from `rest`. A last line that has more after the comment is prose."""
     for line in itertools.chain([first], rest):
         _, closed, after = line.text.partition("-->")
@@ -122,8 +122,8 @@ def _comment(first: Line, rest: Iterator[Line], found: Findings) -> Iterator[Lin
 
 
 def _block(
-    first: Line, opening: re.Match[str], rest: Iterator[Line], found: Findings
-) -> Iterator[Line]:
+    first: PlanLine, opening: re.Match[str], rest: Iterator[PlanLine], found: Findings
+) -> Iterator[PlanLine]:
     """Take a fenced block from `rest`, up to its closing fence."""
     yield first
     fence, deepest = opening["fence"], first.indent + opening.start("fence") + 3
@@ -145,7 +145,7 @@ def _block(
     found.fault(first.number, "this code block is never closed; end it with a matching fence")
 
 
-def _is_heading(line: Line) -> bool:
+def _is_heading(line: PlanLine) -> bool:
     """Headings of level 1 and 2, and lines meant as a phase's, which must not pass as prose."""
     if line.indent < 4 and _HEADING.match(line.text):
         return not _HASHED_TASK.match(line.text)

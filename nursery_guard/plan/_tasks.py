@@ -9,7 +9,7 @@ import attrs
 from nursery_guard.plan._citations import ID, check_spelling
 from nursery_guard.plan._findings import Findings, quoted
 from nursery_guard.plan._model import Phase, Task
-from nursery_guard.plan._outline import CHECKBOX, Line
+from nursery_guard.plan._outline import CHECKBOX, PlanLine
 
 _LEFT, _RIGHT = r"(?:←|<--?)\s*+", r"(?:→|->)\s*+"
 _TASK = re.compile(
@@ -32,11 +32,11 @@ _ALMOST_MARKED = re.compile(
 _MARKERS = "a task ends with at most one → `ref:word-word-word` and then ← CURRENT"
 
 
-def is_numbered_task(line: Line) -> bool:
+def is_numbered_task(line: PlanLine) -> bool:
     return bool(_TASK.match(line.text))
 
 
-def check_hidden(lines: Iterable[Line], phases: list[Phase], found: Findings) -> None:
+def check_hidden(lines: Iterable[PlanLine], phases: list[Phase], found: Findings) -> None:
     """Two blocks left open read as one that is closed, and only the tasks in it give that away."""
     ids = {task.id for phase in phases for task in phase.tasks}
     next_phase = max((phase.number for phase in phases), default=0) + 1
@@ -54,7 +54,7 @@ class TaskReader:
     _lines: dict[str, int] = attrs.Factory(dict)
     _current: str | None = None
 
-    def read(self, line: Line, phase: int | None) -> Task | None:
+    def read(self, line: PlanLine, phase: int | None) -> Task | None:
         """The task on this line, if it has one. `phase` is None under a broken heading."""
         match = _TASK.match(line.text)
         if not match:
@@ -71,7 +71,7 @@ class TaskReader:
             )
         return task
 
-    def _check_other(self, line: Line, phase: int | None) -> None:
+    def _check_other(self, line: PlanLine, phase: int | None) -> None:
         near = _NEAR_TASK.match(line.text)
         if near and int(near["phase"]) != phase:  # a number such as a version, and no id
             near = None

@@ -12,8 +12,8 @@ import trio
 from nursery_guard._crossing.callers import ThreadCaller
 from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
+from nursery_guard.portals._home_calls import Arguments, Function, Identity
 from nursery_guard.portals._portal import Handle, Portal
-from nursery_guard.portals._requests import Arguments, Function, Identity
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -18,8 +18,8 @@ from nursery_guard._crossing.visit import Visit
 from nursery_guard._util.interrupts import protected_contextmanager
 from nursery_guard._util.threads import own_limiter
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
+from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionDesk
 from nursery_guard.portals._portal import Portal
-from nursery_guard.portals._requests import Arguments, Function, Place, Placed, SessionDesk
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

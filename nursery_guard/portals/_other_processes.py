@@ -7,8 +7,8 @@ from typing import Any, TypeVar, TypeVarTuple, overload
 from nursery_guard import Session
 from nursery_guard._util.extras import require
 from nursery_guard.portals._blocking import BlockingPortal
+from nursery_guard.portals._home_calls import Placed
 from nursery_guard.portals._portal import Portal
-from nursery_guard.portals._requests import Placed
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

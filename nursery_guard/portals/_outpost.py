@@ -15,10 +15,10 @@ from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
+from nursery_guard.portals._home_calls import Arguments, Function, Identity
 from nursery_guard.portals._pickling import Envelope, decode, encode
 from nursery_guard.portals._portal import Portal
 from nursery_guard.portals._remote import ping_interval
-from nursery_guard.portals._requests import Arguments, Function, Identity
 
 
 class Outpost:

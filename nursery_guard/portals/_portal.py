@@ -12,8 +12,8 @@ from nursery_guard import SessionClosedError, Subagent
 from nursery_guard._crossing.callers import Caller, async_caller
 from nursery_guard._crossing.line import Line
 from nursery_guard._util.checks import check_amount, check_callable, check_text
-from nursery_guard.portals import _requests
-from nursery_guard.portals._requests import Child, Identity
+from nursery_guard.portals import _home_calls
+from nursery_guard.portals._home_calls import Child, Identity
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -73,7 +73,7 @@ class Portal:
             partial: Work so far, which becomes the `partial` of the subagent's handle.
         """
         with contextlib.suppress(SessionClosedError):
-            self._line.post(functools.partial(_requests.heartbeat, partial))
+            self._line.post(functools.partial(_home_calls.heartbeat, partial))
 
     def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
         """Record spending, without waiting for home. It counts after a cancel, too.
@@ -91,7 +91,7 @@ class Portal:
         check_amount(usd, tokens)  # home would refuse it too, but could not raise in the caller
         if model is not None:
             check_text("model", model)
-        self._line.post(functools.partial(_requests.charge, usd, tokens, model))
+        self._line.post(functools.partial(_home_calls.charge, usd, tokens, model))
 
     @overload
     async def spawn(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> T: ...
@@ -116,7 +116,7 @@ class Portal:
             answers = await asyncio.gather(*(portal.spawn(research, each) for each in topics))
             ```
         """
-        return await self._ask(_requests.spawn, fn, args, options)
+        return await self._ask(_home_calls.spawn, fn, args, options)
 
     @overload
     async def start(
@@ -137,7 +137,7 @@ class Portal:
         Raises:
             SpawnRefusedError: If a limit says no.
         """
-        return Handle(self, await self._ask(_requests.start, fn, args, options))
+        return Handle(self, await self._ask(_home_calls.start, fn, args, options))
 
     @overload
     async def call(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
@@ -159,7 +159,7 @@ class Portal:
             result = await portal.call(toolset.call, "task", arguments)
             ```
         """
-        return await self._ask(_requests.call, fn, args, kwargs)
+        return await self._ask(_home_calls.call, fn, args, kwargs)
 
     def enter(
         self,
@@ -190,7 +190,7 @@ class Portal:
             ```
         """
         check_callable("fn", fn)
-        request = functools.partial(_requests.enter, fn, args, kwargs)
+        request = functools.partial(_home_calls.enter, fn, args, kwargs)
         return self._line.enter(self._make_caller, request)
 
     async def _ask(self, request: Callable[..., Any], fn: object, *rest: object) -> Any:
@@ -224,11 +224,11 @@ class Handle(Generic[T_co]):
         The slot comes free once its cleanup is done, so `wait()` before replacing it.
         """
         with contextlib.suppress(SessionClosedError):
-            self._portal._line.post(functools.partial(_requests.cancel, self._child))
+            self._portal._line.post(functools.partial(_home_calls.cancel, self._child))
 
     async def wait(self) -> None:
         """Return once it has ended, however it ended. Cancelling this leaves it running."""
-        await self._ask(_requests.wait, once_ended=lambda _: None)
+        await self._ask(_home_calls.wait, once_ended=lambda _: None)
 
     async def result(self) -> T_co:
         """Wait, then return its value or raise. Cancelling this leaves it running.
@@ -237,7 +237,7 @@ class Handle(Generic[T_co]):
             SubagentCancelledError: If it was cancelled.
             SubagentTimeoutError: If it ran out of time, or went silent.
         """
-        value: T_co = await self._ask(_requests.result, once_ended=Subagent.result_nowait)
+        value: T_co = await self._ask(_home_calls.result, once_ended=Subagent.result_nowait)
         return value
 
     async def _ask(

@@ -24,10 +24,10 @@ from nursery_guard._util.checks import check_seconds
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import PlacementError, SubagentLostError
+from nursery_guard.portals._home_calls import Arguments, Function, Identity, Place, SessionDesk
 from nursery_guard.portals._local import holding_clock
 from nursery_guard.portals._pickling import decode, encode
 from nursery_guard.portals._references import Originals
-from nursery_guard.portals._requests import Arguments, Function, Identity, Place, SessionDesk
 
 LAST_WORDS = 1.0
 """Seconds for which to go on reading after a kill, for charges that were already on their way."""

@@ -17,7 +17,7 @@ from nursery_guard.loop import LoopError
 from nursery_guard.loop._loop import _FORGOTTEN
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.pydantic_ai._gated_model import Gateway
-from nursery_guard.pydantic_ai._history import History
+from nursery_guard.pydantic_ai._history import KeptMessages
 from nursery_guard.pydantic_ai._model_facts import name_of
 from nursery_guard.pydantic_ai._round import Rounds
 from nursery_guard.pydantic_ai._steering import Steering
@@ -94,7 +94,7 @@ def as_agent(
     if name is None and agent.name is None:
         raise ValueError("name must be given, here or to the pydantic-ai agent")
 
-    histories = SessionLocal("pydantic-ai conversation", factory=lambda session: History())
+    histories = SessionLocal("pydantic-ai conversation", factory=lambda session: KeptMessages())
 
     @protected
     async def run(session: Session, prompt: str) -> str:

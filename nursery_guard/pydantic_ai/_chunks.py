@@ -11,14 +11,14 @@ import pydantic_ai as ai
 from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.models import ModelRequestParameters
 
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 
 Chunk = dict[str, Any]
 
 
 def request_like(
     messages: list[ai.ModelMessage], parameters: ModelRequestParameters, overdraw: bool
-) -> Request:
+) -> ChatRequest:
     """A request of about the same size, for the estimate. It is never sent."""
     instructions = "".join(part.content for part in parameters.instruction_parts or ())
     tools = [
@@ -26,7 +26,7 @@ def request_like(
         for tool in (*parameters.function_tools, *parameters.output_tools)
     ]
     texts = [{"content": _text_of(part)} for message in messages for part in message.parts]
-    return Request(instructions, tools, texts, overdraw=overdraw)
+    return ChatRequest(instructions, tools, texts, overdraw=overdraw)
 
 
 def _text_of(part: object) -> str:

@@ -21,7 +21,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from nursery_guard import Session
 from nursery_guard._util.interrupts import protected
 from nursery_guard.config import Config
-from nursery_guard.loop._body import Request
+from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._loop import _warn_of_no_price
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
@@ -48,7 +48,7 @@ class Gateway:
     quota: Quota | None
     work: Work
 
-    async def ask(self, session: Session, route: Route, request: Request) -> None:
+    async def ask(self, session: Session, route: Route, request: ChatRequest) -> None:
         if route.price is None:
             _warn_of_no_price(session, route.model)
         requester = Requester(

@@ -11,7 +11,7 @@ from nursery_guard._util.interrupts import protected_contextmanager
 
 
 @attrs.define
-class History:
+class KeptMessages:
     """Home and the asyncio loop take turns with it, and never use it at the same time."""
 
     messages: list[ModelMessage] = attrs.Factory(list)

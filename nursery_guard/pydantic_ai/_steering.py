@@ -25,7 +25,7 @@ from nursery_guard.loop._turns import (
     _over_the_cap,
 )
 from nursery_guard.notices import Notice, inbox_of
-from nursery_guard.pydantic_ai._history import History
+from nursery_guard.pydantic_ai._history import KeptMessages
 from nursery_guard.tools import ToolResult, Toolset
 
 Play = Callable[[], Awaitable[str]]
@@ -43,7 +43,7 @@ class Steering:
 
     session: Session
     toolset: Toolset
-    history: History
+    history: KeptMessages
     keys: Keys
     max_turns: int
 

@@ -8,9 +8,9 @@ from typing import Protocol
 import cattrs
 
 from nursery_guard.quota._error import QuotaError
-from nursery_guard.quota._rules import FORMAT, Message, State, Verdict
+from nursery_guard.quota._rules import FORMAT, ProcessReport, QuotaState, Verdict
 
-Apply = Callable[[Message], Awaitable[tuple[State, Verdict]]]
+Apply = Callable[[ProcessReport], Awaitable[tuple[QuotaState, Verdict]]]
 """Runs the rules on the stored state, as one atomic step."""
 
 PATIENCE = 5
@@ -30,7 +30,7 @@ class Backend(Protocol):
     def connect(self, name: str) -> AbstractAsyncContextManager[Apply]:
         """Open the quota of this name. It is created by the first message."""
 
-    async def read(self) -> dict[str, State]:
+    async def read(self) -> dict[str, QuotaState]:
         """Every quota in the store by name, as of now. Creates and changes nothing."""
 
 
@@ -42,8 +42,8 @@ def check_format(label: str, version: object) -> None:
         )
 
 
-def parse_state(label: str, text: str) -> State:
+def parse_state(label: str, text: str) -> QuotaState:
     try:
-        return _converter.structure(json.loads(text), State)
+        return _converter.structure(json.loads(text), QuotaState)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise QuotaError(f"the quota store {label} is damaged: {error!r}") from None

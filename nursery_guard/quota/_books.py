@@ -15,9 +15,17 @@ import trio
 from nursery_guard import BudgetExhaustedError
 from nursery_guard._util.models import provider_of
 from nursery_guard.quota import _rules
-from nursery_guard.quota._gate import Gate, Ticket, paced_as
+from nursery_guard.quota._gate import Gate, LeaseTicket, paced_as
 from nursery_guard.quota._rate import Rate
-from nursery_guard.quota._rules import PER_USD, Known, Message, Settings, State, Verdict, Wish
+from nursery_guard.quota._rules import (
+    PER_USD,
+    Known,
+    ProcessReport,
+    QuotaState,
+    Settings,
+    Verdict,
+    Wish,
+)
 from nursery_guard.quota._statistics import QuotaStatistics, RateStatistics
 
 MOST = 10**15
@@ -40,8 +48,8 @@ class _Bill:
 class Exchange:
     """A message, and the ticket behind each of its wishes."""
 
-    message: Message
-    tickets: list[Ticket]
+    message: ProcessReport
+    tickets: list[LeaseTicket]
 
 
 class QuotaGate(Gate):
@@ -55,14 +63,14 @@ class QuotaGate(Gate):
         self.settings: Settings = {"rates": {key: _limits(rate) for key, rate in rates.items()}}
         if usd is not None:
             self.settings["cap"] = billionths(usd)
-        self.state: State | None = None
+        self.state: QuotaState | None = None
         """As of the last answer."""
         self.closed = False
         self._process = secrets.token_hex(6)
         self._label = f"{socket.gethostname()}:{os.getpid()}"
         self._messages = 0
         self._known: Known | None = None
-        self._bills: dict[Ticket, _Bill] = {}
+        self._bills: dict[LeaseTicket, _Bill] = {}
         self._spent = 0
         self._held_usd = 0
         self._extra_tokens: Counter[str] = Counter()
@@ -89,9 +97,11 @@ class QuotaGate(Gate):
         self.closed = True
         self.serve()
 
-    def compose(self, tickets: list[Ticket], lease: float, pauses: dict[str, float]) -> Exchange:
+    def compose(
+        self, tickets: list[LeaseTicket], lease: float, pauses: dict[str, float]
+    ) -> Exchange:
         self._messages += 1
-        message: Message = {
+        message: ProcessReport = {
             "process": self._process,
             "settings": self.settings,
             "lease": lease,
@@ -112,7 +122,7 @@ class QuotaGate(Gate):
         return Exchange(message, tickets)
 
     def take_in(
-        self, exchange: Exchange, state: State, verdict: Verdict, freed_by: str | None
+        self, exchange: Exchange, state: QuotaState, verdict: Verdict, freed_by: str | None
     ) -> None:
         """Act on the answer to a message."""
         now, message = trio.current_time(), exchange.message
@@ -184,7 +194,7 @@ class QuotaGate(Gate):
     def _closed_error(self) -> RuntimeError:
         return RuntimeError(f"the quota {self.name!r} is closed: use it inside open_quota()")
 
-    def _exhausted_error(self, ticket: Ticket) -> BudgetExhaustedError:
+    def _exhausted_error(self, ticket: LeaseTicket) -> BudgetExhaustedError:
         return BudgetExhaustedError(
             spawner_id=ticket.session.id,
             unit="usd",
@@ -193,7 +203,7 @@ class QuotaGate(Gate):
             which=f"the quota {self.name!r}",
         )
 
-    def _settle(self, ticket: Ticket) -> None:
+    def _settle(self, ticket: LeaseTicket) -> None:
         self._book(ticket)
         self._held_usd -= self._bills.pop(ticket).held
         rate = self.rates.get(ticket.line)
@@ -201,7 +211,7 @@ class QuotaGate(Gate):
         self._correct(ticket.line, tokens - ticket.tokens)
         ticket.tokens = tokens
 
-    def _book(self, ticket: Ticket) -> None:
+    def _book(self, ticket: LeaseTicket) -> None:
         bill = self._bills[ticket]
         new = billionths(ticket.charged().usd) - bill.booked
         drawn = min(new, bill.held)
@@ -228,11 +238,13 @@ class LocalGate(QuotaGate):
                 return now + verdict.get("wait", math.inf)
 
 
-def _limits(rate: Rate) -> _rules.Limits:
-    return cast(_rules.Limits, attrs.asdict(rate, filter=lambda field, value: value is not None))
+def _limits(rate: Rate) -> _rules.RateLimits:
+    return cast(
+        _rules.RateLimits, attrs.asdict(rate, filter=lambda field, value: value is not None)
+    )
 
 
-def _wish(ticket: Ticket) -> Wish:
+def _wish(ticket: LeaseTicket) -> Wish:
     return {
         "id": str(ticket.order),
         "line": ticket.line,

@@ -36,7 +36,7 @@ def paced_as(model: str) -> str:
 
 
 @attrs.define(eq=False)
-class Ticket:
+class LeaseTicket:
     """One attempt at a request, at one gate."""
 
     session: Session
@@ -60,12 +60,12 @@ class Gate(abc.ABC):
     """Keeps the order and the pace. A subclass says whether there is room."""
 
     def __init__(self) -> None:
-        self.lines: dict[str, list[Ticket]] = {}
-        self.held: dict[Ticket, None] = {}
+        self.lines: dict[str, list[LeaseTicket]] = {}
+        self.held: dict[LeaseTicket, None] = {}
         self.held_by_line: Counter[str] = Counter()
         self.paces: dict[str, Pace] = {}
         self.costs: defaultdict[str, Costs] = defaultdict(Costs)
-        self._timekeeper: Ticket | None = None
+        self._timekeeper: LeaseTicket | None = None
         self._wake_at = math.inf
 
     @abc.abstractmethod
@@ -80,7 +80,7 @@ class Gate(abc.ABC):
     def _admit(self, now: float, freed_by: str | None) -> float:
         """Grant whatever may go. Return when time alone will make more room, or infinity."""
 
-    def _settle(self, ticket: Ticket) -> None:  # noqa: B027 (only a quota has books to keep)
+    def _settle(self, ticket: LeaseTicket) -> None:  # noqa: B027 (only a quota has books to keep)
         """A lease has ended."""
 
     def pace_of(self, provider: str) -> Pace:
@@ -97,13 +97,13 @@ class Gate(abc.ABC):
         stagger(provider, pace, now)
         self.serve()
 
-    def join(self, ticket: Ticket) -> None:
+    def join(self, ticket: LeaseTicket) -> None:
         """Get in line, and take a lease now if there is one. `leave` must follow."""
         ticket.queued = True
         bisect.insort(self.lines.setdefault(ticket.line, []), ticket, key=by_order)
         self.serve()
 
-    async def wait(self, ticket: Ticket) -> None:
+    async def wait(self, ticket: LeaseTicket) -> None:
         """Return once the ticket is held, or has been turned away."""
         while ticket.queued:
             deadline = self._wake_at if ticket is self._timekeeper else math.inf
@@ -113,7 +113,7 @@ class Gate(abc.ABC):
             if ticket.queued:
                 self.serve()
 
-    def leave(self, ticket: Ticket, answered: bool) -> None:
+    def leave(self, ticket: LeaseTicket, answered: bool) -> None:
         """Give back the lease, or the place in line."""
         if ticket.queued:
             self._dequeue(ticket)
@@ -131,30 +131,30 @@ class Gate(abc.ABC):
         now = trio.current_time()
         self._set_alarm(now, self._admit(now, freed_by))
 
-    def offers(self, now: float, depth: int = 1) -> list[Ticket]:
+    def offers(self, now: float, depth: int = 1) -> list[LeaseTicket]:
         """The first `depth` tickets of each line that its provider's pace lets go, oldest first."""
-        tickets: list[Ticket] = []
+        tickets: list[LeaseTicket] = []
         for line in self.lines.values():
             pace = line[0].pace
             if pace.opens_at <= now:
                 tickets += line[: 1 if pace.is_paced else depth]
         return sorted(tickets, key=by_order)
 
-    def grant(self, ticket: Ticket, now: float, freed_by: str | None) -> None:
+    def grant(self, ticket: LeaseTicket, now: float, freed_by: str | None) -> None:
         self._dequeue(ticket)
         self.held[ticket] = None
         self.held_by_line[ticket.line] += 1
         ticket.taken_from = freed_by
         ticket.pace.send(ticket, now)
 
-    def turn_away(self, make_error: Callable[[Ticket], Exception]) -> None:
+    def turn_away(self, make_error: Callable[[LeaseTicket], Exception]) -> None:
         """Fail every waiter."""
         for line in list(self.lines.values()):
             for ticket in line.copy():
                 ticket.error = make_error(ticket)
                 self._dequeue(ticket)
 
-    def _dequeue(self, ticket: Ticket) -> None:
+    def _dequeue(self, ticket: LeaseTicket) -> None:
         line = self.lines[ticket.line]
         del line[bisect.bisect_left(line, ticket.order, key=by_order)]
         if not line:

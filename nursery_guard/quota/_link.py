@@ -17,7 +17,7 @@ from nursery_guard.quota._backend import Apply, Backend, StoreLost
 from nursery_guard.quota._books import QuotaGate
 from nursery_guard.quota._error import QuotaError
 from nursery_guard.quota._rate import Rate
-from nursery_guard.quota._rules import PER_USD, Settings, State, Verdict
+from nursery_guard.quota._rules import PER_USD, QuotaState, Settings, Verdict
 
 WISHES_PER_LINE = 8
 """Enough for a distant store to keep a line moving, and few enough that processes take turns."""
@@ -131,7 +131,7 @@ class SharedGate(QuotaGate):
         self._set_alarm(now, room_at=math.inf)
         return verdict
 
-    def _follow_pauses(self, state: State) -> None:
+    def _follow_pauses(self, state: QuotaState) -> None:
         now = trio.current_time()
         for provider, ends in state["pauses"].items():
             until, pace = now + ends - state["clock"], self.pace_of(provider)
@@ -173,7 +173,7 @@ class SharedGate(QuotaGate):
         logger.warning("$%g of spending was not recorded: %s", self.unreported / PER_USD, error)
         return False
 
-    def _disagreement(self, state: State) -> str:
+    def _disagreement(self, state: QuotaState) -> str:
         others = _rules.live_processes(state).values()
         labels = ", ".join(sorted({process["standing"]["label"] for process in others}))
         seconds = math.ceil(max(process["expires"] for process in others) - state["clock"])

@@ -12,7 +12,7 @@ from nursery_guard._util.interrupts import protected, protected_asynccontextmana
 from nursery_guard._util.models import provider_of
 from nursery_guard.events import LeaseChanged, Refused
 from nursery_guard.quota._estimates import Estimate
-from nursery_guard.quota._gate import Gate, Ticket, paced_as
+from nursery_guard.quota._gate import Gate, LeaseTicket, paced_as
 from nursery_guard.quota._pools import gate_of
 from nursery_guard.quota._rate import Rate
 
@@ -27,7 +27,7 @@ _event_numbers = SessionLocal[Iterator[int]]("lease numbers", factory=lambda _: 
 
 
 @protected
-class Place:
+class PlaceInLine:
     """A place in line for one reply of one model, which is kept over all the attempts.
 
     A model that has no rate in the quota is bound by the tree's `Capacity`, unless `pools` is off.
@@ -48,7 +48,7 @@ class Place:
         self._order = next(_orders)
         self._first_round = self._pace.round
         self._refusals = 0
-        self._tickets: list[Ticket] = []
+        self._tickets: list[LeaseTicket] = []
 
     @protected_asynccontextmanager
     async def request(
@@ -122,8 +122,8 @@ class Place:
                     gate.leave(ticket, answered)
                 report.emit("free")
 
-    def _ticket(self, gate: Gate, estimate: Estimate, charged: Callable[[], Usage]) -> Ticket:
-        return Ticket(
+    def _ticket(self, gate: Gate, estimate: Estimate, charged: Callable[[], Usage]) -> LeaseTicket:
+        return LeaseTicket(
             session=self._session,
             model=self._model,
             line=gate.line_for(self._model),
@@ -134,7 +134,7 @@ class Place:
         )
 
 
-async def _pass(gate: Gate, ticket: Ticket, report: "_Report") -> None:
+async def _pass(gate: Gate, ticket: LeaseTicket, report: "_Report") -> None:
     gate.join(ticket)
     if ticket.queued:
         report.emit("queued")
@@ -149,7 +149,7 @@ async def _pass(gate: Gate, ticket: Ticket, report: "_Report") -> None:
 class _Report:
     """Tells the tree's observers of one attempt."""
 
-    def __init__(self, gate: Gate, ticket: Ticket) -> None:
+    def __init__(self, gate: Gate, ticket: LeaseTicket) -> None:
         self._gate = gate
         self._ticket = ticket
         self._last: str | None = None

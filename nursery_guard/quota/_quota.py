@@ -17,7 +17,7 @@ from nursery_guard._util.interrupts import protected, protected_asynccontextmana
 from nursery_guard._util.threads import check_in_trio, check_thread
 from nursery_guard.quota._books import LocalGate, QuotaGate
 from nursery_guard.quota._link import SharedGate
-from nursery_guard.quota._place import Place
+from nursery_guard.quota._place import PlaceInLine
 from nursery_guard.quota._rate import Rate, check_positive
 from nursery_guard.quota._statistics import QuotaStatistics
 from nursery_guard.quota._stores import store_at
@@ -76,7 +76,7 @@ class Quota:
         check_text("model", model)
         _check_amount("tokens", tokens)
         _check_amount("usd", usd)
-        place = Place(session, model, self, pools=False)
+        place = PlaceInLine(session, model, self, pools=False)
         return place.request_costing(float(usd) or None, math.ceil(tokens) or None)
 
     def pause(self, provider: str, seconds: float) -> None:

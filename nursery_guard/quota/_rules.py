@@ -16,7 +16,7 @@ import math
 from typing import NotRequired, TypedDict
 
 FORMAT = 1
-"""The version of `State`, and of how the stores keep it."""
+"""The version of `QuotaState`, and of how the stores keep it."""
 PER_USD = 10**9
 
 # In seconds.
@@ -29,7 +29,7 @@ REGROUP = 3
 ROUNDING = 1e-6
 
 
-class Limits(TypedDict):
+class RateLimits(TypedDict):
     """A `Rate`, without the limits that it does not have."""
 
     concurrent: NotRequired[int]
@@ -40,7 +40,7 @@ class Limits(TypedDict):
 
 
 class Settings(TypedDict):
-    rates: dict[str, Limits]
+    rates: dict[str, RateLimits]
     cap: NotRequired[int]
 
 
@@ -80,7 +80,7 @@ class Known(TypedDict):
     total: int
 
 
-class Message(TypedDict):
+class ProcessReport(TypedDict):
     process: str
     settings: Settings
     lease: float
@@ -104,7 +104,7 @@ class Process(TypedDict):
     waiters: dict[str, Waiter]
 
 
-class State(TypedDict):
+class QuotaState(TypedDict):
     origin: str
     """Names the message that began this state. It changes only if the store loses its data."""
     wall: float
@@ -130,7 +130,9 @@ class Verdict(TypedDict):
     """Whether one of its wishes waits for some other request to end."""
 
 
-def step(before: State | None, message: Message, wall: float) -> tuple[State, Verdict]:
+def step(
+    before: QuotaState | None, message: ProcessReport, wall: float
+) -> tuple[QuotaState, Verdict]:
     """Apply a message that arrives when the store's clock reads `wall`. Changes no argument."""
     state = advance(before or _first_state(message, wall), wall)
     previous = state["processes"].get(message["process"])
@@ -152,7 +154,7 @@ def step(before: State | None, message: Message, wall: float) -> tuple[State, Ve
     return state, _serve(state, message["process"])
 
 
-def advance(state: State, wall: float) -> State:
+def advance(state: QuotaState, wall: float) -> QuotaState:
     """A copy at a later time, without what has run out by then."""
     now = state["clock"] + max(0, wall - state["wall"])
     later = state.copy()
@@ -168,7 +170,7 @@ def advance(state: State, wall: float) -> State:
     return later
 
 
-def live_processes(state: State) -> dict[str, Process]:
+def live_processes(state: QuotaState) -> dict[str, Process]:
     processes = state["processes"].items()
     return {name: process for name, process in processes if process["expires"] > state["clock"]}
 
@@ -177,7 +179,7 @@ def _after(times: dict[str, float], now: float) -> dict[str, float]:
     return {name: time for name, time in times.items() if time > now}
 
 
-def _first_state(message: Message, wall: float) -> State:
+def _first_state(message: ProcessReport, wall: float) -> QuotaState:
     return {
         "origin": f"{message['process']}:{message['standing']['number']}",
         "wall": wall,
@@ -194,14 +196,14 @@ def _first_state(message: Message, wall: float) -> State:
     }
 
 
-def _was_lost(state: State, previous: Process | None, known: Known) -> bool:
+def _was_lost(state: QuotaState, previous: Process | None, known: Known) -> bool:
     """If the store has lost track of a live process, it may have lost track of the others too."""
     if previous is None or known["origin"] != state["origin"]:
         return True
     return previous["expires"] <= state["clock"] or previous["standing"]["spent"] < known["spent"]
 
 
-def _record_spending(state: State, message: Message, previous: Process | None) -> None:
+def _record_spending(state: QuotaState, message: ProcessReport, previous: Process | None) -> None:
     known, spent = message.get("known"), message["standing"]["spent"]
     if previous is not None:
         recorded = previous["standing"]["spent"]
@@ -217,7 +219,7 @@ def _record_spending(state: State, message: Message, previous: Process | None) -
         state["spent"] = max(state["spent"], state["least_spent"])
 
 
-def _record_tokens(state: State, message: Message, previous: Process | None) -> None:
+def _record_tokens(state: QuotaState, message: ProcessReport, previous: Process | None) -> None:
     if previous is None:
         return
     for line, extra in message["standing"]["extra_tokens"].items():
@@ -228,7 +230,7 @@ def _record_tokens(state: State, message: Message, previous: Process | None) -> 
 
 
 def _record_process(
-    state: State, message: Message, previous: Process | None, takes_part: bool
+    state: QuotaState, message: ProcessReport, previous: Process | None, takes_part: bool
 ) -> None:
     waiters: dict[str, Waiter] = {}
     earlier = {} if previous is None else previous["waiters"]
@@ -258,7 +260,7 @@ class _Room(TypedDict):
     tokens: dict[str, float]
 
 
-def _serve(state: State, asker: str) -> Verdict:
+def _serve(state: QuotaState, asker: str) -> Verdict:
     """Go through the wishes of all processes in order, and grant those of the asker that fit."""
     now, verdict = state["clock"], Verdict(granted=[], crowded=False)
     if not state["processes"][asker]["waiters"]:
@@ -288,7 +290,7 @@ def _serve(state: State, asker: str) -> Verdict:
     return verdict
 
 
-def _survey(state: State) -> tuple[_Room, list[tuple[int, str, Wish]]]:
+def _survey(state: QuotaState) -> tuple[_Room, list[tuple[int, str, Wish]]]:
     """What the live processes hold, and their wishes in order, each with its turn and owner."""
     room = _Room(
         held={}, held_usd=0, requests=dict(state["requests"]), tokens=dict(state["tokens"])
@@ -303,7 +305,7 @@ def _survey(state: State) -> tuple[_Room, list[tuple[int, str, Wish]]]:
     return room, sorted(waiters, key=lambda waiter: waiter[0])
 
 
-def _ready_at(state: State, room: _Room, wish: Wish) -> float:
+def _ready_at(state: QuotaState, room: _Room, wish: Wish) -> float:
     line = wish["line"]
     ready_at = max(state["closed_until"], state["pauses"].get(wish["provider"], 0))
     limits = state["settings"]["rates"].get(line)
@@ -318,18 +320,18 @@ def _ready_at(state: State, room: _Room, wish: Wish) -> float:
     return ready_at
 
 
-def _can_pay(state: State, room: _Room, wish: Wish) -> bool:
+def _can_pay(state: QuotaState, room: _Room, wish: Wish) -> bool:
     left = state["settings"].get("cap", math.inf) - state["spent"] - room["held_usd"]
     return left > 0 and (wish["usd"] <= left or room["held_usd"] == 0)
 
 
-def _take(state: State, room: _Room, wish: Wish) -> None:
+def _take(state: QuotaState, room: _Room, wish: Wish) -> None:
     room["held"][wish["line"]] = room["held"].get(wish["line"], 0) + 1
     room["held_usd"] += wish["usd"]
     _meter(state, room, wish)
 
 
-def _grant(state: State, process: Process, wish: Wish) -> None:
+def _grant(state: QuotaState, process: Process, wish: Wish) -> None:
     standing, line = process["standing"], wish["line"]
     del process["waiters"][wish["id"]]
     standing["queued"][line] -= 1
@@ -338,7 +340,7 @@ def _grant(state: State, process: Process, wish: Wish) -> None:
     _meter(state, state, wish)
 
 
-def _meter(state: State, buckets: State | _Room, wish: Wish) -> None:
+def _meter(state: QuotaState, buckets: QuotaState | _Room, wish: Wish) -> None:
     limits = state["settings"]["rates"].get(wish["line"])
     if limits is not None:
         requests, tokens = _seconds_worth(limits, wish)
@@ -346,7 +348,7 @@ def _meter(state: State, buckets: State | _Room, wish: Wish) -> None:
         _draw(buckets["tokens"], wish["line"], tokens, state["clock"])
 
 
-def _seconds_worth(limits: Limits, wish: Wish) -> tuple[float, float]:
+def _seconds_worth(limits: RateLimits, wish: Wish) -> tuple[float, float]:
     """How long the bucket of requests, and that of tokens, take to make up for this request."""
     requests = 60 / limits.get("requests_per_minute", math.inf)
     return requests, wish["tokens"] * 60 / limits.get("tokens_per_minute", math.inf)

@@ -15,7 +15,7 @@ from nursery_guard._util.threads import run_blocking
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import PATIENCE, Apply, StoreLost, check_format, parse_state
 from nursery_guard.quota._error import QuotaError
-from nursery_guard.quota._rules import FORMAT, Message, State, Verdict
+from nursery_guard.quota._rules import FORMAT, ProcessReport, QuotaState, Verdict
 
 APPLICATION_ID = int.from_bytes(b"NGqu")
 """Marks the file as ours, in its header."""
@@ -30,7 +30,7 @@ class SqliteBackend:
     async def connect(self, name: str) -> AsyncIterator[Apply]:
         database = await run_blocking(self._open_to_write)
 
-        async def apply(message: Message) -> tuple[State, Verdict]:
+        async def apply(message: ProcessReport) -> tuple[QuotaState, Verdict]:
             return await run_blocking(self._apply, database, encodable(name), message)
 
         try:
@@ -39,7 +39,7 @@ class SqliteBackend:
             with trio.CancelScope(shield=True):
                 await run_blocking(database.close)
 
-    async def read(self) -> dict[str, State]:
+    async def read(self) -> dict[str, QuotaState]:
         return await run_blocking(self._read)
 
     def _open(self, mode: str) -> sqlite3.Connection:
@@ -79,8 +79,8 @@ class SqliteBackend:
         return True
 
     def _apply(
-        self, database: sqlite3.Connection, name: str, message: Message
-    ) -> tuple[State, Verdict]:
+        self, database: sqlite3.Connection, name: str, message: ProcessReport
+    ) -> tuple[QuotaState, Verdict]:
         with self._explained(), _transaction(database):
             check_format(self.label, database.execute("PRAGMA user_version").fetchone()[0])
             row = database.execute("SELECT state FROM quotas WHERE name = ?", [name]).fetchone()
@@ -89,7 +89,7 @@ class SqliteBackend:
             database.execute("REPLACE INTO quotas VALUES (?, ?)", [name, json.dumps(state)])
         return state, verdict
 
-    def _read(self) -> dict[str, State]:
+    def _read(self) -> dict[str, QuotaState]:
         with self._explained():
             if not self._path.exists():
                 raise QuotaError(f"there is no quota store at {self.label}")

@@ -21,7 +21,7 @@ from nursery_guard._util.text import encodable
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import PATIENCE, Apply, StoreLost, check_format, parse_state
 from nursery_guard.quota._error import QuotaError
-from nursery_guard.quota._rules import FORMAT, Message, State, Verdict
+from nursery_guard.quota._rules import FORMAT, ProcessReport, QuotaState, Verdict
 
 PREFIX = "nursery_guard:quota:"
 RULES = resources.files(__package__).joinpath("rules.lua").read_text(encoding="utf-8")
@@ -67,7 +67,7 @@ class ValkeyBackend:
         async with self._client() as client:
             script = client.register_script(_APPLY)
 
-            async def apply(message: Message) -> tuple[State, Verdict]:
+            async def apply(message: ProcessReport) -> tuple[QuotaState, Verdict]:
                 text = json.dumps(message, ensure_ascii=False).encode(errors="replace")
                 with trio.fail_after(PATIENCE):
                     answer: object = await script(keys=[PREFIX + encodable(name)], args=[text])
@@ -77,8 +77,8 @@ class ValkeyBackend:
 
             yield apply
 
-    async def read(self) -> dict[str, State]:
-        states: dict[str, State] = {}
+    async def read(self) -> dict[str, QuotaState]:
+        states: dict[str, QuotaState] = {}
         async with self._client() as client:
             with trio.fail_after(PATIENCE):
                 wall = (await client.time()).timestamp()

@@ -8,7 +8,7 @@ import attrs
 
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.text import one_line
-from nursery_guard.store import _disk, _format, _names
+from nursery_guard.store import _delegation_file, _disk, _names
 from nursery_guard.store._delegation import Delegation, Listing, Status
 from nursery_guard.store._errors import DamagedFileError, UnknownDelegationError, is_machine_failure
 
@@ -163,7 +163,7 @@ class Store:
         """Replace the session's plan, durably. The text is not validated."""
         check_type("text", text, str)
         self._sweep_once()
-        _disk.write(self._path / _names.PLAN, _format.encode(text))
+        _disk.write(self._path / _names.PLAN, _delegation_file.encode(text))
 
     def read_plan(self) -> str | None:
         """Read the text of the session's plan.
@@ -177,7 +177,7 @@ class Store:
         path = self._path / _names.PLAN
         try:
             with _disk.open_to_read(path) as file:
-                return _format.decode(file.read())
+                return _delegation_file.decode(file.read())
         except _ABSENT:
             return None
         except (OSError, ValueError) as error:
@@ -202,7 +202,7 @@ class Store:
         check_type("body", body, str)
         id = _names.valid_id(delegation.id)
         self._sweep_once()
-        data = _format.render(delegation, body)
+        data = _delegation_file.render(delegation, body)
         _disk.write(self._file(id), data, exclusive=exclusive, claim=not delegation.status.ended)
         if not delegation.unread:
             self.mark_read(id)
@@ -232,12 +232,16 @@ def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
             claimed = _disk.is_claimed(file)
             if not claimed and not os.path.samestat(status, path.stat()):
                 continue  # a writer let this version go because there is a newer one
-            head = None if whole else _format.parse_head(file.read(_format.HEAD), status.st_size)
+            head = (
+                None
+                if whole
+                else _delegation_file.parse_head(file.read(_delegation_file.HEAD), status.st_size)
+            )
             if head is not None:
                 delegation, body = head, ""
             else:
                 file.seek(0)
-                delegation, body = _format.parse(file.read())
+                delegation, body = _delegation_file.parse(file.read())
         if not (claimed or delegation.status.ended):
             delegation = attrs.evolve(delegation, status=Status.INTERRUPTED, partial=True)
         return delegation, body

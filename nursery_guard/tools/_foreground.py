@@ -13,7 +13,7 @@ from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.notices._inbox import with_outcome
 from nursery_guard.notices._outcome import text_of
 from nursery_guard.tools import _rendering
-from nursery_guard.tools._registry import Task
+from nursery_guard.tools._registry import StartedTask
 from nursery_guard.tools._tool import ToolError, ToolResult
 
 _GOES_ON = (
@@ -40,7 +40,7 @@ class ForegroundCall:
     _announced: bool = False
     """Whether the caller's inbox has a notice of this run, or is going to."""
 
-    async def run(self, start: Callable[[], Awaitable[Task]]) -> ToolResult:
+    async def run(self, start: Callable[[], Awaitable[StartedTask]]) -> ToolResult:
         """Cancelling this stops the run, leaves a notice of it, and sees it out."""
         deadline = math.inf if self.timeout is None else trio.current_time() + self.timeout
         task = None
@@ -59,7 +59,7 @@ class ForegroundCall:
             raise
         return await self._answer(task, run)
 
-    async def _attend(self, task: Task, run: Subagent[Any], deadline: float) -> None:
+    async def _attend(self, task: StartedTask, run: Subagent[Any], deadline: float) -> None:
         """Wait until the run has ended, or else leave it to the inbox to announce."""
         try:
             await _wait_until(run, min(deadline, self.reply_by))
@@ -76,7 +76,7 @@ class ForegroundCall:
             inbox_of(self.session).watch(run, task.id, **task.tags(self.description))
             self._announced = True
 
-    async def _stop_for_overrun(self, task: Task, run: Subagent[Any]) -> None:
+    async def _stop_for_overrun(self, task: StartedTask, run: Subagent[Any]) -> None:
         self._overran = True
         task.drop_if_not_begun(run)
         if task.latest is run:
@@ -84,21 +84,21 @@ class ForegroundCall:
         run.cancel()
         await _wait_until(run, min(trio.current_time() + self.session.stop_grace, self.reply_by))
 
-    async def _answer(self, task: Task, run: Subagent[Any]) -> ToolResult:
+    async def _answer(self, task: StartedTask, run: Subagent[Any]) -> ToolResult:
         if self._overran and run not in task.runs:
             raise self._never_began()
         if not run.state.ended:
             advice = _STILL_STOPPING.format(self.timeout) if self._overran else _GOES_ON
             return _rendering.progress(task, advice, self.keys)
         if task.latest is not run:  # a parallel call has resumed it again, and will show the rest
-            alone = Task(task.id, run)
+            alone = StartedTask(task.id, run)
             alone.overran = self.timeout if self._overran else None
             return _rendering.ending(alone, 0, self.keys)
         result = _rendering.ending(task, 0, self.keys)
         await task.mark_read(self.session)
         return result
 
-    def _announce_cancel(self, task: Task, run: Subagent[Any]) -> None:
+    def _announce_cancel(self, task: StartedTask, run: Subagent[Any]) -> None:
         """The caller was never given the id, so without this the work would be lost to it."""
         if self._announced or run not in task.runs:
             return

@@ -29,7 +29,7 @@ def looks_like_an_id(text: str) -> bool:
     return _PREFIXED_ID.fullmatch(text) is not None or is_of_our_words(text)
 
 
-class Task(Job):
+class StartedTask(Job):
     """A subagent or a monitor, whose results are in memory only."""
 
     def __init__(self, id: str, run: Subagent[Any]) -> None:
@@ -116,30 +116,30 @@ class Registry:
     """Adding a task takes the same time, however many are running."""
 
     def __init__(self) -> None:
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, StartedTask] = {}
         self._ended: OrderedDict[str, None] = OrderedDict()
         """The ids of those that may be forgotten, in the order of their ends."""
 
-    def get(self, id: str) -> Task | None:
+    def get(self, id: str) -> StartedTask | None:
         return self._tasks.get(id)
 
-    def add(self, run: Subagent[Any]) -> Task:
+    def add(self, run: Subagent[Any]) -> StartedTask:
         if len(self._ended) >= MOST_KEPT:
             oldest, _ = self._ended.popitem(last=False)
             del self._tasks[oldest]
         id = _new_task_id()
         while id in self._tasks:
             id = _new_task_id()
-        task = Task(id, run)
+        task = StartedTask(id, run)
         self._follow(task, run)
         emit_name(run, id)
         return task
 
-    def add_resume(self, task: Task, run: Subagent[Any]) -> None:
+    def add_resume(self, task: StartedTask, run: Subagent[Any]) -> None:
         task.add_run(run)
         self._follow(task, run)
 
-    def _follow(self, task: Task, run: Subagent[Any]) -> None:
+    def _follow(self, task: StartedTask, run: Subagent[Any]) -> None:
         @protected
         def note_end() -> None:
             if task.ended and task.id in self._tasks:

@@ -25,7 +25,7 @@ from nursery_guard.store import InvalidNameError, UnknownDelegationError
 from nursery_guard.tools import _long_results, _rendering
 from nursery_guard.tools._foreground import ForegroundCall
 from nursery_guard.tools._parameters import quoted
-from nursery_guard.tools._registry import Registry, Task, looks_like_an_id
+from nursery_guard.tools._registry import Registry, StartedTask, looks_like_an_id
 from nursery_guard.tools._resumes import counted_resume
 from nursery_guard.tools._tool import Tool, ToolError, ToolResult
 
@@ -100,10 +100,10 @@ class TaskTools:
         note = f"{quoted(id)} is not an id that you were given, so a new task was started."
         return attrs.evolve(result, text=f"{result.text}\n{note} Its id is {result.task_id}.")
 
-    async def _start(self, session: Session, agent: str, prompt: str) -> Task:
+    async def _start(self, session: Session, agent: str, prompt: str) -> StartedTask:
         return self.registry.add(await self.agents.start(session, agent, prompt))
 
-    async def _resume(self, session: Session, agent: str, prompt: str, id: str) -> Task:
+    async def _resume(self, session: Session, agent: str, prompt: str, id: str) -> StartedTask:
         task = self.registry.get(id)
         if task is None:
             raise ToolError(
@@ -189,7 +189,7 @@ class TaskTools:
     ) -> ToolResult:
         """Send a message to a subagent of your own while it works. This does not wait for it."""
         job = await self._find(task_id)
-        if isinstance(job, Task) and job.agent is not None:
+        if isinstance(job, StartedTask) and job.agent is not None:
             instead = f'To resume it with the message, call task with task_id="{job.id}".'
         else:
             instead = "Only a task can be resumed, so start it afresh with the message."
@@ -245,7 +245,7 @@ class TaskTools:
         return result
 
 
-def _in_background(session: Session, task: Task, description: str) -> ToolResult:
+def _in_background(session: Session, task: StartedTask, description: str) -> ToolResult:
     inbox_of(session).watch(task.latest, task.id, **task.tags(description))
     return _rendering.running(task.id, _STARTED)
 

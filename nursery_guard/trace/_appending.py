@@ -5,8 +5,8 @@ import sys
 from typing import BinaryIO
 
 from nursery_guard._util.files import encoding_of
-from nursery_guard.trace._format import MAX_LINE
 from nursery_guard.trace._reading import TraceError, is_cut_off
+from nursery_guard.trace._schema import MAX_LINE
 
 if sys.platform != "win32":
     import fcntl

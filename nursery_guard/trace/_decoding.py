@@ -13,7 +13,7 @@ from cattrs.gen import make_dict_structure_fn_from_attrs, override
 from nursery_guard import Limits, State
 from nursery_guard.approval import Answer
 from nursery_guard.events import Event, Progress, StateChanged
-from nursery_guard.trace._format import (
+from nursery_guard.trace._schema import (
     ALWAYS_WRITTEN,
     KINDS,
     MAX_NUMBER,

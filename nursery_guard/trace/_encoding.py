@@ -15,7 +15,7 @@ from cattrs.gen import make_dict_unstructure_fn, override
 
 from nursery_guard.approval import Answer
 from nursery_guard.events import Event, LimitsChanged, Opened, Progress, State
-from nursery_guard.trace._format import (
+from nursery_guard.trace._schema import (
     KINDS,
     MAX_LINE,
     MAX_NUMBER,

@@ -12,7 +12,7 @@ from nursery_guard._util.files import encoding_of
 from nursery_guard._util.text import printable
 from nursery_guard.events import Event
 from nursery_guard.trace._decoding import decode, root_id_in
-from nursery_guard.trace._format import MAX_LINE, load
+from nursery_guard.trace._schema import MAX_LINE, load
 
 _CHUNK = 1 << 16
 _SPACE = " \t\r\ufeff"
@@ -33,7 +33,7 @@ class TraceError(NurseryGuardError):
         self.line = line
 
 
-class Entry(NamedTuple):
+class TraceRow(NamedTuple):
     """One row of a trace."""
 
     event: Event
@@ -70,7 +70,7 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
         yield entry.event
 
 
-def read_entries(path: str | os.PathLike[str]) -> Iterator[Entry]:
+def read_entries(path: str | os.PathLike[str]) -> Iterator[TraceRow]:
     """Like `read_trace`, with the root's id beside each event."""
     parser = Parser(path)
     with open(path, "rb", buffering=0) as file:
@@ -90,7 +90,7 @@ class Parser:
         """The first bytes, until there are enough to tell the encoding."""
         self._decoder: codecs.IncrementalDecoder | None = None
 
-    def parse(self, data: bytes) -> Iterator[Entry]:
+    def parse(self, data: bytes) -> Iterator[TraceRow]:
         """The rows that `data` completes. Those before a bad line come out before its error."""
         *lines, rest = self._as_utf8(data).split(b"\n")
         if lines:
@@ -105,7 +105,7 @@ class Parser:
         if len(self._unfinished) > MAX_LINE:
             raise self._too_long()
 
-    def finish(self) -> Iterator[Entry]:
+    def finish(self) -> Iterator[TraceRow]:
         """Take what follows the last newline. A crash can leave NULs there, or half a row."""
         if self._head:  # too short to have been looked at
             head = self._head
@@ -131,7 +131,7 @@ class Parser:
             # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
             self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
 
-    def _entry(self, line: bytes) -> Entry | None:
+    def _entry(self, line: bytes) -> TraceRow | None:
         if len(line) > MAX_LINE:
             raise self._too_long()
         try:
@@ -140,7 +140,7 @@ class Parser:
                 return None
             row = load(text)
             event = decode(row)
-            return None if event is None else Entry(event, root_id_in(row))
+            return None if event is None else TraceRow(event, root_id_in(row))
         except UnicodeDecodeError:
             cause = "not UTF-8 text"
         except json.JSONDecodeError as error:

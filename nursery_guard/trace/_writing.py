@@ -18,8 +18,8 @@ from nursery_guard._util.text import describe, printable
 from nursery_guard.events import Event
 from nursery_guard.trace._encoding import encode
 from nursery_guard.trace._file import File
-from nursery_guard.trace._format import EventsLost
 from nursery_guard.trace._roots import RootIds
+from nursery_guard.trace._schema import EventsLost
 
 logger = logging.getLogger("nursery_guard")
 

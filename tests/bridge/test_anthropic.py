@@ -94,7 +94,7 @@ def test_the_recipe_delegates_charges_and_waits_for_notices(
     )
     [recipe] = [
         each
-        for each in doc_examples(PROJECT / "docs/frameworks.md")
+        for each in doc_examples(PROJECT / "docs/elsewhere.md")
         if each["elsewhere"] == "tests/bridge/test_anthropic.py"
     ]
     exec(compile(recipe["code"], "<recipe>", "exec"), {"__name__": "__main__"})

@@ -16,7 +16,7 @@ from nursery_guard import (
 )
 from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
-from nursery_guard.commands import CommandError, _output, run_command
+from nursery_guard.commands import CommandError, _captured_output, run_command
 from nursery_guard.notices import MessageError, send
 from nursery_guard.tools import Toolset
 from tests.commands.programs import python, run, sh, speaking, until
@@ -135,7 +135,7 @@ async def test_output_up_to_the_limit_is_a_result_and_endless_output_is_stopped(
 async def test_reports_of_partial_work_add_up_to_a_multiple_of_its_size():
     seen = []
     async with open_session(observers=[seen.append]) as root:
-        output = _output.Output(root, Keys(()))
+        output = _captured_output.CapturedOutput(root, Keys(()))
         for _ in range(2000):
             output.take_work(b"x" * 100)
         beats = of_kind(seen, events.Progress)
@@ -176,7 +176,7 @@ async def test_a_success_with_no_output_shows_standard_error(blank):
 async def test_terminal_escapes_are_dropped_wherever_the_writes_are_cut(written, kept):
     seen = []
     async with open_session(observers=[seen.append]) as root:
-        output = _output.Output(root, Keys(()))
+        output = _captured_output.CapturedOutput(root, Keys(()))
         for byte in written.encode():
             output.take_work(bytes([byte]))
             output.take_stderr(bytes([byte]))

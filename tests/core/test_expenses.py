@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import trio
@@ -241,3 +242,10 @@ async def test_expenses_larger_than_the_budget_go_one_at_a_time():
         for _ in range(3):
             start_subagent(root, request, 5)
     assert now() == 30
+
+
+async def test_the_callers_context_keeps_no_expense_alive():
+    async with open_session() as root, root.expense() as expense:
+        kept = weakref.ref(expense)
+    del expense
+    assert kept() is None

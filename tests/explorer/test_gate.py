@@ -7,7 +7,7 @@ import trio
 
 from nursery_guard import Budget, BudgetExhaustedError, Capacity, open_session, start_subagent
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import Place
+from nursery_guard.quota._place import PlaceInLine
 from nursery_guard.testing import assert_no_leaks
 from tests.explorer.test_scenarios import LONG, prove
 from tests.quota.helpers import Traffic
@@ -78,7 +78,7 @@ def test_a_429_under_one_permit_and_one_lease_hangs_nobody(log):
         refusals, answered = [None], []
 
         async def ask(session):
-            place = Place(session, "acme/big", None)
+            place = PlaceInLine(session, "acme/big", None)
             while True:
                 async with place.request():
                     if not refusals:

@@ -1,10 +1,10 @@
-"""The code of docs/frameworks.md."""
+"""The code of docs/elsewhere.md."""
 
 import runpy
 
 from tests.helpers import PROJECT, doc_examples
 
-PAGE = PROJECT / "docs/frameworks.md"
+PAGE = PROJECT / "docs/elsewhere.md"
 
 
 def code_under(heading):

@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota._place import Place
+from nursery_guard.quota._place import PlaceInLine
 
 
 @attrs.define
@@ -29,7 +29,7 @@ class Traffic:
 
     async def ask(self, session, model="acme/big", *, label=None, seconds=0, charge=None, **guess):
         if self.quota is None:
-            request = Place(session, model, None).request()
+            request = PlaceInLine(session, model, None).request()
         else:
             request = self.quota.request(session, model, **guess)
         async with request:
@@ -78,7 +78,7 @@ class Meter:
 
 async def ask_until_answered(session, meter, model="acme/big", quota=None, seconds=1):
     """What a model loop does. Returns whether there was an answer."""
-    place = Place(session, model, quota)
+    place = PlaceInLine(session, model, quota)
     while True:
         async with place.request():
             await trio.sleep(0.02)

@@ -20,7 +20,7 @@ from nursery_guard import (
 )
 from nursery_guard.events import LeaseChanged
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import Place
+from nursery_guard.quota._place import PlaceInLine
 from nursery_guard.quota._pools import gate_of
 from nursery_guard.testing import assert_no_leaks, run_seeded
 from tests.helpers import of_kind
@@ -108,7 +108,7 @@ class World:
 
     async def request(self, session, step):
         model, uses_quota = step["model"], step["gate"] != "loop"
-        place = Place(session, model, self.quota if uses_quota else None)
+        place = PlaceInLine(session, model, self.quota if uses_quota else None)
         if step["gate"] == "quota":
             lease = self.quota.request(session, model, usd=step["usd"], tokens=100)
         else:

@@ -6,7 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nursery_guard.store import DamagedFileError, Listing, Status, Store, _format, find_stores
+from nursery_guard.store import (
+    DamagedFileError,
+    Listing,
+    Status,
+    Store,
+    _delegation_file,
+    find_stores,
+)
 from tests.store.samples import AWKWARD, HERE, ID, PLUGIN_FILE, done, running
 
 TRAPS = ["---", "\n\n---\n\n", "**ID:** a-b-c", "**Format-Version:** 2", "**Started:** x", "# "]
@@ -54,14 +61,17 @@ def test_any_delegation_makes_the_round_trip(tmp_path_factory, delegation, body)
 
 
 def test_a_stray_carriage_return_is_listed_as_it_is_read(store):
-    put(store, _format.render(done(), "body").replace(b"# ", b"# Stray\r", 1))
+    put(store, _delegation_file.render(done(), "body").replace(b"# ", b"# Stray\r", 1))
     assert store.list() == Listing((store.read(ID)[0],))
 
 
 def test_the_largest_header_is_listed_without_its_body():
     wide = dict.fromkeys(["title", "description", "agent", "session", "error"], "🐦" * 5000)
-    data = _format.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)
-    assert _format.parse_head(data[: _format.HEAD], len(data)) == _format.parse(data)[0]
+    data = _delegation_file.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)
+    assert (
+        _delegation_file.parse_head(data[: _delegation_file.HEAD], len(data))
+        == _delegation_file.parse(data)[0]
+    )
 
 
 def test_the_version_1_sample_opens():
@@ -109,13 +119,16 @@ def test_the_plugin_may_write_long_text_and_no_session(store):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_saved_again_by_an_editor_reads_the_same(store, encoding, newline):
     body = "één\n\n---\n\ntwo\n"
-    put(store, _format.render(done(), body).decode().replace("\n", newline).encode(encoding))
+    put(
+        store,
+        _delegation_file.render(done(), body).decode().replace("\n", newline).encode(encoding),
+    )
     assert store.read(ID) == (done(), body)
     assert store.list() == Listing((done(),))
 
 
 def test_spaces_that_an_editor_adds_or_trims_are_no_damage(store):
-    data = _format.render(done(), "one  \ntwo\n")
+    data = _delegation_file.render(done(), "one  \ntwo\n")
     put(store, data.replace(b"  \n", b"\n").rstrip())
     assert store.read(ID) == (done(), "one\ntwo")
     put(store, b"\n" + data.replace(b"\n", b" \t\n"))
@@ -123,7 +136,7 @@ def test_spaces_that_an_editor_adds_or_trims_are_no_damage(store):
 
 
 def test_a_file_cut_anywhere_is_damaged(store):
-    data = _format.render(running(), "één two")
+    data = _delegation_file.render(running(), "één two")
     for size in range(len(data)):
         put(store, data[:size])
         assert (store.list().delegations, len(store.list().damaged)) == ((), 1)
@@ -151,7 +164,7 @@ def test_a_file_cut_anywhere_is_damaged(store):
 )
 def test_a_damaged_file_is_named_with_the_cause_and_the_rest_list(store, old, new, cause):
     store.create(done(id="a-b-c"))
-    put(store, _format.render(done(), "body").replace(old, new))
+    put(store, _delegation_file.render(done(), "body").replace(old, new))
     with pytest.raises(DamagedFileError, match=f"{ID}.md: .*{cause}") as caught:
         store.read(ID)
     assert store.list() == Listing((done(id="a-b-c"),), (str(caught.value),))

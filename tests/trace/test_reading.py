@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from nursery_guard import Limits, NurseryGuardError, State, events
 from nursery_guard.approval import Answer
 from nursery_guard.trace import TraceError, _decoding, read_trace
-from nursery_guard.trace._format import KINDS, MAX_LINE
 from nursery_guard.trace._reading import Parser
+from nursery_guard.trace._schema import KINDS, MAX_LINE
 from tests.trace import EVENTS, SAMPLE, feed, rows_of
 
 ROWS = rows_of(SAMPLE)

@@ -20,7 +20,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard.trace import open_trace, read_trace
-from nursery_guard.trace._format import KINDS
+from nursery_guard.trace._schema import KINDS
 from tests.helpers import fail, of_kind, scheduled, sleep
 from tests.trace import EVENTS, LATER_EVENTS, SAMPLE, rows_of
 

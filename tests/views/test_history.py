@@ -20,7 +20,7 @@ from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
 from nursery_guard._views.report import chain_lines, summary_lines
 from nursery_guard._views.summary import as_data
-from nursery_guard._views.text import footer, tree_lines
+from nursery_guard._views.tree_lines import footer, tree_lines
 from nursery_guard.approval import status_line
 from nursery_guard.testing import InjectedError, faults, play, run_seeded, trees
 from tests.helpers import fail, forever, scheduled, sleep

@@ -10,8 +10,8 @@ from nursery_guard._views.history import History
 from nursery_guard._views.report import chain_lines, summary_lines
 from nursery_guard._views.summary import as_data
 from nursery_guard._views.sweep import Sweep
-from nursery_guard._views.text import tree_lines
 from nursery_guard._views.timeline.data import page_data
+from nursery_guard._views.tree_lines import tree_lines
 from nursery_guard.agents import Agent
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import ModelLoop

@@ -33,7 +33,7 @@ def without_escapes(text: str) -> str:
     return _CONTROLS.sub("", _SEQUENCES.sub("", text))
 
 
-class Output:
+class CapturedOutput:
     """The start of a program's work and the end of its standard error. Each is a sign of life."""
 
     def __init__(self, session: Session, keys: Keys) -> None:

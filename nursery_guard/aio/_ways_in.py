@@ -18,8 +18,8 @@ from nursery_guard._util.interrupts import protected_asynccontextmanager, protec
 from nursery_guard.aio._host_loop import hosting
 from nursery_guard.aio._trio_thread import line_to_shared_thread, under_shared_thread
 from nursery_guard.portals import Portal
+from nursery_guard.portals._home_calls import SessionDesk
 from nursery_guard.portals._local import OnAsyncio
-from nursery_guard.portals._requests import SessionDesk
 
 T = TypeVar("T")
 

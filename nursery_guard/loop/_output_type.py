@@ -15,7 +15,7 @@ class InvalidAnswer(Exception):
     """Says what is wrong with it, in words for the model."""
 
 
-class Output:
+class OutputType:
     """The schema goes in the system prompt, as few servers take `response_format` with tools."""
 
     def __init__(self, kind: Any) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sqlite3
+import stat
 import time
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -43,8 +44,9 @@ class SqliteBackend:
         return await run_blocking(self._read)
 
     def _open(self, mode: str) -> sqlite3.Connection:
-        if self._path.is_dir():
-            raise QuotaError(f"the quota store {self.label} is a folder: give a file's path")
+        with contextlib.suppress(FileNotFoundError):  # is_dir would hide every other cause too
+            if stat.S_ISDIR(self._path.stat().st_mode):
+                raise QuotaError(f"the quota store {self.label} is a folder: give a file's path")
         if not self._path.parent.is_dir():
             raise StoreLost(f"the folder of the quota store {self.label} does not exist")
         return sqlite3.connect(

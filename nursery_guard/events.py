@@ -34,7 +34,15 @@ __all__ = [
 
 
 class State(enum.StrEnum):
-    """Where a run is. The last four are ends, and a run reaches exactly one of them."""
+    """Where a run is. The last four are ends, and a run reaches exactly one of them.
+
+    ```
+    queued ──► running ◄──► waiting ──► completed
+       └──────────┴────────────┴──► stopping ──► failed | cancelled | timed_out
+    ```
+
+    The first cause of an end wins. The run is `stopping` from then until its cleanup is over.
+    """
 
     QUEUED = "queued"
     RUNNING = "running"
@@ -59,9 +67,11 @@ class Event:
     """The base of all events. Subclass it to `emit` your own."""
 
     session_id: str
+    """The session that the event is about."""
     run: int = 1
     """Which run of that id: a resume keeps the id and takes the next number."""
     time: float = attrs.field(factory=trio.current_time)
+    """When it happened, on trio's clock."""
 
 
 @attrs.frozen(kw_only=True)
@@ -89,7 +99,11 @@ class StartedReset(Event):
 
 @attrs.frozen(kw_only=True)
 class Admitted(Event):
-    """A run has been admitted, and is `queued`. The counts include it."""
+    """A run has been admitted, and is `queued`.
+
+    `name`, `model`, `depth` and `is_monitor` are the new session's. `live`, `started` and
+    `monitors` are the tree's counts, as in `Statistics`, and include this run.
+    """
 
     parent_id: str
     parent_run: int
@@ -122,7 +136,10 @@ class Refused(Event):
 
 @attrs.frozen(kw_only=True)
 class StateChanged(Event):
-    """A run is now `running`, `waiting` or `stopping`."""
+    """A run is now in `state`, which is `running`, `waiting` or `stopping`, after `previous`.
+
+    The change that starts a run is delivered in the run's own task, just before its function.
+    """
 
     previous: State
     state: State
@@ -253,7 +270,10 @@ class Charged(Event):
 
 @attrs.frozen(kw_only=True)
 class SlowToStop(Event):
-    """A run's own code is still going `stop_grace` seconds after it was told to stop."""
+    """A run's own code is still going `stop_grace` seconds after it was told to stop.
+
+    `stack` shows where each of its tasks is. A run is named at most once.
+    """
 
     name: str
     stack: str
@@ -261,7 +281,10 @@ class SlowToStop(Event):
 
 @attrs.frozen(kw_only=True)
 class Ended(Event):
-    """A run has ended, once for each `Admitted`. The counts no longer include it."""
+    """A run has ended, once for each `Admitted`. It is delivered in the run's own task.
+
+    `live`, `started` and `monitors` are the tree's counts, as in `Statistics`, after this end.
+    """
 
     state: State
     error: str | None

@@ -42,6 +42,7 @@ async def spawn_subagent(
 
     If the caller is cancelled, so is the child, and this call unwinds only once the child's cleanup
     is done. A child that is cancelled before its function starts costs no `Limits.tree` count.
+    Nor does a `fn` that is not async or does not take the arguments, which raises `TypeError`.
 
     Args:
         parent: The session to start it under, usually the caller's own.

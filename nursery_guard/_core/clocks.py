@@ -6,6 +6,7 @@ falls in it rings late. So a silence is measured in steps, and the lateness of e
 
 from __future__ import annotations
 
+from functools import partial
 from math import inf
 from types import EllipsisType
 from typing import TYPE_CHECKING
@@ -88,7 +89,8 @@ class Clocks:
     def _set_alarm(self, run: Run, now: float) -> None:
         step_ends = inf if self.stale_at == inf else now + self.allowance / _STEPS
         due = min(self.ends, self.stale_at, step_ends)
-        before, self.alarm = self.alarm, run.tree.alarm(due, lambda: self._ring(run, now, due))
+        ring = partial(Clocks._ring, self, run, now, due)  # a closure would be five more objects
+        before, self.alarm = self.alarm, run.tree.alarm(due, ring)
         run.tree.alarms.dismiss(before)  # second, so that the sleeping task is aimed only once
 
     def _ring(self, run: Run, set_at: float, due: float) -> None:

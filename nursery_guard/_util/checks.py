@@ -32,12 +32,16 @@ def check_seconds(name: str, value: object) -> None:
         raise ValueError(f"{name} must be 0 or more seconds, not {value}")
 
 
+def check_quantity(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value) or value < 0:
+        raise ValueError(f"{name} must be finite and not negative, not {value}")
+
+
 def check_amount(usd: float, tokens: int) -> None:
-    for name, value in (("usd", usd), ("tokens", tokens)):
-        if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-            raise TypeError(f"{name} must be a number, not {value!r}")
-        if not math.isfinite(value) or value < 0:
-            raise ValueError(f"{name} must be finite and not negative, not {value}")
+    check_quantity("usd", usd)
+    check_quantity("tokens", tokens)
     if tokens != int(tokens):
         raise ValueError(f"tokens must be a whole number, not {tokens}")
 

@@ -5,13 +5,12 @@ import os
 import threading
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from decimal import Decimal
 from types import MappingProxyType
 
 import trio
 
 from nursery_guard import Session
-from nursery_guard._util.checks import check_seconds, check_text, check_type
+from nursery_guard._util.checks import check_quantity, check_seconds, check_text, check_type
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_in_trio, check_thread
@@ -74,8 +73,8 @@ class Quota:
         """
         check_type("session", session, Session)
         check_text("model", model)
-        _check_amount("tokens", tokens)
-        _check_amount("usd", usd)
+        check_quantity("tokens", tokens)
+        check_quantity("usd", usd)
         place = PlaceInLine(session, model, self, pools=False)
         return place.request_costing(float(usd) or None, math.ceil(tokens) or None)
 
@@ -155,7 +154,7 @@ def open_quota(
         check_type(f"rates[{key!r}]", rate, Rate)
     check_text("name", name)
     if usd is not None:
-        _check_amount("usd", usd)
+        check_quantity("usd", usd)
         usd = float(usd)
     check_positive("lease", lease)
     if store is None:
@@ -195,10 +194,3 @@ async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
 
 def _check_in_trio() -> None:
     check_in_trio("open_quota", "nursery_guard.aio.enter(open_quota(...))")
-
-
-def _check_amount(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not math.isfinite(value) or value < 0:
-        raise ValueError(f"{name} must be finite and not negative, not {value}")

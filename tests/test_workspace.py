@@ -8,6 +8,7 @@ import pytest
 import trio
 
 from nursery_guard import open_session
+from nursery_guard._util.blocking import Abandoned
 from nursery_guard.agents import Agent
 from nursery_guard.tools import Toolset
 from nursery_guard.workspace import _folder, _queries, _walk, workspace_tools
@@ -408,7 +409,7 @@ async def test_a_cancel_returns_at_once_and_the_thread_stops(ws, monkeypatch):
     resume.set()
     while started.is_set():  # noqa: ASYNC110
         await trio.sleep(0.005)
-    assert ends == [trio.Cancelled]
+    assert ends == [Abandoned]
 
 
 async def test_no_call_leaves_a_descriptor_open(ws):

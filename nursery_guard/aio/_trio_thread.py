@@ -11,6 +11,7 @@ import trio
 from nursery_guard._crossing.desk import PATIENCE, Desk
 from nursery_guard._crossing.line import Line
 from nursery_guard._util.interrupts import protected_contextmanager
+from nursery_guard.aio._resolver import Resolver
 
 under_shared_thread = contextvars.ContextVar("under the shared trio thread", default=False)
 """Whether this code runs in that thread, or was started from it."""
@@ -41,6 +42,7 @@ class _TrioThread:
     async def _serve(self, started: queue.SimpleQueue[Line | BaseException]) -> None:
         self._token = trio.lowlevel.current_trio_token()
         under_shared_thread.set(True)
+        trio.socket.set_custom_hostname_resolver(Resolver())
         self._desk = Desk()
         self._empty = trio.Event()
         line = Line.to_thread(self._token, self._desk.receive)

@@ -15,8 +15,8 @@ from typing import Any
 import trio
 
 from nursery_guard import Session, SessionLocal
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.config._nesting import DEPTH_LEFT
 
 logger = logging.getLogger("nursery_guard")

@@ -8,9 +8,9 @@ import attrs
 import trio
 
 from nursery_guard import Session, Subagent
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.ids import parent_id
 from nursery_guard._util.logs import logger
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.delegations._jobs import Job, Report
 from nursery_guard.delegations._keeper import Keeper
 from nursery_guard.notices import inbox_of

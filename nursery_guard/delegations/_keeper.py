@@ -12,12 +12,12 @@ import attrs
 import trio
 
 from nursery_guard import State, Subagent
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.ids import new_id
 from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import describe, one_line
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.notices import Notice
 from nursery_guard.notices._outcome import STATUSES, outcome_of, text_of
 from nursery_guard.store import Delegation, Status, Store

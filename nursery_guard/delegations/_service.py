@@ -8,9 +8,9 @@ import attrs
 import trio
 
 from nursery_guard import RootSession, Session, State, events
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.agents import Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._delegated import Delegated

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from nursery_guard import RootSession, Session, SessionLocal
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.events import Closed, Event
 
 if TYPE_CHECKING:

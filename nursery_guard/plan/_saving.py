@@ -1,8 +1,8 @@
 """The one plan that a root session keeps in its store."""
 
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.plan._model import Plan
 from nursery_guard.plan._parse import parse_plan
 from nursery_guard.store import Store

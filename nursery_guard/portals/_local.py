@@ -2,7 +2,7 @@
 
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
 import trio
@@ -15,8 +15,7 @@ from nursery_guard._crossing.line import Line, current_line
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
 from nursery_guard._crossing.visit import Visit
-from nursery_guard._util.interrupts import protected_contextmanager
-from nursery_guard._util.threads import own_limiter
+from nursery_guard._util.blocking import ClockHold
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
 from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionDesk
 from nursery_guard.portals._portal import Portal
@@ -77,30 +76,6 @@ def on_asyncio(
     return Placed(OnAsyncio(), fn)
 
 
-class ClockHold:
-    """Counts far code among the library's threads, so that a virtual clock waits for it."""
-
-    def __init__(self) -> None:
-        self._held = False
-
-    def set(self, held: bool) -> None:
-        if held and not self._held:
-            own_limiter().acquire_on_behalf_of_nowait(self)
-        elif self._held and not held:
-            own_limiter().release_on_behalf_of(self)
-        self._held = held
-
-
-@protected_contextmanager
-def holding_clock() -> Iterator[ClockHold]:
-    hold = ClockHold()
-    hold.set(True)
-    try:
-        yield hold
-    finally:
-        hold.set(False)
-
-
 class OnAsyncio(Place):
     name = "on_asyncio"
 
@@ -115,7 +90,7 @@ class OnAsyncio(Place):
         def body(line: Line) -> Any:
             return fn(Portal(line, desk.identity), *args)
 
-        with holding_clock():
+        with ClockHold():
             return await far_loop.run(body, desk, Family)
 
 
@@ -123,7 +98,7 @@ class _InThread(Place):
     name = "in_thread"
 
     async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
-        with holding_clock() as hold:
+        with ClockHold() as hold:
             link = _ThreadLink(desk, fn, args, hold)
             try:
                 outcome = await Visit(link, desk).run()

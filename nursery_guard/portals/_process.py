@@ -17,8 +17,8 @@ from typing import NoReturn
 
 import trio
 
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.portals._outpost import Outpost
 from nursery_guard.portals._remote import Gone, RemotePlace, Transport
 

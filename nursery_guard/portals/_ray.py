@@ -13,9 +13,9 @@ from typing import Any
 
 import trio
 
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.portals._outpost import Outpost
 from nursery_guard.portals._remote import Gone, RemotePlace, Transport
 

@@ -20,12 +20,12 @@ import trio
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome, logger
 from nursery_guard._crossing.visit import Visit
+from nursery_guard._util.blocking import ClockHold
 from nursery_guard._util.checks import check_seconds
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import PlacementError, SubagentLostError
 from nursery_guard.portals._home_calls import Arguments, Function, Identity, Place, SessionDesk
-from nursery_guard.portals._local import holding_clock
 from nursery_guard.portals._pickling import decode, encode
 from nursery_guard.portals._references import Originals
 
@@ -74,7 +74,7 @@ class RemotePlace(Place):
     async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
         job = Message(Kind.START, BODY, functools.partial(_job, desk.identity, fn, args))
         link = _RemoteLink(self, desk, job)
-        with holding_clock():
+        with ClockHold():
             outcome = await Visit(link, desk).run()
         if outcome.cancelled:
             raise link.lost("its function raised a cancel, though nobody had cancelled it")

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import trio
 
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.text import encodable
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import PATIENCE, Apply, StoreLost, check_format, parse_state
 from nursery_guard.quota._error import QuotaError
@@ -54,7 +54,7 @@ class SqliteBackend:
             uri=True,
             timeout=PATIENCE,
             isolation_level=None,
-            check_same_thread=False,  # each call may get another worker thread, one at a time
+            check_same_thread=False,  # each call gets another thread, one at a time
         )
 
     def _open_to_write(self) -> sqlite3.Connection:

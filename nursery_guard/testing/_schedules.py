@@ -8,8 +8,8 @@ from typing import TypeVar, TypeVarTuple
 import trio
 import trio.testing
 
+from nursery_guard._util.blocking import clock_is_held
 from nursery_guard._util.checks import check_int
-from nursery_guard._util.threads import own_limiter
 from nursery_guard.testing._checks import detect_deadlock
 from nursery_guard.testing._trio_internals import task_order
 
@@ -28,8 +28,7 @@ class _HoldClockForThreads(trio.abc.Instrument):
         self._clock = clock
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        busy = trio.to_thread.current_default_thread_limiter().borrowed_tokens
-        busy += own_limiter().borrowed_tokens
+        busy = trio.to_thread.current_default_thread_limiter().borrowed_tokens or clock_is_held()
         self._clock.autojump_threshold = THREAD_PATIENCE if busy else 0
 
 

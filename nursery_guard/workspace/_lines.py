@@ -4,8 +4,7 @@ import io
 from collections.abc import Generator
 from typing import BinaryIO
 
-from trio.from_thread import check_cancelled
-
+from nursery_guard._util.blocking import stop_if_abandoned
 from nursery_guard._util.files import encoding_of
 from nursery_guard.workspace._folder import Unreadable
 
@@ -30,7 +29,7 @@ def pieces(file: BinaryIO, line: int = 1, column: int = 1) -> Generator[tuple[in
     with io.TextIOWrapper(file, encoding, "replace") as text:
         number, at = 1, 1
         while piece := text.readline(_size(column - at if number == line else 0)):
-            check_cancelled()
+            stop_if_abandoned()
             if (number, at) >= (line, column):
                 yield number, at, piece
             number, at = (number + 1, 1) if piece[-1] == "\n" else (number, at + len(piece))
@@ -39,7 +38,7 @@ def pieces(file: BinaryIO, line: int = 1, column: int = 1) -> Generator[tuple[in
                 block = text.read(min(line - number - 1, _BLOCK))
                 if not block:
                     return
-                check_cancelled()
+                stop_if_abandoned()
                 number += block.count("\n")
 
 

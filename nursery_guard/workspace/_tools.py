@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Annotated
 
 from nursery_guard import Session
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.threads import run_blocking
 from nursery_guard.tools import Tool, ToolError
 from nursery_guard.workspace._folder import Folder, Unreadable
 from nursery_guard.workspace._literal import Literal

@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator
 
 import attrs
-from trio.from_thread import check_cancelled
 
+from nursery_guard._util.blocking import stop_if_abandoned
 from nursery_guard.workspace._folder import Folder, Unreadable
 from nursery_guard.workspace._paths import Parts
 
@@ -34,14 +34,14 @@ def walk(folder: Folder, top: Parts, start: Parts, *, deep: bool) -> Iterator[En
     def listing(parts: Parts) -> list[tuple[str, bool]]:
         def remaining() -> Iterator[tuple[str, bool]]:
             for name, is_link in folder.names(parts):
-                check_cancelled()
+                stop_if_abandoned()
                 if (*parts, name) >= start[: len(parts) + 1]:
                     yield name, is_link
 
         return heapq.nsmallest(MAX_ENTRIES + 2, remaining())  # one may only lead to `start`
 
     def visit(parts: Parts, is_link: bool) -> Iterator[Entry]:
-        check_cancelled()
+        stop_if_abandoned()
         entry, inside = _look(folder, parts), []
         if entry.is_folder and deep:
             # A link that stays inside leads to a folder that has a path of its own.

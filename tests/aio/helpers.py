@@ -16,9 +16,9 @@ def on_asyncio_run(test):
 
     @functools.wraps(test)
     def run(**fixtures):
+        before = set(threading.enumerate())
         asyncio.run(checked(fixtures))
-        ours = ("nursery_guard", "subagent")
-        assert [each.name for each in threading.enumerate() if each.name.startswith(ours)] == []
+        assert set(threading.enumerate()) <= before
 
     return run
 

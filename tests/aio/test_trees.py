@@ -221,7 +221,7 @@ async def test_a_host_is_entered_and_run(tmp_path):
 @on_asyncio_run
 async def test_run_takes_plain_and_async_functions_and_raises_their_errors():
     assert await aio.run(trio.lowlevel.in_trio_task)
-    assert await aio.run(trio.to_thread.run_sync, int, "7") == 7
+    assert await aio.run(trio.sleep, 0) is None
     with pytest.raises(ValueError, match="invalid literal"):
         await aio.run(int, "seven")
 

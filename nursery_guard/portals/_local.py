@@ -1,7 +1,9 @@
 """The two places in home's own process: a thread, and an asyncio loop."""
 
 import contextvars
+import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -16,6 +18,7 @@ from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
 from nursery_guard._crossing.visit import Visit
 from nursery_guard._util.blocking import ClockHold
+from nursery_guard._util.logs import logger
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
 from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionDesk
 from nursery_guard.portals._portal import Portal
@@ -117,6 +120,7 @@ class _ThreadLink:
         self._hold = hold
         self._body = ThreadCaller()
         self._finished = False
+        self._named_as_slow = False
         self._blocked_on: int | None = None
         """The errand for which the subagent's own thread is waiting. Time may pass meanwhile."""
 
@@ -140,7 +144,12 @@ class _ThreadLink:
         self._body.interrupt()
 
     def insist(self) -> None:
-        """A thread cannot be made to stop."""
+        """A thread cannot be made to stop, so say where it is, once."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        if frame is not None and not self._named_as_slow:
+            self._named_as_slow = True
+            stack = "".join(traceback.format_stack(frame))
+            logger.warning("the thread of %s has not stopped:\n%s", self._thread.name, stack)
 
     def _send_far(self, message: Message) -> None:
         if message.number == self._blocked_on:

@@ -11,6 +11,7 @@ Invariants:
 
 import abc
 import contextlib
+import contextvars
 import functools
 import math
 from typing import Any, Protocol
@@ -118,7 +119,8 @@ class _RemoteLink:
 
     def start(self, visit: Visit) -> None:
         self._desk.send = self._send
-        visit.nursery.start_soon(self._attend, visit)
+        # Outside the session's context, so that `SlowToStop` does not blame the link's own tasks.
+        contextvars.Context().run(visit.nursery.start_soon, self._attend, visit)
 
     def cancel(self) -> None:
         if self._alive:

@@ -101,6 +101,24 @@ async def test_a_function_of_the_wrong_kind_or_with_no_loop_says_so():
         in_thread(3)
 
 
+async def test_a_thread_that_does_not_stop_is_shown_once_with_its_own_stack(log):
+    busy, go = threading.Event(), threading.Event()
+
+    def a_slow_client():
+        busy.set()
+        go.wait(LONG)
+
+    async with tree(stop_grace=0.01, id="root") as root:
+        child = start_subagent(root, in_thread(lambda _: a_slow_client()))
+        await until(busy.is_set)
+        child.cancel()
+        await until(lambda: "has not stopped" in log.text)
+        await trio.sleep(0.05)
+        go.set()
+    [warning] = [message for message in log.messages if "in a_slow_client" in message]
+    assert warning.startswith("the thread of subagent root.1 has not stopped")
+
+
 async def test_a_thread_that_cannot_start_fails_only_its_subagent(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")

@@ -1,7 +1,6 @@
 """A tree on the terminal, as it runs."""
 
 import contextlib
-import logging
 import sys
 from collections.abc import AsyncIterator, Callable
 from typing import TextIO
@@ -9,14 +8,13 @@ from typing import TextIO
 import trio
 
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.logs import logger
 from nursery_guard._views.history import History
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.events import Event
 
 __all__ = ["open_live_view"]
-
-logger = logging.getLogger("nursery_guard")
 
 
 @protected_asynccontextmanager

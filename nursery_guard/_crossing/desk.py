@@ -26,8 +26,9 @@ from trio.lowlevel import disable_ki_protection
 from nursery_guard import SessionClosedError, SubagentCancelledError
 from nursery_guard._crossing.line import current_line
 from nursery_guard._crossing.messages import Kind, Message, Send
-from nursery_guard._crossing.outcomes import CANCELLED, Outcome, logger
+from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 
 PATIENCE = 5.0
 """Seconds between cancels of far code that has no session to take a `stop_grace` from."""

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import CoroutineType, FrameType
 from typing import Any
 
-from nursery_guard._crossing.outcomes import logger
+from nursery_guard._util.logs import logger
 
 Task = asyncio.Task[Any]
 

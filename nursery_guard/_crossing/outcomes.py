@@ -1,15 +1,13 @@
 """How a piece of work ended, and which exception to raise when there are several."""
 
 import asyncio
-import logging
 from typing import Any
 
 import attrs
 import trio
 
 from nursery_guard import SpawnRefusedError, SubagentCancelledError, SubagentTimeoutError
-
-logger = logging.getLogger("nursery_guard")
+from nursery_guard._util.logs import logger
 
 
 class Cancelled(BaseException):

@@ -1,6 +1,5 @@
 """One run of a program, from its start to its result or error."""
 
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -12,14 +11,13 @@ from nursery_guard import NurseryGuardError, Session, SessionLocal
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable, one_line, printable
 from nursery_guard.commands._captured_output import MAX_OUTPUT, CapturedOutput
 from nursery_guard.commands._guardian import Guardian
 from nursery_guard.commands._pipes import PipeReader, feed, open_pipe
 from nursery_guard.config._nesting import DEPTH_LEFT, depth_left
 from nursery_guard.notices._messages import refusing_messages, takes_no_messages
-
-logger = logging.getLogger("nursery_guard")
 
 LINGER = 0.5
 """Seconds for which a child of the program, such as a `tee`, may go on writing after its exit."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 import signal
 import socket
@@ -17,9 +16,8 @@ import trio
 from nursery_guard import Session, SessionLocal
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 from nursery_guard.config._nesting import DEPTH_LEFT
-
-logger = logging.getLogger("nursery_guard")
 
 SHORT_GRACE = 0.2
 """Seconds from TERM to KILL once the supervisor is dead, or is about to be killed."""

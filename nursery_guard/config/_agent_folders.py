@@ -1,6 +1,5 @@
 """From a Markdown file, or a folder of them, to agents by name."""
 
-import logging
 import os
 import re
 from collections import defaultdict
@@ -9,14 +8,13 @@ from pathlib import Path
 
 import attrs
 
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config._agent_file import AgentFile
 from nursery_guard.config._error import ConfigError
 from nursery_guard.config._load import read_settings_text
 from nursery_guard.config._named_tables import AgentConfig
 from nursery_guard.config._structure import ConfigFindings
-
-logger = logging.getLogger("nursery_guard")
 
 MAX_FILES = 2000
 _ALIAS = re.compile(r"[A-Za-z]+(?:\[\w+\])?")  # such as sonnet or opus[1m]

@@ -1,11 +1,11 @@
 """Getting a reply from one model, however long the conversation has grown."""
 
 import itertools
-import logging
 from typing import Literal
 
 import attrs
 
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
 from nursery_guard.loop._body import ChatRequest
@@ -16,8 +16,6 @@ from nursery_guard.loop._failures import OUTAGES, FailureKind
 from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._usage import estimated_tokens
 from nursery_guard.tools import Toolset
-
-logger = logging.getLogger("nursery_guard")
 
 MOST_OVERFLOWS = 5
 """How often one reply is asked for again after the server has found the request too long."""

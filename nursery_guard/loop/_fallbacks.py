@@ -1,19 +1,17 @@
 """A run's models in order: when one fails for good, the conversation goes on with the next."""
 
-import logging
 from collections.abc import Awaitable, Callable
 
 import attrs
 
 from nursery_guard import Session
+from nursery_guard._util.logs import logger
 from nursery_guard.events import FellBack
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._context import Window
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._requests import FailedForGood
-
-logger = logging.getLogger("nursery_guard")
 
 
 @attrs.define

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import logging
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
@@ -21,6 +20,7 @@ from nursery_guard._util.checks import (
 from nursery_guard._util.extras import require
 from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.config import ModelConfig
 from nursery_guard.config._config import key_variables
@@ -43,7 +43,6 @@ from nursery_guard.tools import Toolset
 
 T = TypeVar("T")
 
-logger = logging.getLogger("nursery_guard")
 
 _NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 _NO_SETTINGS = ModelConfig()

@@ -1,7 +1,6 @@
 """Getting one whole reply to one request: through the gate, and again after a failure."""
 
 import itertools
-import logging
 import math
 from collections import Counter
 
@@ -10,6 +9,7 @@ import trio
 
 from nursery_guard import Session
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.config import Config
 from nursery_guard.loop._attempts import Attempt
@@ -25,8 +25,6 @@ from nursery_guard.quota import Quota
 from nursery_guard.quota._place import PlaceInLine
 
 LONGEST_SILENCE = 600
-
-logger = logging.getLogger("nursery_guard")
 
 
 @attrs.define(auto_exc=True)

@@ -6,7 +6,6 @@ and has a copy of the spawner's context. So its span is made at the first of tho
 back to the admission.
 """
 
-import logging
 import threading
 from contextvars import Token
 
@@ -16,10 +15,9 @@ from trio.lowlevel import Task, current_task
 from nursery_guard import Session, State, current_session, events
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 from nursery_guard.otel import _attributes
 from nursery_guard.otel._run_span import RunSpan
-
-logger = logging.getLogger("nursery_guard")
 
 _RECORDED = {
     events.Opened,

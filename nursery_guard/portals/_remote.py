@@ -19,11 +19,12 @@ from typing import Any, Protocol
 import trio
 
 from nursery_guard._crossing.messages import BODY, Kind, Message
-from nursery_guard._crossing.outcomes import CANCELLED, Outcome, logger
+from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard._crossing.visit import Visit
 from nursery_guard._util.blocking import ClockHold
 from nursery_guard._util.checks import check_seconds
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import PlacementError, SubagentLostError
 from nursery_guard.portals._home_calls import Arguments, Function, Identity, Place, SessionDesk

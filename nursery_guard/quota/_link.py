@@ -4,7 +4,6 @@ No request ever does I/O. It changes the gate, and the task then sends the gate'
 one message is under way at a time, and leaving a request never waits.
 """
 
-import logging
 import math
 import signal
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from collections.abc import Mapping
 import trio
 
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import Apply, Backend, StoreLost
 from nursery_guard.quota._books import QuotaGate
@@ -32,8 +32,6 @@ LAST_WORD = 10
 """How long closing waits for a lost store, if spending is yet to be reported."""
 LONGEST_PAUSE = 24 * 3600
 """How far a pause may outlive the process that began it."""
-
-logger = logging.getLogger("nursery_guard")
 
 
 class SharedGate(QuotaGate):

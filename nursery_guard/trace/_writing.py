@@ -5,7 +5,6 @@ the disk refuses is tried again from the same byte, so only the file's last line
 """
 
 import errno
-import logging
 import os
 import threading
 import time
@@ -14,14 +13,13 @@ import trio
 
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe, printable
 from nursery_guard.events import Event
 from nursery_guard.trace._encoding import encode
 from nursery_guard.trace._file import File
 from nursery_guard.trace._roots import RootIds
 from nursery_guard.trace._schema import EventsLost
-
-logger = logging.getLogger("nursery_guard")
 
 MAX_QUEUED = 64 << 20
 WRITE_EVERY = 0.1

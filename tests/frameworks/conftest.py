@@ -5,7 +5,8 @@ from tests.frameworks.providers import serving
 
 
 @pytest.fixture(autouse=True)
-def scratch_data_folder(tmp_path, monkeypatch):
+def scratch_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
 
 

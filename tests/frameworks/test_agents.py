@@ -5,9 +5,11 @@ import threading
 
 import pytest
 
-from nursery_guard import Capacity, Limits, State, aio, events
+from nursery_guard import Budget, Capacity, Limits, State, aio, events
 from nursery_guard.portals import in_thread
+from nursery_guard.quota import Rate, open_quota
 from tests.bridge.helpers import LONG, Hang, other_tasks
+from tests.frameworks.helpers import until
 from tests.frameworks.providers import wait_for
 from tests.frameworks.recipes import load
 from tests.helpers import of_kind
@@ -23,18 +25,28 @@ def agent(framework, provider, tmp_path):
     return agent if framework in ON_ASYNCIO else in_thread(agent)
 
 
-def run(main):
-    return asyncio.run(asyncio.wait_for(main(), 2 * LONG))
+def run(main, concurrent=None):
+    async def under_a_quota():
+        rates = {"openai": Rate(concurrent=concurrent)}
+        async with asyncio.timeout(2 * LONG), aio.enter(open_quota(rates)) as quota:
+            return await main(quota)
+
+    return asyncio.run(under_a_quota())
+
+
+async def line_of(quota):
+    statistics = (await aio.run(quota.statistics)).rates["openai"]
+    return statistics.in_use, statistics.queued
 
 
 @pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
 def test_three_levels_run_on_one_permit_and_hear_of_the_depth_limit(agent, provider):
     seen = []
 
-    async def main():
+    async def main(quota):
         options = {"capacity": Capacity(total=1), "observers": [seen.append]}
         async with aio.open_session(Limits(depth=4), **options) as root:
-            return await root.spawn(agent, "Explain the tides.")
+            return await root.spawn(agent, "Explain the tides.", quota)
 
     assert "Depth limit" in run(main)
     assert sorted(asked.level for asked in provider.asked) == [0] * 2 + [1] * 4 + [2] * 8
@@ -45,14 +57,47 @@ def test_three_levels_run_on_one_permit_and_hear_of_the_depth_limit(agent, provi
     assert len({beat.session_id for beat in of_kind(seen, events.Progress)}) == 7
 
 
+@pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
+def test_requests_wait_for_their_rate_and_a_cancel_gives_every_lease_back(agent, provider):
+    provider.hang_at_level = 2
+
+    async def main(quota):
+        async def one_sent_and_the_rest_in_line():
+            in_flight, waiting = await line_of(quota)
+            return in_flight == 1 and waiting >= 1
+
+        async with aio.open_session() as root:
+            top = await root.start(agent, "Explain the tides.", quota)
+            await asyncio.to_thread(wait_for, provider.hanging, 1)
+            await until(one_sent_and_the_rest_in_line)
+            top.cancel()
+            await root.call(id)  # the cancel has arrived
+            provider.go_on.set()  # a thread's request cannot be closed
+        return await line_of(quota)
+
+    assert run(main, concurrent=1) == (0, 0)
+    assert [asked.level for asked in provider.asked].count(2) == 1
+
+
+@pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
+def test_a_budget_that_is_used_up_lets_no_more_requests_out(agent, provider):
+    async def main(quota):
+        async with aio.open_session(budget=Budget(tokens=200)) as root:
+            with pytest.raises(Exception, match="Budget limit reached: 220 of 200 tokens"):
+                await root.spawn(agent, "Explain the tides.", quota)
+
+    run(main)
+    assert len(provider.asked) == 2  # of 110 tokens each
+
+
 @pytest.mark.parametrize("framework", ON_ASYNCIO)
 def test_a_cancel_closes_every_request_and_leaves_no_task(agent, provider, log):
     provider.hang_at_level = 2
 
-    async def main():
+    async def main(quota):
         before = await other_tasks()
         async with aio.open_session() as root:
-            top = await root.start(agent, "Explain the tides.")
+            top = await root.start(agent, "Explain the tides.", quota)
             await asyncio.to_thread(wait_for, provider.hanging, 4)
             top.cancel()
             await top.wait()
@@ -69,9 +114,9 @@ def test_a_cancel_closes_every_request_and_leaves_no_task(agent, provider, log):
 def test_cancelled_threads_keep_their_slots_and_ask_no_model_again(agent, provider):
     provider.hang_at_level = 2
 
-    async def main():
+    async def main(quota):
         async with aio.open_session() as root:
-            top = await root.start(agent, "Explain the tides.")
+            top = await root.start(agent, "Explain the tides.", quota)
             await asyncio.to_thread(wait_for, provider.hanging, 4)
             top.cancel()
             assert await root.call(lambda session: session.statistics().live) == 7
@@ -104,7 +149,7 @@ def test_the_slot_is_kept_until_the_tools_of_a_cancelled_runner_have_unwound(pro
         finally:
             assert not cleaned, "openai-agents now waits for its tools, so mend the page"
 
-    async def main():
+    async def main(quota):
         async with aio.open_session() as root:
             child = await root.start(agent)
             await hang.started.seen_in_asyncio()

@@ -1,13 +1,13 @@
 """Trees inside a Jupyter kernel, a FastAPI app and an Inspect AI eval, as their recipes do it."""
 
 import asyncio
-import inspect
 import socket
 
 import pytest
 
 from nursery_guard import aio
 from tests.bridge.helpers import LONG
+from tests.frameworks.helpers import until
 from tests.frameworks.providers import wait_for
 from tests.frameworks.recipes import code_under, load
 
@@ -81,7 +81,7 @@ def test_an_interrupted_cell_waits_for_the_cleanup(notebook, tmp_path):
     started = tmp_path / "started"
     agent = f"""
 import asyncio, pathlib
-async def agent(portal, prompt):
+async def agent(portal, prompt, quota):
     try:
         pathlib.Path({str(started)!r}).touch()
         await asyncio.Event().wait()
@@ -96,35 +96,31 @@ async def agent(portal, prompt):
     assert notebook.finish() in ("cleaned\nKeyboardInterrupt", "cleaned\nCancelledError")
 
 
-async def until(condition):
-    async with asyncio.timeout(LONG):
-        while True:
-            holds = condition()
-            if await holds if inspect.isawaitable(holds) else holds:
-                return
-            await asyncio.sleep(0.01)
-
-
 # FastAPI
 
 
-def test_concurrent_requests_share_the_permits_and_the_budget(tmp_path):
+def test_concurrent_requests_share_the_permits_the_budget_and_the_quota(tmp_path):
     import httpx
     import uvicorn
 
     working, most, full = set(), 0, asyncio.Event()
 
-    async def agent(portal, prompt):
+    async def agent(portal, prompt, quota):
         nonlocal most
         working.add(prompt)
         most = max(most, len(working))
-        await full.wait()
-        portal.charge(tokens=100_000)
+        async with portal.enter(quota.request, "openai/gpt-6-luna"):
+            await full.wait()
+            portal.charge(tokens=100_000)
         working.remove(prompt)
         return f"Answer {prompt}"
 
     recipe = load("FastAPI", tmp_path, agent=agent)
     server = uvicorn.Server(uvicorn.Config(recipe["app"], log_config=None, ws="none"))
+
+    def line():
+        rate = recipe["app"].state.quota.statistics().rates["openai"]
+        return rate.in_use, rate.queued
 
     async def main(listener):
         serving = asyncio.create_task(server.serve([listener]))
@@ -133,6 +129,7 @@ def test_concurrent_requests_share_the_permits_and_the_budget(tmp_path):
             asking = asyncio.gather(*(client.post(url, params={"prompt": n}) for n in range(10)))
             await until(lambda: len(working) >= 4)
             await until(lambda: aio.run(lambda: recipe["capacity"].statistics().queued == 6))
+            await until(lambda: aio.run(lambda: line() == (2, 2)))
             full.set()
             answers = await asking
             refused = await client.post(url, params={"prompt": "One more."})
@@ -171,7 +168,7 @@ def evaluate(agent, folder, **limits):
     return log
 
 
-async def lead(portal, prompt):
+async def lead(portal, prompt, quota):
     return " ".join(await asyncio.gather(*(portal.spawn(ask, f"{prompt} {n}") for n in (0, 1))))
 
 
@@ -198,7 +195,7 @@ def test_a_samples_token_limit_ends_its_tree(tmp_path):
 def test_a_samples_time_limit_ends_its_tree_after_the_cleanup(tmp_path):
     cleaned = []
 
-    async def hang(portal, prompt):
+    async def hang(portal, prompt, quota):
         try:
             await asyncio.Event().wait()
         finally:

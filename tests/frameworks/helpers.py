@@ -1,0 +1,13 @@
+import asyncio
+import inspect
+
+from tests.bridge.helpers import LONG
+
+
+async def until(condition):
+    async with asyncio.timeout(LONG):
+        while True:
+            holds = condition()
+            if await holds if inspect.isawaitable(holds) else holds:
+                return
+            await asyncio.sleep(0.01)

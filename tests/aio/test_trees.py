@@ -276,3 +276,23 @@ def test_an_anyio_host_can_cancel_a_tree():
         return scope.cancelled_caught, hang.cleaned
 
     assert anyio.run(main) == (True, True)
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="new in Python 3.12")
+@on_asyncio_run
+async def test_anyio_still_works_on_a_loop_whose_tasks_are_eager():
+    async def timed_out():
+        with anyio.move_on_after(0.001):
+            await anyio.sleep_forever()
+
+    async def agent(portal):
+        async with anyio.create_task_group() as group:
+            group.start_soon(timed_out)
+        return await asyncio.gather(portal.spawn(echo, 1), portal.spawn(echo, 2))
+
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    async with aio.open_session() as root:
+        assert await agent(root) == await root.spawn(agent) == [1, 2]
+    assert loop.get_task_factory() is asyncio.eager_task_factory
+    loop.set_task_factory(None)

@@ -206,5 +206,15 @@ class Desk:
 @disable_ki_protection
 async def call_at_home(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the user's function, and await what it gives if that can be awaited."""
-    result = fn(*args, **kwargs)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        result = fn(*args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
+    except RuntimeError as error:
+        advise_on_asyncio(error, "For asyncio code, await the function itself, or use on_asyncio.")
+        raise
+
+
+def advise_on_asyncio(error: RuntimeError, advice: str) -> None:
+    """This is all that asyncio says when its code is run under trio."""
+    if error.args == ("no running event loop",):
+        error.add_note(f"This function ran under trio. {advice}")

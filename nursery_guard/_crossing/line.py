@@ -108,7 +108,8 @@ class Line:
 
         if raised is not None and body.cancelled:
             raise cancel_unless_interrupted(raised, left.payload)
-        if raised is not None and (left.payload.value or left.payload.cancelled):
+        passed_through = left.payload.value  # as `Block.hold` returns it
+        if raised is not None and (passed_through or left.payload.cancelled):
             caller.postpone_cancel()
             raise raised
         await _unwrap(caller, left.payload)

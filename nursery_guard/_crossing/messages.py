@@ -37,6 +37,8 @@ class Kind(enum.Enum):
     """The far end has loaded the function, and is about to call it."""
     PING = enum.auto()
     """A sign of life from the far end, or home's answer to one."""
+    FAREWELL = enum.auto()
+    """The far end has given up a silent home, and is about to kill itself."""
 
 
 @attrs.define

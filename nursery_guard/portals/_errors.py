@@ -1,5 +1,7 @@
 """What can go wrong between processes."""
 
+from typing import Any, NoReturn
+
 from nursery_guard import NurseryGuardError
 
 
@@ -24,3 +26,24 @@ class RemoteError(NurseryGuardError):
 
     Its message is the text of that exception's traceback.
     """
+
+
+class Missing:
+    """Takes the place of a value that could not cross, and raises the reason when it is used."""
+
+    def __init__(self, error: UnpicklableError) -> None:
+        self._error = error
+
+    def __repr__(self) -> str:
+        return f"<{self._error}>"
+
+    def __reduce__(self) -> Any:
+        return Missing, (self._error,)
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise self._error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise self._error

@@ -11,6 +11,7 @@ from typing import NoReturn
 import trio
 
 from nursery_guard._crossing.callers import Caller, ThreadCaller, TrioCaller
+from nursery_guard._crossing.desk import advise_on_asyncio
 from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
@@ -33,6 +34,7 @@ class Outpost:
         self._line = Line(lambda message: write(encode(message)))
         self._job: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
         self._silence = 0.0
+        self._loading = False
         self._lock = threading.Lock()
         self._stopped = False
         self._body: Caller | None = None
@@ -45,7 +47,9 @@ class Outpost:
         elif envelope.kind is Kind.STOP and envelope.number == BODY:
             self._stop()
         elif envelope.kind is not Kind.PING:
+            self._loading = True  # this too may import, and home's pings go unread meanwhile
             self._line.receive(envelope.open())
+            self._loading = False
 
     def run(self) -> None:
         """Wait for the function, run it in this thread, and report how it ended."""
@@ -71,7 +75,11 @@ class Outpost:
         body = TrioCaller()
         if self._attach(body):
             with body.interruptible():
-                return Outcome(await fn(Portal(self._line, identity), *args))
+                try:
+                    return Outcome(await fn(Portal(self._line, identity), *args))
+                except RuntimeError as error:
+                    advise_on_asyncio(error, "For asyncio code, call asyncio.run in a plain one.")
+                    raise
         return CANCELLED
 
     def _attach(self, body: Caller) -> bool:
@@ -94,7 +102,9 @@ class Outpost:
         while self._silence <= self._max_silence:
             self._line.send(Message(Kind.PING, BODY))
             time.sleep(interval)
-            self._silence += interval
+            if not self._loading:
+                self._silence += interval
+        self._line.send(Message(Kind.FAREWELL, BODY))
         self._give_up()
 
 

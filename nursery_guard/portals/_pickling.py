@@ -10,20 +10,19 @@ import functools
 import inspect
 import io
 import pickle
-import traceback
 import weakref
 from collections.abc import Iterator
 from types import FunctionType, MethodType, TracebackType
-from typing import Any, NoReturn, cast
+from typing import Any
 
 import attrs
 import cloudpickle
-from tblib import pickling_support
 
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
 from nursery_guard._util.text import describe
-from nursery_guard.portals._errors import RemoteError, UnpicklableError
+from nursery_guard.portals._errors import Missing, RemoteError, UnpicklableError
+from nursery_guard.portals._exceptions import reduce_exception, reduce_traceback, traceback_text
 from nursery_guard.portals._references import (
     Originals,
     find_at_home,
@@ -40,6 +39,7 @@ _WHAT = {
     Kind.ENTERED: "The value of a context manager at home",
 }
 _HAS_OUTCOME = (Kind.LEAVE, Kind.REPLY)
+
 
 _SEARCH_DEPTH = 10
 """How far into a payload to look for the part that cannot be pickled."""
@@ -76,7 +76,7 @@ def encode(message: Message, originals: Originals | None = None) -> bytes:
     kind = message.kind
     text = None
     if kind in _HAS_OUTCOME and message.payload.error is not None:
-        text = _traceback_text(message.payload.error)
+        text = traceback_text(message.payload.error)
     try:
         payload = _dumps(message.payload, originals)
     except Exception as cause:
@@ -97,26 +97,7 @@ def decode(frame: bytes) -> Envelope:
 
 def _substitute(kind: Kind, error: UnpicklableError) -> object:
     """A payload that raises the error where the real one would have been used."""
-    return Outcome(error=error) if kind in _HAS_OUTCOME else _StandIn(error)
-
-
-class _StandIn:
-    def __init__(self, error: UnpicklableError) -> None:
-        self._error = error
-
-    def __repr__(self) -> str:
-        return f"<{self._error}>"
-
-    def __reduce__(self) -> Any:
-        return _StandIn, (self._error,)
-
-    def __call__(self, *_: object) -> NoReturn:
-        raise self._error
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise self._error
+    return Outcome(error=error) if kind in _HAS_OUTCOME else Missing(error)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -130,9 +111,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if stays_at_home(obj):
             return self._reduce_original(obj)
         if isinstance(obj, TracebackType):
-            return pickling_support.pickle_traceback(obj)
+            return reduce_traceback(obj)
         if isinstance(obj, BaseException):
-            return _reduce_exception(obj)
+            return reduce_exception(obj)
         if isinstance(obj, type):
             _classes_sent[id(obj)] = obj
         return super().reducer_override(obj)
@@ -158,34 +139,10 @@ class _Unpickler(pickle.Unpickler):
         return lambda cls, state: cls if id(cls) in _classes_sent else found(cls, state)
 
 
-def _reduce_exception(error: BaseException) -> Any:
-    args = () if isinstance(error, BaseExceptionGroup) else error.args
-    if not _can_pickle((type(error), args, vars(error))):  # it may be only one link of a chain
-        return RemoteError, (_traceback_text(error),)
-    if inspect.isfunction(type(error).__init__):
-        return pickling_support.pickle_exception(error)
-    # tblib would skip a built-in `__init__` too, and so lose fields such as a UnicodeError's.
-    kind, args, *state = cast("tuple[Any, ...]", error.__reduce__())
-    links = error.__cause__, error.__traceback__, error.__context__, error.__suppress_context__
-    return pickling_support.unpickle_exception, (kind, args, *links), *state
-
-
 def _dumps(value: object, originals: Originals | None = None) -> bytes:
     file = io.BytesIO()
     _Pickler(file, originals).dump(value)
     return file.getvalue()
-
-
-def _can_pickle(value: object) -> bool:
-    try:
-        cloudpickle.dumps(value)
-    except Exception:
-        return False
-    return True
-
-
-def _traceback_text(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error))
 
 
 def _refusal(message: Message, cause: Exception, at_home: bool) -> UnpicklableError:

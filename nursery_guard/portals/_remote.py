@@ -188,6 +188,9 @@ class _RemoteLink:
         elif message.kind is Kind.READY:
             self._ready = True
             self._placing.close()
+        elif message.kind is Kind.FAREWELL:
+            why = f"it gave up after home had been silent for {self._place.max_silence:g} s"
+            self._end(Outcome(error=self.lost(why)))
         elif message.kind is Kind.LEAVE and message.number == BODY:
             self._take_outcome(message.payload)
         else:
@@ -199,6 +202,7 @@ class _RemoteLink:
         else:
             self._alive = True
             self._outbox.send_nowait(self._job)
+            del self._job  # it may be large
 
     def _take_outcome(self, outcome: Outcome) -> None:
         self._left_cleanly = True

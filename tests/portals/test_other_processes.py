@@ -1,5 +1,6 @@
 """What holds for a process and for a Ray actor alike: kills, deaths, silences and pickles."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -114,8 +115,30 @@ async def test_a_far_end_gives_up_a_frozen_home_but_not_a_quiet_one(place):
     async with tree() as root:
         child = start_subagent(root, place.put(agent, max_silence=3))
         wait_until_gone(await first_partial(child))  # this blocks trio
-        with pytest.raises(SubagentLostError):
+        why = "home had been silent for 3 s" if place.name == "process" else "actor is gone"
+        with pytest.raises(SubagentLostError, match=why):
             await child.result()
+
+
+async def test_a_reply_that_is_slow_to_load_is_not_silence_of_home(place):
+    class SlowImport:
+        def __reduce__(self):
+            return time.sleep, (4,)
+
+    def agent(portal):
+        return portal.call(lambda _: SlowImport()), "still here"
+
+    async with tree() as root:
+        assert await spawn_subagent(root, place.put(agent, max_silence=3)) == (None, "still here")
+
+
+async def test_asyncio_code_is_told_that_it_ran_under_trio(place):
+    async def agent(portal):
+        await asyncio.sleep(1)
+
+    async with tree() as root:
+        with pytest.raises(RuntimeError, match=r"ran under trio.*asyncio\.run"):
+            await spawn_subagent(root, place.put(agent))
 
 
 async def test_starting_up_is_throttling_and_a_cancel_then_needs_no_grace(place, log):
@@ -216,6 +239,31 @@ async def test_a_budget_in_use_crosses_as_itself_and_is_read_only_at_home(place)
             await spawn_subagent(root, place.put(agent), [root.budget, threading.Lock()])
     assert budget is root.budget
     assert "a Budget at home>, so use its 'spent' there" in advice
+
+
+async def test_a_budget_that_has_moved_home_does_not_read_as_unspent(place):
+    def agent(portal):
+        budget = Budget(tokens=100)
+        portal.spawn(in_thread(lambda child: child.charge(tokens=70)), budget=budget)
+        portal.heartbeat(portal.call(lambda _: budget.spent.tokens))
+        return budget.used_up
+
+    async with tree() as root:
+        child = start_subagent(root, place.put(agent))
+        with pytest.raises(AttributeError, match="a Budget at home>, so use its 'used_up' there"):
+            await child.result()
+    assert child.partial == 70
+
+
+async def test_a_capacity_is_the_one_at_home(place):
+    def agent(portal, capacity):
+        portal.call(lambda _: capacity.resize(total=3))
+        return capacity
+
+    capacity = Capacity(total=1)
+    async with tree(capacity=capacity) as root:
+        assert await spawn_subagent(root, place.put(agent), capacity) is capacity
+    assert capacity.statistics().total == 3
 
 
 async def test_a_quota_a_toolset_a_loop_and_a_slot_are_the_ones_at_home(place):

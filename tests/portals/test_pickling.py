@@ -1,16 +1,23 @@
 """Exceptions as they cross between processes."""
 
 import threading
+import traceback
 
 import httpx2
 import openai
 import pytest
 
-from nursery_guard import BudgetExhaustedError, SubagentTimeoutError
+from nursery_guard import (
+    BudgetExhaustedError,
+    Capacity,
+    SubagentCancelledError,
+    SubagentTimeoutError,
+)
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
-from nursery_guard.portals import RemoteError
+from nursery_guard.portals import RemoteError, UnpicklableError
 from nursery_guard.portals._pickling import decode, encode
+from nursery_guard.portals._references import Originals
 
 
 def cross(error):
@@ -69,3 +76,30 @@ def test_a_class_that_comes_back_keeps_its_own_variables():
 
     cross(Local()).note()
     assert notes == ["noted"]
+
+
+@pytest.mark.parametrize("kind", [SubagentCancelledError, SubagentTimeoutError])
+def test_partial_work_that_cannot_be_pickled_does_not_cost_the_error_its_type(kind):
+    crossed = cross(kind("stopped", partial={"guard": threading.Lock()}))
+    assert (type(crossed), str(crossed)) == (kind, "stopped")
+    with pytest.raises(UnpicklableError, match="partial work, a dict"):
+        crossed.partial.items()
+
+
+def test_an_error_may_hold_what_stays_at_home():
+    error, originals = KeyError("full"), Originals()
+    error.capacity = Capacity(total=1)
+    message = Message(Kind.REPLY, 1, Outcome(error=error))
+    crossed = decode(encode(message, originals)).open().payload.error
+    assert (type(crossed), repr(crossed.capacity)) == (KeyError, "<a Capacity at home>")
+
+
+def test_an_error_with_a_long_traceback_keeps_its_type_and_its_last_frames():
+    def descend(levels):
+        return descend(levels - 1) if levels else {}["deep"]
+
+    with pytest.raises(KeyError) as caught:
+        descend(600)
+    crossed = cross(caught.value)
+    assert type(crossed) is KeyError
+    assert traceback.extract_tb(crossed.__traceback__)[-1].name == "descend"

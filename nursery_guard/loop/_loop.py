@@ -46,7 +46,7 @@ T = TypeVar("T")
 
 _NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 _NO_SETTINGS = ModelConfig()
-_FORGOTTEN = "This task is being continued, but your earlier conversation is no longer kept."
+FORGOTTEN = "This task is being continued, but your earlier conversation is no longer kept."
 
 _unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
 
@@ -250,7 +250,7 @@ class ModelLoop:
         """It is made once for a run, because any change to it voids the server's prompt cache."""
         parts = [instructions, self._toolset.instructions(session)]
         if session.run > 1 and not self._conversations.get(session).entries:
-            parts.append(_FORGOTTEN)
+            parts.append(FORGOTTEN)
         if output is not None:
             parts.append(output.instructions)
         return encodable("\n\n".join(filter(None, parts)))
@@ -266,7 +266,7 @@ class ModelLoop:
         session = work.session
         route = await self._route(session, model, params)
         if route.price is None:
-            _warn_of_no_price(session, model)
+            warn_of_no_price(session, model)
         requester = Requester(
             session=session,
             config=self._toolset.config,
@@ -334,7 +334,7 @@ def _may_be_the_prompts_fault(error: LoopError) -> bool:
     return is_bad_request or isinstance(error, ContextError)
 
 
-def _warn_of_no_price(session: Session, model: str) -> None:
+def warn_of_no_price(session: Session, model: str) -> None:
     warned = _unpriced.get(session.root)
     if model not in warned and any(budget.usd is not None for budget in session.budgets):
         warned.add(model)

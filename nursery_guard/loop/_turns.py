@@ -24,13 +24,13 @@ from nursery_guard.tools import ToolResult, Toolset
 MOST_FREE_TURNS = 1000
 """Turns of one run that `max_turns` does not count. It makes the number of requests finite."""
 MOST_REPAIRS = 2
-_LAST_RESULTS = 10
+LAST_RESULTS = 10
 
-_FINISH_NOW = "Call no more tools, and give your answer now with what you have."
-_ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
+FINISH_NOW = "Call no more tools, and give your answer now with what you have."
+ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
 _EMPTY = "Your reply was empty. Give your answer."
 _NOT_RUN = "This call was not carried out, because you have no turns left."
-_OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
+OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
 
 _NOTICE_TAG = re.compile("<(?=/?task-notification)", re.IGNORECASE)
 
@@ -73,7 +73,7 @@ class Turns:
             return await self._take_turns()
         except BudgetExhaustedError as refusal:
             if refusal.budget_of is None:  # a quota's cap allows no last turn
-                raise _over_the_cap(refusal) from refusal
+                raise over_the_cap(refusal) from refusal
         return await self._end_for_budget()
 
     async def _take_turns(self) -> FinalAnswer:
@@ -131,7 +131,7 @@ class Turns:
         notices = await inbox_of(self.session).receive()
         if notices:
             self._deliver(notices)
-            self.conversation.tell(_ANSWER_AGAIN)
+            self.conversation.tell(ANSWER_AGAIN)
             self._asking_again = False
             return None
         if is_empty and not self._asking_again:
@@ -217,7 +217,7 @@ class Turns:
 
     async def _end_for_budget(self) -> FinalAnswer:
         if not self._begun or any(each.hard and each.used_up for each in self.session.budgets):
-            raise LoopError(_OUT_OF_BUDGET)
+            raise LoopError(OUT_OF_BUDGET)
         inbox = inbox_of(self.session)
         while inbox.open:
             self._deliver(await inbox.receive())
@@ -226,19 +226,19 @@ class Turns:
             # The tools stay in the request, so that the server's cache keeps this turn cheap.
             turn = await self._ask(self._frame(is_last=True, overdraw=True))
         except BudgetExhaustedError as refusal:
-            raise _over_the_cap(refusal) from refusal
+            raise over_the_cap(refusal) from refusal
         self._decline_calls(turn)
         if turn.calls or not self._last_said:
-            raise LoopError(_OUT_OF_BUDGET)
+            raise LoopError(OUT_OF_BUDGET)
         try:
             return self._answer("budget")
         except InvalidAnswer as fault:
-            raise OutputError(f"{_OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
+            raise OutputError(f"{OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
 
     async def _announce_last_turn(self, why: str) -> None:
         """Tell the model why, and give it the results that it can no longer ask for."""
         self._deliver(inbox_of(self.session).drain())
-        for id in self._unread[-_LAST_RESULTS:]:
+        for id in self._unread[-LAST_RESULTS:]:
             result = await self.toolset.call(
                 self.session, "task_wait", {"task_id": id, "timeout": 0}
             )
@@ -247,8 +247,8 @@ class Turns:
             if result.task_id is not None:  # else this toolset has neither tool
                 self.conversation.tell(result.text, "result")
         self._unread = []
-        self.conversation.tell(f"{why} {_FINISH_NOW}")
+        self.conversation.tell(f"{why} {FINISH_NOW}")
 
 
-def _over_the_cap(refusal: BudgetExhaustedError) -> LoopError:
-    return LoopError(f"{_OUT_OF_BUDGET} {refusal.message}")
+def over_the_cap(refusal: BudgetExhaustedError) -> LoopError:
+    return LoopError(f"{OUT_OF_BUDGET} {refusal.message}")

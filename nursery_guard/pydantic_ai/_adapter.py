@@ -14,7 +14,7 @@ from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
 from nursery_guard.config._config import key_variables
 from nursery_guard.loop import LoopError
-from nursery_guard.loop._loop import _FORGOTTEN
+from nursery_guard.loop._loop import FORGOTTEN
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.pydantic_ai._gated_model import Gateway
 from nursery_guard.pydantic_ai._history import KeptMessages
@@ -49,7 +49,8 @@ def as_agent(
 
     For rates, pools and prices, a model is called `provider/model`, as in
     `anthropic/claude-sonnet-5-5`. One without a price in `toolset.config` has pydantic-ai's. A
-    `FallbackModel` counts as one model, so use the `ModelFallback` capability instead.
+    `FallbackModel` counts as one model, as dear as its dearest. For each to have its own rate,
+    use the `ModelFallback` capability instead.
 
     Notices and messages reach the model between turns, and it answers only once its background
     work has ended. The next run for the same session continues the conversation.
@@ -106,7 +107,7 @@ def as_agent(
         history = histories.get(session)
         instructions = toolset.instructions(session)
         if session.run > 1 and not history.messages:
-            instructions = f"{instructions}\n\n{_FORGOTTEN}"
+            instructions = f"{instructions}\n\n{FORGOTTEN}"
         work = Work(session, Keys(key_variables(toolset.config)))
         steering = Steering(
             session=session,

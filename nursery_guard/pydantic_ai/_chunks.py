@@ -11,6 +11,8 @@ import pydantic_ai as ai
 from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.models import ModelRequestParameters
 
+from nursery_guard._util.exceptions import leaves
+from nursery_guard._util.text import describe
 from nursery_guard.loop._body import ChatRequest
 
 Chunk = dict[str, Any]
@@ -74,7 +76,12 @@ def last_chunk(usage: ai.RequestUsage, usd: float | None) -> Chunk:
     }
 
 
-def chunk_of_error(error: ai.ModelAPIError) -> Chunk:
+def chunk_of_error(error: BaseException) -> Chunk:
+    """The errors of a `FallbackModel` count as the first of them that waiting may mend."""
+    if isinstance(error, ai.FallbackExceptionGroup):
+        error = min(leaves(error), key=lambda each: not isinstance(each, TRANSIENT_MODEL_ERRORS))
+    if not isinstance(error, ai.ModelAPIError):  # `fallback_on` can name any other
+        return {"error": {"message": describe(error), "should_retry": False}}
     fields: dict[str, Any] = {
         "message": f"{type(error).__name__}: {error.message}",
         "retry_after": error.retry_after,

@@ -22,7 +22,7 @@ from nursery_guard import Session
 from nursery_guard._util.interrupts import protected
 from nursery_guard.config import Config
 from nursery_guard.loop._body import ChatRequest
-from nursery_guard.loop._loop import _warn_of_no_price
+from nursery_guard.loop._loop import warn_of_no_price
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_work import Work
 from nursery_guard.loop._requests import FailedForGood, Requester
@@ -50,7 +50,7 @@ class Gateway:
 
     async def ask(self, session: Session, route: Route, request: ChatRequest) -> None:
         if route.price is None:
-            _warn_of_no_price(session, route.model)
+            warn_of_no_price(session, route.model)
         requester = Requester(
             session=session,
             config=self.config,
@@ -137,7 +137,7 @@ class _Exchange:
     reports_cost: bool
 
     response: ai.ModelResponse | None = None
-    error: ai.ModelAPIError | None = None
+    error: Exception | None = None
 
     @protected
     async def attempt(self, body: dict[str, Any], receive: Receive) -> None:
@@ -160,7 +160,7 @@ class _Exchange:
             else:
                 response = await self.model.request(*request)
                 await report(*_chunks.chunks_of_parts(response.parts))
-        except ai.ModelAPIError as error:
+        except (ai.ModelAPIError, ai.FallbackExceptionGroup) as error:
             self.error = error
             await report(_chunks.chunk_of_error(error))
         else:

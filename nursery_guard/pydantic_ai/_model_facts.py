@@ -54,6 +54,9 @@ def cost_of(response: ModelResponse) -> float | None:
 
 def listed_price(model: Model) -> Price | None:
     """pydantic-ai's price, for estimates and for replies that are cut short."""
+    if isinstance(model, FallbackModel):
+        prices = filter(None, map(listed_price, model.models))
+        return max(prices, key=lambda price: price.output, default=None)
 
     def cost(usage: RequestUsage) -> float | None:
         return cost_of(

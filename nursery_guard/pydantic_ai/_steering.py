@@ -17,12 +17,12 @@ from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
 from nursery_guard.loop import LoopError, TurnLimitError
 from nursery_guard.loop._turns import (
-    _ANSWER_AGAIN,
-    _FINISH_NOW,
-    _LAST_RESULTS,
-    _OUT_OF_BUDGET,
+    ANSWER_AGAIN,
+    FINISH_NOW,
+    LAST_RESULTS,
     MOST_FREE_TURNS,
-    _over_the_cap,
+    OUT_OF_BUDGET,
+    over_the_cap,
 )
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.pydantic_ai._history import KeptMessages
@@ -68,9 +68,8 @@ class Steering:
         try:
             return await self._play_until_no_news(play)
         except ModelRequestRejectedError:
-            if (
-                not self._has_replied
-            ):  # the prompt may be the cause, and would fail the next run too
+            if not self._has_replied:
+                # The prompt may be the cause, and would fail the next run too.
                 history.messages, history.untold = messages, [*untold, self._latest_news]
             raise
         except NoMoreTurns:
@@ -78,7 +77,7 @@ class Steering:
                 await self._end_for_turns(play)
         except BudgetExhaustedError as refusal:
             if refusal.budget_of is None:  # a quota's cap allows no last turn
-                raise _over_the_cap(refusal) from refusal
+                raise over_the_cap(refusal) from refusal
         return await self._end_for_budget(play)
 
     async def _play_until_no_news(self, play: Play) -> str:
@@ -89,7 +88,7 @@ class Steering:
             notices = await inbox_of(self.session).receive()
             if not notices:
                 return encodable(self.keys.hide(output))
-            self._tell(self._news(notices), _ANSWER_AGAIN)
+            self._tell(self._news(notices), ANSWER_AGAIN)
             self._make_turn_free()
 
     # During a round
@@ -152,7 +151,7 @@ class Steering:
         if not self._has_replied or any(
             each.hard and each.used_up for each in self.session.budgets
         ):
-            raise LoopError(_OUT_OF_BUDGET)
+            raise LoopError(OUT_OF_BUDGET)
         inbox = inbox_of(self.session)
         while inbox.open:
             self._tell(self._news(await inbox.receive()))
@@ -160,21 +159,21 @@ class Steering:
         try:
             output = await self._last_turn("The budget is used up.", play)
         except BudgetExhaustedError as refusal:
-            raise _over_the_cap(refusal) from refusal
+            raise over_the_cap(refusal) from refusal
         except NoMoreTurns:
-            raise LoopError(_OUT_OF_BUDGET) from None
+            raise LoopError(OUT_OF_BUDGET) from None
         return encodable(self.keys.hide(output))
 
     async def _last_turn(self, why: str, play: Play) -> str:
         """A turn without tools, with the results that the model can no longer ask for."""
         session, call = self.session, self.toolset.call
         self._tell(self._news(inbox_of(session).drain()))
-        for id in self._unread[-_LAST_RESULTS:]:
+        for id in self._unread[-LAST_RESULTS:]:
             result = await call(session, "task_wait", {"task_id": id, "timeout": 0})
             if result.task_id is None:
                 result = await call(session, "delegation_read", {"id": id})
             if result.task_id is not None:  # else this toolset has neither tool
                 self._tell(result.text)
-        self._tell(f"{why} {_FINISH_NOW}")
+        self._tell(f"{why} {FINISH_NOW}")
         self.is_last = True
         return await play()

@@ -6,12 +6,16 @@ import pydantic_ai as ai
 import pytest
 import trio
 from pydantic_ai.capabilities import ModelFallback, ProcessEventStream
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, Capacity, State, events, start_subagent
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import LoopError
+from nursery_guard.pydantic_ai._model_facts import listed_price
 from nursery_guard.quota import Rate, open_quota
 from tests.bridge.helpers import Hang
 from tests.frameworks.scripts import MODEL, Script, open_tree, task
@@ -131,6 +135,31 @@ async def test_the_agents_own_fallback_is_gated_under_its_own_name():
         run = tree.add(ai.Agent(first.model, capabilities=[ModelFallback(backup)]))
         assert await run(tree.root, "top") == "Hi."
     assert [each.model for each in tree.events(events.Requested)] == [MODEL, "function/backup"]
+
+
+async def test_a_fallback_model_is_asked_again_if_waiting_may_mend_any_of_its_failures():
+    first = Script(top=[http_error(ai.ModelAuthenticationError, 401)])
+    second = Script(top=[http_error(ai.ModelRateLimitError, 429, retry_after=0.01), "Hi."])
+    async with open_tree() as tree:
+        assert await tree.add(FallbackModel(first.model, second.model))(tree.root, "top") == "Hi."
+    assert [each.status for each in tree.events(events.Requested)] == [429, 200]
+
+
+@pytest.mark.parametrize("error", [http_error(ai.ModelAuthenticationError, 401), KeyError("odd")])
+async def test_a_fallback_models_lasting_failures_come_out_in_their_group(error):
+    models = [Script(top=[error]).model for _ in range(2)]
+    async with open_tree() as tree:
+        with pytest.raises(ai.FallbackExceptionGroup) as caught:
+            await tree.add(FallbackModel(*models, fallback_on=(Exception,)))(tree.root, "top")
+    assert caught.value.exceptions == (error, error)
+    assert len(tree.events(events.Requested)) == 1
+
+
+def test_a_fallback_model_is_as_dear_as_its_dearest():
+    provider = OpenAIProvider(api_key="not-a-key")
+    cheap, dear = (OpenAIChatModel(name, provider=provider) for name in ("gpt-4o-mini", "gpt-4o"))
+    assert listed_price(FallbackModel(cheap, dear, Script().model)) == listed_price(dear)
+    assert listed_price(dear).output > listed_price(cheap).output
 
 
 async def test_a_stream_is_a_sign_of_life_and_what_came_before_a_cancel_is_kept_and_paid_for():

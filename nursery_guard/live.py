@@ -9,6 +9,7 @@ import trio
 
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.logs import logger
+from nursery_guard._util.threads import check_in_trio
 from nursery_guard._views.history import History
 from nursery_guard._views.screen import REDRAW_EVERY, Screen
 from nursery_guard.approval import Answered, Asked
@@ -35,6 +36,7 @@ async def open_live_view(file: TextIO | None = None) -> AsyncIterator[Callable[[
             await spawn_subagent(root, work)
         ```
     """
+    check_in_trio("open_live_view", "nursery_guard.aio.enter(open_live_view())")
     view = _View(Screen(file or sys.stderr))
     await trio.lowlevel.checkpoint()
     if not view.screen.usable:

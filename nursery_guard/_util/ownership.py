@@ -11,7 +11,8 @@ _claiming = threading.Lock()
 def wrong_thread(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} can be used only in its own trio thread: go through "
-        "trio.from_thread.run_sync, or from asyncio through nursery_guard.bridge.to_trio"
+        "trio.from_thread.run_sync, or from asyncio through portal.call, "
+        "nursery_guard.aio.run or nursery_guard.bridge.to_trio"
     )
 
 

@@ -15,6 +15,7 @@ from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe, printable
+from nursery_guard._util.threads import check_in_trio
 from nursery_guard.events import Event
 from nursery_guard.trace._encoding import encode
 from nursery_guard.trace._file import File
@@ -176,6 +177,7 @@ class open_trace:
         self._append = append
 
     async def __aenter__(self) -> Trace:
+        check_in_trio("open_trace", "nursery_guard.aio.enter(open_trace(...))")
         await trio.lowlevel.checkpoint()
         self._trace = Trace(File(self._path, self._append), self._content)
         return self._trace

@@ -13,6 +13,7 @@ from nursery_guard import Budget, Capacity, Limits, Session, SessionClosedError,
 from nursery_guard.agents import Agent
 from nursery_guard.bridge import open_bridge, to_asyncio, to_trio
 from nursery_guard.host import open_host
+from nursery_guard.live import open_live_view
 from nursery_guard.loop import ModelLoop
 from nursery_guard.patterns import map_subagents
 from nursery_guard.portals import in_thread, on_asyncio
@@ -296,3 +297,19 @@ async def test_anyio_still_works_on_a_loop_whose_tasks_are_eager():
         assert await agent(root) == await root.spawn(agent) == [1, 2]
     assert loop.get_task_factory() is asyncio.eager_task_factory
     loop.set_task_factory(None)
+
+
+@on_asyncio_run
+async def test_a_trio_manager_that_is_entered_directly_points_to_enter(tmp_path):
+    for manager in (open_trace(tmp_path / "run.jsonl"), open_live_view()):
+        with pytest.raises(RuntimeError, match=r"needs trio.*aio\.enter\(open_"):
+            async with manager:
+                pass
+    assert not (tmp_path / "run.jsonl").exists()
+
+
+@on_asyncio_run
+async def test_asyncio_code_that_is_sent_home_is_told_where_it_ran():
+    async with aio.open_session() as root:
+        with pytest.raises(RuntimeError, match=r"ran under trio.*on_asyncio"):
+            await root.call(lambda _: asyncio.sleep(1))

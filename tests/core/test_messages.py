@@ -61,7 +61,7 @@ async def test_a_call_from_another_thread():
             await trio.to_thread.run_sync(root.heartbeat)
     assert str(caught.value) == (
         "a session can be used only in its own trio thread: go through trio.from_thread.run_sync, "
-        "or from asyncio through nursery_guard.bridge.to_trio"
+        "or from asyncio through portal.call, nursery_guard.aio.run or nursery_guard.bridge.to_trio"
     )
 
 

@@ -2,7 +2,10 @@
 
 A spawn runs a function that does nothing, from the call to its result. A cancel stops one that is
 waiting, from the cancel until it has ended. Subagents run one at a time, so each figure is a
-latency in wall time, with every switch between threads in it. The last table runs many at once.
+latency in wall time, with every switch between threads in it. Their parent is trio code.
+
+A parent that is elsewhere too must ask through its portal, which doubles the switches. The third
+table has that, beside the same switches written by hand with no portal. The last runs many at once.
 
 The bare process and the bare actor import nursery_guard, as any subagent's must. Ray is measured
 only under `.ci/checks/ray.sh benchmark`, which seals it off from the network.
@@ -11,6 +14,7 @@ only under `.ci/checks/ray.sh benchmark`, which seals it off from the network.
 import asyncio
 import contextlib
 import functools
+import queue
 import subprocess
 import sys
 import threading
@@ -21,7 +25,8 @@ import trio
 from benchmarks import _far_code
 from benchmarks._measure import medians, table
 from nursery_guard import Limits, aio, open_session, spawn_subagent, start_subagent
-from nursery_guard.portals import in_process, in_thread, on_ray
+from nursery_guard.bridge import open_bridge
+from nursery_guard.portals import in_process, in_thread, on_asyncio, on_ray
 from tests.portals import sealed_ray
 
 LIMITS = Limits(breadth=1000, live=None, tree=None)
@@ -93,6 +98,16 @@ async def cancels(watch, fn, count):
                 await child.wait()
 
 
+async def asyncio_wait(portal):
+    portal.heartbeat("waiting")
+    await asyncio.Future()
+
+
+async def bridged(watch, fn, *args):
+    async with open_bridge():
+        await fn(watch, *args)
+
+
 async def aio_spawns(watch):
     async with aio.open_session(LIMITS) as root:
         for _ in range(LIGHT):
@@ -100,19 +115,14 @@ async def aio_spawns(watch):
                 await root.spawn(nothing)
 
 
-async def aio_cancels(watch):
-    async def wait(portal, started):
-        started.set()
-        await asyncio.Future()
-
-    async with aio.open_session(LIMITS) as root:
+async def thread_spawns(watch):
+    def parent(portal):
         for _ in range(LIGHT):
-            started = asyncio.Event()
-            child = await root.start(wait, started)
-            await started.wait()
             with watch.lap():
-                child.cancel()
-                await child.wait()
+                portal.spawn(_far_code.nothing)
+
+    async with open_session(LIMITS) as root:
+        await spawn_subagent(root, in_thread(parent))
 
 
 async def crowd(watch, fn):
@@ -160,6 +170,38 @@ async def bare_task_cancels(watch):
         with watch.lap(), contextlib.suppress(asyncio.CancelledError):
             task.cancel()
             await task
+
+
+async def aio_spawns_by_hand(watch):
+    """The least that `aio_spawns` could cost: it carries no cancel, no error and no context."""
+    loop, ready = asyncio.get_running_loop(), queue.SimpleQueue()
+
+    async def home():
+        async with open_session(LIMITS) as root, trio.open_nursery() as nursery:
+            ready.put((trio.lowlevel.current_trio_token(), root, nursery))
+            await trio.sleep_forever()
+
+    async def spawn(reply):
+        loop.call_soon_threadsafe(reply.set_result, await spawn_subagent(root, subagent))
+
+    async def subagent(session):
+        done = trio.Event()
+        loop.call_soon_threadsafe(loop.create_task, body(done))
+        await done.wait()
+
+    async def body(done):
+        token.run_sync_soon(done.set)
+
+    thread = threading.Thread(target=trio.run, args=(home,))
+    thread.start()
+    token, root, nursery = ready.get()
+    for _ in range(LIGHT):
+        with watch.lap():
+            reply = loop.create_future()
+            token.run_sync_soon(nursery.start_soon, spawn, reply)
+            await reply
+    token.run_sync_soon(nursery.cancel_scope.cancel)
+    thread.join()
 
 
 def bare_thread_spawns(watch):
@@ -250,6 +292,17 @@ def measure(places, rounds):
     return {name: [seconds[name, n] for n in range(4)] for name in places}
 
 
+def against_trio(title, cases, spawns_in_a_lap):
+    seconds = medians(cases, rounds=9)
+    table(
+        [title, "µs each", "of a trio subagent"],
+        [
+            [name, f"{each / spawns_in_a_lap * 1e6:,.0f}", f"{each / seconds['trio']:.1f}"]
+            for name, each in seconds.items()
+        ],
+    )
+
+
 def main():
     light = {
         "trio": (
@@ -258,9 +311,9 @@ def main():
             case(trio.run, bare_trio, False),
             case(trio.run, bare_trio, True),
         ),
-        "asyncio, from an asyncio host": (
-            case(asyncio_run, aio_spawns),
-            case(asyncio_run, aio_cancels),
+        "asyncio": (
+            case(trio.run, bridged, spawns, on_asyncio(nothing), LIGHT),
+            case(trio.run, bridged, cancels, on_asyncio(asyncio_wait), LIGHT),
             case(asyncio_run, bare_task_spawns),
             case(asyncio_run, bare_task_cancels),
         ),
@@ -293,16 +346,17 @@ def main():
             rows.append([name, f"{ours * 1e6:,.0f}", f"{bare * 1e6:,.0f}", *ratios])
         table([f"One {action}", "µs", "bare µs", "of bare", "of a trio subagent"], rows)
 
+    through_portals = {
+        "trio": case(trio.run, spawns, nothing, LIGHT),
+        "asyncio, from an asyncio host": case(asyncio_run, aio_spawns),
+        "the same, by hand": case(asyncio_run, aio_spawns_by_hand),
+        "thread, from a thread": case(trio.run, thread_spawns),
+    }
+    against_trio("One spawn through a portal", through_portals, spawns_in_a_lap=1)
+
     crowds = {
         "trio": case(trio.run, crowd, nothing),
         "asyncio, from an asyncio host": case(asyncio_run, aio_crowd),
         "thread": case(trio.run, crowd, in_thread(_far_code.nothing)),
     }
-    seconds = medians(crowds, rounds=9)
-    table(
-        [f"{LIGHT} spawns at once", "µs each", "of a trio subagent"],
-        [
-            [name, f"{each / LIGHT * 1e6:,.0f}", f"{each / seconds['trio']:.1f}"]
-            for name, each in seconds.items()
-        ],
-    )
+    against_trio(f"{LIGHT} spawns at once", crowds, spawns_in_a_lap=LIGHT)

@@ -11,9 +11,7 @@ from tblib import pickling_support
 
 from nursery_guard import SubagentCancelledError, SubagentTimeoutError
 from nursery_guard.portals._errors import Missing, RemoteError, UnpicklableError
-from nursery_guard.portals._references import (
-    stays_at_home,
-)
+from nursery_guard.portals._references import stays_at_home
 
 _HAVE_PARTIAL_WORK = (SubagentCancelledError, SubagentTimeoutError)
 

@@ -16,7 +16,7 @@ import contextvars
 import functools
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -29,6 +29,8 @@ from nursery_guard._crossing.messages import Kind, Message, Send
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
+
+TaskFunction = Callable[[], Awaitable[None]]
 
 PATIENCE = 5.0
 """Seconds between cancels of far code that has no session to take a `stop_grace` from."""
@@ -65,10 +67,12 @@ class Desk:
         self._on_empty: Callable[[], None] | None = None
 
     def open(
-        self, nursery: trio.Nursery, on_interruption: Callable[[BaseException], None] | None = None
+        self,
+        start_soon: Callable[[TaskFunction], None],
+        on_interruption: Callable[[BaseException], None] | None = None,
     ) -> None:
         """Begin to serve. Without `on_interruption`, Ctrl-C and its like go to the caller."""
-        self._nursery = nursery
+        self._start_soon = start_soon
         self._on_interruption = on_interruption
 
     def closed_error(self) -> Exception:
@@ -104,7 +108,7 @@ class Desk:
 
     def _enqueue(self, work: Errand | Callable[[], None]) -> None:
         self._queue.append(work)
-        self._context.run(self._nursery.start_soon, self._take_next)
+        self._context.run(self._start_soon, self._take_next)
 
     async def _take_next(self) -> None:
         """Trio starts tasks in any order, so a task learns its work only as it starts."""

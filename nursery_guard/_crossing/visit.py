@@ -9,13 +9,14 @@ Invariants:
   the far code may only be waiting for a slow child.
 """
 
+import contextvars
 import math
 from collections.abc import Callable
 from typing import Protocol
 
 import trio
 
-from nursery_guard._crossing.desk import Desk
+from nursery_guard._crossing.desk import Desk, TaskFunction
 from nursery_guard._crossing.outcomes import Outcome, graver
 from nursery_guard._util.interrupts import protected
 
@@ -38,8 +39,6 @@ class Link(Protocol):
 
 @protected
 class Visit:
-    nursery: trio.Nursery
-
     def __init__(self, link: Link, desk: Desk) -> None:
         self.desk = desk
         self.over = trio.Event()
@@ -47,27 +46,46 @@ class Visit:
         self._outcome: Outcome | None = None
         self._stopped_by: BaseException | None = None
         self._stopped_or_over = trio.Event()
+        self._any_news = trio.Event()
+        """It has been stopped, is over, or has a task to start."""
+        self._nursery: trio.Nursery | None = None
+        self._early: list[tuple[contextvars.Context, TaskFunction]] = []
         self._deadline = math.inf
         self._waiting = trio.CancelScope()
 
     async def run(self) -> Outcome:
         """Run the far code. After a stop, raise its cause or a graver error of the far code's."""
-        async with trio.open_nursery() as self.nursery:
-            self.desk.open(self.nursery, self.stop)
-            try:
-                self._link.start(self)
-            except Exception as error:
-                self.far_ended(Outcome(error=error))
-            try:
-                await self._stopped_or_over.wait()
-            except (trio.Cancelled, KeyboardInterrupt) as why:
-                self.stop(why)
-            while not self.over.is_set():
-                await self._wait_out_grace()
+        self.desk.open(self.start_soon, self.stop)
+        try:
+            self._link.start(self)
+        except Exception as error:
+            self.far_ended(Outcome(error=error))
+        await self._wait_for(self._any_news)
+        if not self.over.is_set():  # a nursery is dear, and code that only reports needs none
+            async with trio.open_nursery() as self._nursery:
+                for context, fn in self._early:
+                    context.run(self._nursery.start_soon, fn)
+                await self._wait_for(self._stopped_or_over)
+                while not self.over.is_set():
+                    await self._wait_out_grace()
         assert self._outcome is not None
         if self._stopped_by is not None:
             raise graver(self._stopped_by, self._outcome.error)
         return self._outcome
+
+    def start_soon(self, fn: TaskFunction) -> None:
+        """Start a task, without which the visit cannot be over."""
+        if self._nursery is not None:
+            self._nursery.start_soon(fn)
+        else:
+            self._early.append((contextvars.copy_context(), fn))
+            self._any_news.set()
+
+    async def _wait_for(self, event: trio.Event) -> None:
+        try:
+            await event.wait()
+        except (trio.Cancelled, KeyboardInterrupt) as why:
+            self.stop(why)
 
     async def _wait_out_grace(self) -> None:
         self._waiting = trio.CancelScope(deadline=self._deadline, shield=True)
@@ -92,6 +110,7 @@ class Visit:
             return
         self._stopped_by = why
         self._stopped_or_over.set()
+        self._any_news.set()
         if self._outcome is None:
             self._link.cancel()
         self.desk.cancel(on_unwound=self._start_grace)
@@ -104,6 +123,7 @@ class Visit:
     def _end(self) -> None:
         self.over.set()
         self._stopped_or_over.set()
+        self._any_news.set()
 
 
 @protected

@@ -48,7 +48,7 @@ class _TrioThread:
         line = Line.to_thread(self._token, self._desk.receive)
         self._desk.send = line.receive
         async with trio.open_nursery() as nursery:
-            self._desk.open(nursery)
+            self._desk.open(nursery.start_soon)
             started.put(line)
             await self._empty.wait()
 

@@ -121,7 +121,7 @@ class _RemoteLink:
     def start(self, visit: Visit) -> None:
         self._desk.send = self._send
         # Outside the session's context, so that `SlowToStop` does not blame the link's own tasks.
-        contextvars.Context().run(visit.nursery.start_soon, self._attend, visit)
+        contextvars.Context().run(visit.start_soon, functools.partial(self._attend, visit))
 
     def cancel(self) -> None:
         if self._alive:

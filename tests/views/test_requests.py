@@ -129,6 +129,9 @@ async def test_a_sweep_sums_requests_by_the_model_that_was_really_called(tmp_pat
     assert plain(summary_lines(tree))[-1] == (
         "  other/small: requests 1, 429s 0, retries 0, at the gate 0ms, 15 tokens, $0.000015"
     )
+    [unpaid] = [line for line in plain(summary_lines(tree)) if line.startswith("  acme/big")]
+    assert "requests 2" in unpaid
+    assert "tokens" not in unpaid  # its run paid under the fallback's name
     assert f" {data['sessions'][1]['task_id']} completed" in plain(tree_lines(tree, 9))[1]
     assert data["sessions"][1]["task_id"].startswith("task-")
     refused, gone, fell_back = page_data([tree], [])["messages"]

@@ -18,13 +18,13 @@ from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._output_type import InvalidAnswer, OutputType
 from nursery_guard.loop._repetition import WAITS, Repetition
+from nursery_guard.loop._unread import Unread
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import ToolResult, Toolset
 
 MOST_FREE_TURNS = 1000
 """Turns of one run that `max_turns` does not count. It makes the number of requests finite."""
 MOST_REPAIRS = 2
-LAST_RESULTS = 10
 
 FINISH_NOW = "Call no more tools, and give your answer now with what you have."
 ANSWER_AGAIN = "Only your last message is returned, so when you are done, give the whole answer."
@@ -63,8 +63,7 @@ class Turns:
     _asking_again: bool = False
     """Whether the last reply was empty, and the model has been told so."""
     _last_said: str = ""
-    _unread: list[str] = attrs.Factory(list)
-    """The tasks whose ends the model has been told of, and whose results it has not read."""
+    _unread: Unread = attrs.Factory(Unread)
     _repetition: Repetition = attrs.Factory(Repetition)
 
     async def take(self) -> FinalAnswer:
@@ -116,7 +115,7 @@ class Turns:
             self._counted += 1
 
     def _deliver(self, notices: list[Notice]) -> None:
-        self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
+        self._unread.note_notices(notices)
         if notices:
             self.conversation.tell(self.keys.hide("\n".join(map(str, notices))))
 
@@ -181,8 +180,7 @@ class Turns:
             result = await self.toolset.call(self.session, call.name, call.arguments)
             self.conversation.set_result(place, self._shown(result))
             results.append((call, result))
-            if result.state != "running":
-                self._unread = [id for id in self._unread if id != result.task_id]
+            self._unread.note_result(result)
             self.session.heartbeat()
 
         places = self.conversation.add_turn(turn)
@@ -238,15 +236,9 @@ class Turns:
     async def _announce_last_turn(self, why: str) -> None:
         """Tell the model why, and give it the results that it can no longer ask for."""
         self._deliver(inbox_of(self.session).drain())
-        for id in self._unread[-LAST_RESULTS:]:
-            result = await self.toolset.call(
-                self.session, "task_wait", {"task_id": id, "timeout": 0}
-            )
-            if result.task_id is None:
-                result = await self.toolset.call(self.session, "delegation_read", {"id": id})
-            if result.task_id is not None:  # else this toolset has neither tool
-                self.conversation.tell(result.text, "result")
-        self._unread = []
+        await self._unread.read_out(
+            self.session, self.toolset, lambda text: self.conversation.tell(text, "result")
+        )
         self.conversation.tell(f"{why} {FINISH_NOW}")
 
 

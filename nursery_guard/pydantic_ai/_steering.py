@@ -19,11 +19,11 @@ from nursery_guard.loop import LoopError, TurnLimitError
 from nursery_guard.loop._turns import (
     ANSWER_AGAIN,
     FINISH_NOW,
-    LAST_RESULTS,
     MOST_FREE_TURNS,
     OUT_OF_BUDGET,
     over_the_cap,
 )
+from nursery_guard.loop._unread import Unread
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.pydantic_ai._history import KeptMessages
 from nursery_guard.tools import ToolResult, Toolset
@@ -57,8 +57,7 @@ class Steering:
     _free_turns: set[int] = attrs.Factory(set)
     _last_turn_begun: bool = False
     _latest_news: str = ""
-    _unread: list[str] = attrs.Factory(list)
-    """The tasks whose ends the model has been told of, and whose results it has not read."""
+    _unread: Unread = attrs.Factory(Unread)
 
     async def answer(self, prompt: str, play: Play) -> str:
         """Cancelling this cancels the round, and leaves background work running."""
@@ -120,8 +119,7 @@ class Steering:
         result = await self.toolset.call(session, name, arguments)
         if result.waited:
             self._make_turn_free()
-        if result.state != "running":
-            self._unread = [id for id in self._unread if id != result.task_id]
+        self._unread.note_result(result)
         return result
 
     def _make_turn_free(self) -> None:
@@ -132,7 +130,7 @@ class Steering:
         return any(budget.used_up for budget in self.session.budgets)
 
     def _news(self, notices: list[Notice]) -> str:
-        self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
+        self._unread.note_notices(notices)
         return encodable(self.keys.hide("\n".join(map(str, notices))))
 
     def _tell(self, *texts: str) -> None:
@@ -166,14 +164,8 @@ class Steering:
 
     async def _last_turn(self, why: str, play: Play) -> str:
         """A turn without tools, with the results that the model can no longer ask for."""
-        session, call = self.session, self.toolset.call
-        self._tell(self._news(inbox_of(session).drain()))
-        for id in self._unread[-LAST_RESULTS:]:
-            result = await call(session, "task_wait", {"task_id": id, "timeout": 0})
-            if result.task_id is None:
-                result = await call(session, "delegation_read", {"id": id})
-            if result.task_id is not None:  # else this toolset has neither tool
-                self._tell(result.text)
+        self._tell(self._news(inbox_of(self.session).drain()))
+        await self._unread.read_out(self.session, self.toolset, self._tell)
         self._tell(f"{why} {FINISH_NOW}")
         self.is_last = True
         return await play()

@@ -49,8 +49,8 @@ def as_agent(
 
     For rates, pools and prices, a model is called `provider/model`, as in
     `anthropic/claude-sonnet-5-5`. One without a price in `toolset.config` has pydantic-ai's. A
-    `FallbackModel` counts as one model, as dear as its dearest. For each to have its own rate,
-    use the `ModelFallback` capability instead.
+    `FallbackModel` counts as one model, as dear as its dearest, and the replies that it rejects
+    go uncharged. To gate and charge each model apart, use the `ModelFallback` capability instead.
 
     Notices and messages reach the model between turns, and it answers only once its background
     work has ended. The next run for the same session continues the conversation.

@@ -14,6 +14,7 @@ from pydantic_ai.models import ModelRequestParameters
 from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.text import describe
 from nursery_guard.loop._body import ChatRequest
+from nursery_guard.loop._failures import ATTEMPTS, Failure
 
 Chunk = dict[str, Any]
 
@@ -78,8 +79,11 @@ def last_chunk(usage: ai.RequestUsage, usd: float | None) -> Chunk:
 
 def chunk_of_error(error: BaseException) -> Chunk:
     """The errors of a `FallbackModel` count as the first of them that waiting may mend."""
-    if isinstance(error, ai.FallbackExceptionGroup):
-        error = min(leaves(error), key=lambda each: not isinstance(each, TRANSIENT_MODEL_ERRORS))
+    chunks = [_chunk_of_one(each) for each in leaves(error)]
+    return min(chunks, key=lambda chunk: Failure.reported(chunk["error"]).kind not in ATTEMPTS)
+
+
+def _chunk_of_one(error: BaseException) -> Chunk:
     if not isinstance(error, ai.ModelAPIError):  # `fallback_on` can name any other
         return {"error": {"message": describe(error), "should_retry": False}}
     fields: dict[str, Any] = {

@@ -32,8 +32,8 @@ from nursery_guard.pydantic_ai import _chunks
 from nursery_guard.pydantic_ai._model_facts import (
     can_stream,
     cost_of,
-    listed_price,
     name_of,
+    price_of,
     takes_max_retries,
 )
 from nursery_guard.quota import Quota
@@ -80,14 +80,14 @@ class GatedModel(WrapperModel):
         settings: ai.ModelSettings = {**(model.settings or {}), **(model_settings or {})}
         if takes_max_retries(model):
             settings["max_retries"] = 0  # or the client would hide its 429s from the gate
-        own_price = self._gateway.config.prices.get(name)
+        price, is_configured = price_of(model, self._gateway.config.prices)
         exchange = _Exchange(
             session=self._gateway.work.session,
             model=model,
             messages=messages,
             settings=settings,
             parameters=model_request_parameters,
-            reports_cost=own_price is None,
+            reports_cost=not is_configured,
         )
         route = Route(
             model=name,
@@ -97,7 +97,7 @@ class GatedModel(WrapperModel):
             transport=exchange.attempt,
             params={"max_tokens": settings.get("max_tokens")},
             context=None,
-            price=own_price or listed_price(model),
+            price=price,
         )
         request = _chunks.request_like(messages, model_request_parameters, self._overdraw)
         try:

@@ -1,5 +1,6 @@
 """What is known of a pydantic-ai model before it is asked."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
 from pydantic_ai import ModelResponse, RequestUsage
@@ -52,11 +53,28 @@ def cost_of(response: ModelResponse) -> float | None:
     return None
 
 
-def listed_price(model: Model) -> Price | None:
+def price_of(model: Model, prices: Mapping[str, Price]) -> tuple[Price | None, bool]:
+    """Its price, and whether that is the config's. A `FallbackModel`'s is that of its dearest."""
+    own = prices.get(name_of(model))
+    if own is not None:
+        return own, True
+    members = _members(model)
+    known = [prices.get(name_of(each)) or _listed_price(each) for each in members]
+    dearest = max(filter(None, known), key=lambda price: price.output, default=None)
+    return dearest, any(name_of(each) in prices for each in members)
+
+
+def _members(model: Model) -> list[Model]:
+    inner = model
+    while isinstance(inner, WrapperModel):
+        inner = inner.wrapped
+    if isinstance(inner, FallbackModel):
+        return [member for each in inner.models for member in _members(each)]
+    return [model]
+
+
+def _listed_price(model: Model) -> Price | None:
     """pydantic-ai's price, for estimates and for replies that are cut short."""
-    if isinstance(model, FallbackModel):
-        prices = filter(None, map(listed_price, model.models))
-        return max(prices, key=lambda price: price.output, default=None)
 
     def cost(usage: RequestUsage) -> float | None:
         return cost_of(

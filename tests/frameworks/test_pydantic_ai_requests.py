@@ -15,7 +15,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from nursery_guard import Budget, Capacity, State, events, start_subagent
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import LoopError
-from nursery_guard.pydantic_ai._model_facts import listed_price
+from nursery_guard.pydantic_ai._model_facts import price_of
 from nursery_guard.quota import Rate, open_quota
 from tests.bridge.helpers import Hang
 from tests.frameworks.scripts import MODEL, Script, open_tree, task
@@ -137,12 +137,19 @@ async def test_the_agents_own_fallback_is_gated_under_its_own_name():
     assert [each.model for each in tree.events(events.Requested)] == [MODEL, "function/backup"]
 
 
-async def test_a_fallback_model_is_asked_again_if_waiting_may_mend_any_of_its_failures():
+@pytest.mark.parametrize(
+    "passing",
+    [
+        http_error(ai.ModelRateLimitError, 429, retry_after=0.01),
+        ai.ModelHTTPError(503, "m", retry_after=0.01),
+    ],
+)
+async def test_a_fallback_model_is_asked_again_if_waiting_may_mend_any_of_its_failures(passing):
     first = Script(top=[http_error(ai.ModelAuthenticationError, 401)])
-    second = Script(top=[http_error(ai.ModelRateLimitError, 429, retry_after=0.01), "Hi."])
+    second = Script(top=[passing, "Hi."])
     async with open_tree() as tree:
         assert await tree.add(FallbackModel(first.model, second.model))(tree.root, "top") == "Hi."
-    assert [each.status for each in tree.events(events.Requested)] == [429, 200]
+    assert [each.status for each in tree.events(events.Requested)] == [passing.status_code, 200]
 
 
 @pytest.mark.parametrize("error", [http_error(ai.ModelAuthenticationError, 401), KeyError("odd")])
@@ -158,8 +165,16 @@ async def test_a_fallback_models_lasting_failures_come_out_in_their_group(error)
 def test_a_fallback_model_is_as_dear_as_its_dearest():
     provider = OpenAIProvider(api_key="not-a-key")
     cheap, dear = (OpenAIChatModel(name, provider=provider) for name in ("gpt-4o-mini", "gpt-4o"))
-    assert listed_price(FallbackModel(cheap, dear, Script().model)) == listed_price(dear)
-    assert listed_price(dear).output > listed_price(cheap).output
+    both = WrapperModel(FallbackModel(cheap, dear, Script().model))
+    assert price_of(both, {}) == price_of(dear, {})
+    assert price_of(dear, {})[0].output > price_of(cheap, {})[0].output
+
+
+async def test_a_fallback_model_is_charged_by_its_members_prices_in_the_config():
+    backup = FunctionModel(Script(top=["Unused."]).model.function, model_name="backup")
+    async with open_tree(config=PRICED) as tree:
+        await tree.add(FallbackModel(Script(top=["Hi."]).model, backup))(tree.root, "top")
+    assert tree.root.statistics().subtree.usd == pytest.approx(0.2)
 
 
 async def test_a_stream_is_a_sign_of_life_and_what_came_before_a_cancel_is_kept_and_paid_for():

@@ -152,7 +152,9 @@ class Desk:
             with errand.scope:
                 outcome = Outcome(await errand.request.payload(errand))
         except SubagentCancelledError as error:
-            if not errand.scope.cancel_called:  # else the same cancel got to the child first
+            # The same cancel may have got to the child first, so let the desk's owner see it.
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            if not errand.scope.cancel_called:
                 outcome = Outcome(error=error)
         except BaseException as error:
             if isinstance(error, Exception) or self._on_interruption is None:

@@ -19,7 +19,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard.portals import Cancelled, in_thread, on_asyncio
-from nursery_guard.testing import assert_no_leaks, run_seeded
+from nursery_guard.testing import assert_no_leaks, run_seeded, run_seeds
 from tests.ctrl_c import interrupt_everywhere
 from tests.portals.far_code import sleep
 from tests.portals.places import LONG, tree, until
@@ -141,6 +141,26 @@ async def test_a_threads_own_asyncio_run_opens_its_trees_at_home():
     async with tree() as root:
         home = await spawn_subagent(root, in_thread(lambda _: asyncio.run(main())))
     assert home is threading.current_thread()
+
+
+def test_a_spawn_that_meets_its_parents_stop_raises_a_cancel_and_not_an_error():
+    async def stop_and_spawn(session):
+        session.cancel()
+        await spawn_subagent(session, sleep, 1)
+
+    def agent(portal, raised):
+        try:
+            portal.call(stop_and_spawn)
+        except BaseException as error:
+            raised.append(type(error))
+
+    async def scenario():
+        raised = []
+        async with open_session() as root:
+            start_subagent(root, in_thread(agent), raised)
+        return raised
+
+    assert run_seeds(scenario, count=20) == [[Cancelled]] * 20
 
 
 def test_a_virtual_clock_waits_while_a_thread_works_and_jumps_while_it_waits():

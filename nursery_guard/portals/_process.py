@@ -131,8 +131,10 @@ class _Process:
     async def close(self, patience: float) -> None:
         with self._home_ends:
             if self._process is not None:
-                status = await self._wait(patience)
-                await self.kill()
+                try:
+                    status = await self._wait(patience)
+                finally:
+                    await self.kill()
                 if status is None:
                     await run_blocking(self._process.wait)
 

@@ -152,7 +152,10 @@ class _RemoteLink:
                     await self._talk()
             except Exception as error:
                 self._end(Outcome(error=error))
-            await self._transport.close(self._desk.grace if self._left_cleanly else 0)
+            try:
+                await self._transport.close(self._desk.grace if self._left_cleanly else 0)
+            except Exception:  # such as having no thread left to wait in
+                logger.exception("%s could not be seen out", self._who)
         assert self._outcome is not None
         visit.far_ended(self._outcome)
 

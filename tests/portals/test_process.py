@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -48,6 +49,40 @@ async def test_a_process_collects_its_functions_garbage_and_runs_its_exit_handle
 def test_a_bad_silence_is_refused(seconds, kind):
     with pytest.raises(kind, match="max_silence"):
         in_process(spin, max_silence=seconds)
+
+
+OUT_OF_THREADS = """
+import threading, trio
+from nursery_guard import open_session, start_subagent
+from nursery_guard.portals import in_process
+
+def spin(portal):
+    portal.heartbeat("started")
+    while True:
+        pass
+
+def refuse(thread):
+    raise RuntimeError("can't start new thread")
+
+async def main():
+    async with open_session(stop_grace=0.01) as root:
+        child = start_subagent(root, in_process(spin))
+        while child.partial is None:
+            await trio.sleep(0.01)
+        threading.Thread.start = refuse
+        root.cancel()
+    print(child.state)
+
+trio.run(main)
+"""
+
+
+@pytest.mark.integration
+def test_running_out_of_threads_does_not_hang_an_abort():
+    command = [sys.executable, "-c", OUT_OF_THREADS]
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert ran.stdout == "cancelled\n"
+    assert "can't start new thread" in ran.stderr
 
 
 async def test_a_process_that_cannot_start_fails_its_subagent(monkeypatch, tmp_path):
@@ -106,7 +141,6 @@ async def test_a_killed_process_leaves_no_process_that_it_started():
 @pytest.mark.integration
 async def test_a_thread_that_outlives_the_function_does_not_hold_the_slot_for_ever():
     def agent(portal):
-        import threading
 
         threading.Thread(target=time.sleep, args=(1000,)).start()
         return os.getpid()

@@ -27,13 +27,13 @@ def reduce_traceback(frames: TracebackType) -> Any:
 
 
 def reduce_exception(error: BaseException) -> Any:
-    if isinstance(error, _HAVE_PARTIAL_WORK) and not _can_pickle(error.partial):
-        why = f"The partial work, a {type(error.partial).__qualname__}, cannot be pickled"
-        *reduced, state = pickling_support.pickle_exception(error)
-        return *reduced, {**state, "partial": Missing(UnpicklableError(why))}
     args = () if isinstance(error, BaseExceptionGroup) else error.args
     if not _can_pickle((type(error), args, vars(error))):  # it may be only one link of a chain
-        return RemoteError, (traceback_text(error),)
+        if not isinstance(error, _HAVE_PARTIAL_WORK):
+            return RemoteError, (traceback_text(error),)
+        why = f"The partial work, a {type(error.partial).__qualname__}, cannot be pickled"
+        rebuild, arguments, attributes = pickling_support.pickle_exception(error)
+        return rebuild, arguments, {**attributes, "partial": Missing(UnpicklableError(why))}
     if inspect.isfunction(type(error).__init__):
         return pickling_support.pickle_exception(error)
     # tblib would skip a built-in `__init__` too, and so lose fields such as a UnicodeError's.
@@ -49,8 +49,8 @@ def traceback_text(error: BaseException) -> str:
 class _Probe(cloudpickle.Pickler):  # type: ignore[misc]
     """Tries an exception's parts. The real pickler would not end if they lead back to it."""
 
-    def persistent_id(self, obj: object) -> str | None:
-        return "by reference" if stays_at_home(obj) else None
+    def reducer_override(self, obj: object) -> Any:
+        return (object, ()) if stays_at_home(obj) else super().reducer_override(obj)
 
 
 def _can_pickle(value: object) -> bool:

@@ -14,9 +14,8 @@ from typing import Any, NoReturn
 
 import trio
 
-from nursery_guard._crossing.canceller import Canceller
 from nursery_guard._crossing.messages import Message
-from nursery_guard._crossing.outcomes import Cancelled
+from nursery_guard._crossing.outcomes import Cancelled, consists_of
 from nursery_guard._util.interrupts import protected_contextmanager
 
 
@@ -63,7 +62,11 @@ def call_soon(loop: asyncio.AbstractEventLoop, fn: Callable[..., object], *args:
 
 
 class AsyncioCaller(Caller):
-    """asyncio delivers a cancel once, so one that is held back must be made again."""
+    """asyncio delivers a cancel once, and counts cancels so that each canceller knows its own.
+
+    The count is trusted even where it may be stale. The exception cannot settle that, since
+    `gather` and anyio drop the first of two cancels, and a wrong guess would swallow it.
+    """
 
     def __init__(self) -> None:
         task = asyncio.current_task()
@@ -71,17 +74,38 @@ class AsyncioCaller(Caller):
         self._task = task
         self._loop = task.get_loop()
         self._earlier_cancels = task.cancelling()
-        self._canceller = Canceller(task)
+        self._own_cancels = 0
+        self._inside = False
+        self._interrupted = False
         self._replies: asyncio.Queue[Message] = asyncio.Queue()
 
     def deliver(self, reply: Message) -> None:
         call_soon(self._loop, self._replies.put_nowait, reply)
 
     def interrupt(self) -> None:
-        call_soon(self._loop, self._canceller.cancel)
+        call_soon(self._loop, self._cancel_task)
 
-    def interruptible(self) -> contextlib.AbstractContextManager[None]:
-        return self._canceller.block()
+    def _cancel_task(self) -> None:
+        self._interrupted = True
+        if self._inside and self._task.cancel():
+            self._own_cancels += 1
+
+    @protected_contextmanager
+    def interruptible(self) -> Iterator[None]:
+        self._inside = True
+        if self._interrupted:
+            self._loop.call_soon(self._cancel_task)
+        try:
+            yield
+        except BaseException as error:
+            others = self._task.cancelling() - self._own_cancels - self._earlier_cancels
+            only_ours = self._own_cancels > 0 and others <= 0
+            if not (only_ours and consists_of(error, asyncio.CancelledError)):
+                raise
+        finally:
+            self._inside = False
+            for _ in range(self._own_cancels):
+                self._task.uncancel()
 
     async def checkpoint(self) -> None:
         if self._task.cancelling():  # let a postponed cancel land

@@ -21,9 +21,6 @@ class Family:
     rest of a cancelled `gather`. Other tasks are left alone: a client that is shared with other
     subagents may have started them.
 
-    A task's count of cancels can be stale (see `canceller`). So after a grace period, a leftover
-    is cancelled again only if the family's own cancel has reached it, and is otherwise let go.
-
     It works by callbacks, since other code could cancel a supervising task.
     """
 
@@ -34,7 +31,6 @@ class Family:
         self._tasks: set[Task] = set()
         self._awaited: set[Task] = set()
         """Once these have ended, the others are left over. Until then they may serve a cleanup."""
-        self._counts_at_cancel: dict[Task, int] | None = None
 
     def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
         _current.set(self)
@@ -44,7 +40,6 @@ class Family:
 
     def cancel(self) -> None:
         """Cancel the first task alone, so that a framework can unwind in its own order."""
-        self._counts_at_cancel = {task: task.cancelling() for task in self._tasks}
         self._first.cancel()
 
     def insist(self) -> None:
@@ -55,16 +50,15 @@ class Family:
         """Decide whether the family's end waits for this task."""
         return leftover.cancelling() > 0
 
-    def is_ours_to_cancel(self, leftover: Task) -> bool:
-        counts = self._counts_at_cancel
-        return counts is not None and leftover.cancelling() > counts.get(leftover, 0)
-
     def _adopt(self, task: Task) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._forget)
 
     def _forget(self, task: Task) -> None:
         self._tasks.discard(task)
+        self._stop_waiting_for(task)
+
+    def _stop_waiting_for(self, task: Task) -> None:
         self._awaited.discard(task)
         if self._awaited or self._ended:
             return
@@ -77,13 +71,11 @@ class Family:
 
     def _check_later(self, leftover: Task) -> None:
         def check() -> None:
-            if self.is_ours_to_cancel(leftover):
+            if leftover.cancelling():
                 _cancel_again(leftover)
                 self._check_later(leftover)
-                return
-            if leftover.cancelling():  # else that was a timeout of its own, and it is back at work
-                _warn("a subagent leaves behind an asyncio task that outlived a cancel", leftover)
-            self._forget(leftover)
+            else:  # that cancel was a timeout of its own, and it has gone back to work
+                self._stop_waiting_for(leftover)
 
         timer = leftover.get_loop().call_later(self._patience, check)
         leftover.add_done_callback(lambda _: timer.cancel())
@@ -119,12 +111,8 @@ class TaskFactory:
 
 def _cancel_again(task: Task) -> None:
     if task.cancel():
-        _warn("an asyncio task is still running long after it was cancelled", task)
-
-
-def _warn(what: str, task: Task) -> None:
-    stack = "".join(traceback.StackSummary.extract(_frames(task.get_coro())).format())
-    logger.warning("%s:\n%s", what, stack)
+        stack = "".join(traceback.StackSummary.extract(_frames(task.get_coro())).format())
+        logger.warning("an asyncio task is still running long after it was cancelled:\n%s", stack)
 
 
 def _frames(coroutine: object) -> Iterator[tuple[FrameType, int]]:

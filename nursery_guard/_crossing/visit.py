@@ -62,9 +62,10 @@ class Visit:
             self.far_ended(Outcome(error=error))
         await self._wait_for(self._any_news)
         if not self.over.is_set():  # a nursery is dear, and code that only reports needs none
-            async with trio.open_nursery() as self._nursery:
+            async with trio.open_nursery() as nursery:
+                self._nursery = nursery
                 for context, fn in self._early:
-                    context.run(self._nursery.start_soon, fn)
+                    context.run(nursery.start_soon, fn)
                 await self._wait_for(self._stopped_or_over)
                 while not self.over.is_set():
                     await self._wait_out_grace()

@@ -13,6 +13,3 @@ class OwnedFamily(Family):
         if not leftover.cancelling():  # another cancel now would cut its cleanup short
             leftover.cancel()
         return True
-
-    def is_ours_to_cancel(self, leftover: Task) -> bool:
-        return True

@@ -6,6 +6,7 @@ requests. So the far end gets a stand-in, which holds only a key.
 
 import inspect
 import uuid
+import weakref
 from typing import Any, NoReturn
 
 from nursery_guard import Budget
@@ -55,30 +56,17 @@ def find_at_home(key: str, *limits: Any) -> NoReturn:
 
 # At the far end
 
+_budget_keys: weakref.WeakKeyDictionary[Budget, str] = weakref.WeakKeyDictionary()
+
 
 def reduce_far_original(original: object) -> Any:
     """Of what the far end has made itself, only a new budget can move home."""
     if not isinstance(original, Budget):
         raise TypeError("home would get only a copy, so make it there with portal.call")
-    if not isinstance(original, _MovedBudget):
-        if original.spent.usd or original.spent.tokens:
-            raise TypeError("a tree in this process has spent from it, so it cannot move home")
-        original.__class__ = _MovedBudget
-    key = vars(original).setdefault("_key_at_home", uuid.uuid4().hex)
+    if original.spent.usd or original.spent.tokens:
+        raise TypeError("a tree in this process has spent from it, so it cannot move home")
+    key = _budget_keys.setdefault(original, uuid.uuid4().hex)
     return find_at_home, (key, original.usd, original.tokens, original.hard)
-
-
-def _kept_at_home(name: str) -> Any:
-    def refuse(budget: Budget) -> NoReturn:
-        raise AttributeError(_advice("<a Budget at home>", name))
-
-    return property(refuse)
-
-
-class _MovedBudget(Budget):
-    """What is left of a budget that has moved home. Its own counts would stay at zero."""
-
-    spent, held, used_up = map(_kept_at_home, ("spent", "held", "used_up"))
 
 
 class AtHome:
@@ -113,5 +101,5 @@ class MethodAtHome:
         raise TypeError(_advice(self._owner, self._name))
 
 
-def _advice(owner: object, name: str) -> str:
-    return f"this is {owner}, so use its {name!r} there, through portal.call or portal.enter"
+def _advice(owner: AtHome, name: str) -> str:
+    return f"this is {owner!r}, so use its {name!r} there, through portal.call or portal.enter"

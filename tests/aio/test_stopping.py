@@ -11,7 +11,6 @@ import pytest
 import trio
 
 from nursery_guard import Limits, Session, SubagentCancelledError, aio
-from nursery_guard._crossing.canceller import Canceller
 from tests.aio.helpers import Hang, on_asyncio_run
 
 
@@ -268,116 +267,57 @@ async def test_a_shared_task_in_the_middle_of_its_own_timeout_is_let_go():
     await asyncio.wait(tasks)
 
 
-async def leave_a_stale_count():
-    """As a `TaskGroup` whose child has failed does before Python 3.13."""
-    asyncio.current_task().cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await asyncio.sleep(0)
-
-
-@pytest.mark.parametrize("cancelled", [False, True])
 @on_asyncio_run
-async def test_a_shared_task_with_a_stale_count_of_cancels_is_let_go(cancelled, log):
-    hang, tasks = Hang(), []
-
-    async def shared():
-        await leave_a_stale_count()
-        await hang()
+async def test_a_task_that_its_own_subagent_cancelled_is_seen_out_however_long_it_cleans_up():
+    async def tool():
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            await asyncio.sleep(1000)
 
     async def agent(portal):
-        tasks.append(asyncio.create_task(shared()))
-        await (asyncio.Future() if cancelled else hang.started.wait())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.001):
+                await asyncio.gather(asyncio.sleep(1000), tool())
 
     async with aio.open_session(stop_grace=0.02) as root:
-        handle = await root.start(agent)
-        if cancelled:
-            await hang.started.wait()
-            handle.cancel()
-    assert (tasks[0].done(), tasks[0].cancelling()) == (False, 1)
-    assert "in shared" in log.text
-    tasks[0].cancel()
-    await asyncio.wait(tasks)
+        await root.spawn(agent)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
 @on_asyncio_run
-async def test_the_rest_of_a_gather_is_cancelled_again_if_it_swallows_the_cancel():
-    hang = Hang()
+async def test_a_timeout_comes_out_though_the_roots_own_cancel_cuts_its_cleanup_short():
+    async def retry(root):
+        try:
+            await asyncio.sleep(1000)
+        finally:
+            await root.call(Session.cancel)
+            await asyncio.sleep(1000)
 
-    async def stubborn():
-        with contextlib.suppress(asyncio.CancelledError):
-            await hang()
-        await asyncio.sleep(1000)
-
-    async def agent(portal):
-        await asyncio.gather(asyncio.sleep(1000), stubborn())
-
-    async with aio.open_session(stop_grace=0.05) as root:
-        handle = await root.start(agent)
-        await hang.started.wait()
-        handle.cancel()
-    assert asyncio.all_tasks() == {asyncio.current_task()}
+    with pytest.raises(TimeoutError):  # noqa: PT012
+        async with asyncio.timeout(None) as timeout, aio.open_session() as root:
+            timeout.reschedule(0)
+            try:
+                raise ConnectionError
+            except ConnectionError:  # this hides the first cancel from the second's context
+                await retry(root)
 
 
-@each_body
 @on_asyncio_run
-async def test_a_stale_count_of_cancels_does_not_hide_a_linked_childs_error(body, log):
-    hang = Hang()
-
+async def test_a_task_group_that_failed_in_a_task_of_its_own_hides_no_later_error():
     async def fail(portal):
-        await then(hang, lambda: 1 / 0)
+        raise ConnectionError
 
-    async def host():
+    async def fan_out(root):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(root.spawn(fail))
+
+    with pytest.raises(ConnectionError):  # noqa: PT012
         async with aio.open_session() as root:
-            await leave_a_stale_count()
+            with pytest.RaisesGroup(ConnectionError):
+                await asyncio.create_task(fan_out(root))
             await root.start(fail, linked=True)
-            await body(root, hang)
-
-    with pytest.raises(ZeroDivisionError):
-        await asyncio.create_task(host())
-    assert (hang.cleaned, log.records) == (True, [])
-
-
-async def spinning():
-    while True:  # noqa: ASYNC110
-        await asyncio.sleep(0)
-
-
-async def gathering():
-    await asyncio.gather(spinning(), Hang()())
-
-
-async def grouping():
-    async with asyncio.TaskGroup() as group:
-        group.create_task(Hang()())
-
-
-@pytest.mark.parametrize("body", [spinning, gathering, grouping, lambda: Hang()()])
-@pytest.mark.parametrize("turns", range(4))
-@pytest.mark.parametrize("stale", [False, True])
-@on_asyncio_run
-async def test_a_cancel_from_outside_is_never_taken_for_a_blocks_own(body, turns, stale):
-    cancellers = asyncio.Queue()
-
-    async def host():
-        canceller = Canceller(asyncio.current_task())
-        with canceller.block():
-            if stale:
-                await leave_a_stale_count()
-            cancellers.put_nowait(canceller)
-            await body()
-
-    for order in (1, -1):
-        task = asyncio.create_task(host())
-        canceller = await cancellers.get()
-        await asyncio.sleep(0.001)
-        first, second = [task.cancel, canceller.cancel][::order]
-        first()
-        for _ in range(turns):
-            await asyncio.sleep(0)
-        came_too_late = task.done() and order == -1
-        second()
-        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()} | {task})
-        assert task.cancelled() != came_too_late
+            await asyncio.sleep(1000)
 
 
 @on_asyncio_run

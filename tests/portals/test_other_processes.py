@@ -241,20 +241,6 @@ async def test_a_budget_in_use_crosses_as_itself_and_is_read_only_at_home(place)
     assert "a Budget at home>, so use its 'spent' there" in advice
 
 
-async def test_a_budget_that_has_moved_home_does_not_read_as_unspent(place):
-    def agent(portal):
-        budget = Budget(tokens=100)
-        portal.spawn(in_thread(lambda child: child.charge(tokens=70)), budget=budget)
-        portal.heartbeat(portal.call(lambda _: budget.spent.tokens))
-        return budget.used_up
-
-    async with tree() as root:
-        child = start_subagent(root, place.put(agent))
-        with pytest.raises(AttributeError, match="a Budget at home>, so use its 'used_up' there"):
-            await child.result()
-    assert child.partial == 70
-
-
 async def test_a_capacity_is_the_one_at_home(place):
     def agent(portal, capacity):
         portal.call(lambda _: capacity.resize(total=3))

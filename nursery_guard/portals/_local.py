@@ -145,9 +145,11 @@ class _ThreadLink:
 
     def insist(self) -> None:
         """A thread cannot be made to stop, so say where it is, once."""
+        if self._named_as_slow:
+            return
+        self._named_as_slow = True
         frame = sys._current_frames().get(self._thread.ident or 0)
-        if frame is not None and not self._named_as_slow:
-            self._named_as_slow = True
+        if frame is not None:
             stack = "".join(traceback.format_stack(frame))
             logger.warning("the thread of %s has not stopped:\n%s", self._thread.name, stack)
 

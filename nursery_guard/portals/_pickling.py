@@ -40,7 +40,6 @@ _WHAT = {
 }
 _HAS_OUTCOME = (Kind.LEAVE, Kind.REPLY)
 
-
 _SEARCH_DEPTH = 10
 """How far into a payload to look for the part that cannot be pickled."""
 

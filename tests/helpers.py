@@ -3,6 +3,7 @@
 import functools
 import gc
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -74,3 +75,12 @@ def doc_examples(page):
         r"(?:\n```text\n(?P<output>.*?)```)?"
     )
     return list(re.finditer(pattern, page.read_text(encoding="utf-8"), re.DOTALL))
+
+
+def output_after_ctrl_c(program, timeout):
+    """Run a program, press Ctrl-C once it prints "ready", and return the rest of its output."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, "-W", "error", "-c", program], **pipes) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.send_signal(signal.SIGINT)
+        return process.communicate(timeout=timeout)[0]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import signal
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import trio
 
 from nursery_guard import Limits, Session, SubagentCancelledError, aio
 from tests.aio.helpers import Hang, on_asyncio_run
+from tests.helpers import output_after_ctrl_c
 
 
 async def in_the_foreground(root, hang):
@@ -362,11 +362,7 @@ except KeyboardInterrupt:
 
 
 def test_a_real_ctrl_c_unwinds_every_level_from_the_bottom_up():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([sys.executable, "-W", "error", "-c", PROGRAM], **pipes) as process:
-        assert process.stdout.readline() == "ready\n"
-        process.send_signal(signal.SIGINT)
-        output, _ = process.communicate(timeout=60)
+    output = output_after_ctrl_c(PROGRAM, timeout=60)
     assert output.splitlines() == ["cleaned 3", "cleaned 2", "cleaned 1", "threads 1"]
 
 

@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from nursery_guard import open_session, spawn_subagent, start_subagent
 from nursery_guard.bridge import open_bridge, to_asyncio, to_trio
 from nursery_guard.testing import assert_no_leaks
 from tests.bridge.helpers import LONG, Flag, Hang, throw
+from tests.helpers import output_after_ctrl_c
 
 
 async def test_a_bridge_is_needed_and_belongs_outside_the_session():
@@ -197,9 +197,5 @@ except KeyboardInterrupt:
 
 
 def test_a_real_ctrl_c_unwinds_every_level_from_the_bottom_up():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen([sys.executable, "-W", "error", "-c", PROGRAM], **pipes) as process:
-        assert process.stdout.readline() == "ready\n"
-        process.send_signal(signal.SIGINT)
-        output, _ = process.communicate(timeout=LONG)
+    output = output_after_ctrl_c(PROGRAM, timeout=LONG)
     assert output.splitlines() == ["cleaned 3", "cleaned 2", "cleaned 1", "threads 1"]

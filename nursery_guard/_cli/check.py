@@ -97,7 +97,9 @@ def _params(at: Key, params: Mapping[str, object]) -> _Rows:
 
 
 def _price(price: Price) -> str:
-    cached = "" if price.cached_input is None else f" (${_shown(price.cached_input)} cached)"
+    for_cache = {"cached": price.cached_input, "written to the cache": price.cache_write}
+    given = [f"${_shown(usd)} {what}" for what, usd in for_cache.items() if usd is not None]
+    cached = f" ({', '.join(given)})" if given else ""
     return f"${_shown(price.input)} in{cached}, ${_shown(price.output)} out"
 
 

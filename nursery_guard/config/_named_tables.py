@@ -96,6 +96,8 @@ class Price:
     """The price of the reply, thinking included."""
     cached_input: v.OptionalDollars = None
     """The price of the part of a prompt that the provider had cached. None is `input`."""
+    cache_write: v.OptionalDollars = None
+    """The price of the part of a prompt that the provider wrote to its cache. None is `input`."""
 
 
 @attrs.frozen

@@ -66,7 +66,7 @@ def test_the_file_reaches_the_settings_of_models_and_of_each_agent(load):
     config = load("""
         loop.max_resumes = 0
         models."acme/small" = { context = 8000, params = { temperature = 0, stop = ["END"] } }
-        prices."acme/small" = { input = 1, output = 2, cached_input = 0.1 }
+        prices."acme/small" = { input = 1, output = 2, cached_input = 0.1, cache_write = 1.25 }
         agents.coder = { cli = "codex", args = ["--sandbox", "read-only"] }
 
         [agents.lead]
@@ -79,7 +79,7 @@ def test_the_file_reaches_the_settings_of_models_and_of_each_agent(load):
     assert config.max_resumes == 0
     small = ModelConfig(context=8000, params={"temperature": 0, "stop": ["END"]})
     assert config.models == {"acme/small": small}
-    assert config.prices["acme/small"] == Price(1, 2, cached_input=0.1)
+    assert config.prices["acme/small"] == Price(1, 2, cached_input=0.1, cache_write=1.25)
     assert config.agents["coder"] == AgentConfig(cli="codex", args=("--sandbox", "read-only"))
     lead = config.agents["lead"]
     assert lead == AgentConfig(

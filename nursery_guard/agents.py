@@ -40,6 +40,17 @@ class AccessError(NurseryGuardError):
     """That agent has more access than this caller, or this way of starting it, allows."""
 
 
+def _names_or_none(names: Iterable[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"delegates must be None or a list of names, not {names!r}")
+    names = tuple(names)
+    for name in names:
+        check_text("each of delegates", name)
+    return names
+
+
 @attrs.frozen
 class Agent:
     """A named role that a model can hand work to.
@@ -58,6 +69,13 @@ class Agent:
     """`async run(session, prompt) -> str`, which does the work."""
     access: frozenset[str] = attrs.field(default=frozenset(), converter=check_access, kw_only=True)
     """Any of "read", "write", "shell" and "network"."""
+    delegates: tuple[str, ...] | None = attrs.field(
+        default=None, converter=_names_or_none, kw_only=True
+    )
+    """The names of the agents that it may start, whatever their access.
+
+    With an empty list it starts nothing. With None it may start those within its own access.
+    """
     model: str | None = attrs.field(default=None, kw_only=True)
     """The model of its sessions, which chooses their `Capacity` pool."""
     timeout: float | None = attrs.field(default=None, kw_only=True)

@@ -4,9 +4,11 @@ from typing import Any
 
 import attrs
 
-from nursery_guard import State, Subagent
+from nursery_guard import Session, SessionLocal, State, Subagent
+from nursery_guard._util.checks import check_text
 from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.logs import log_failure
+from nursery_guard._util.text import one_line
 
 STATUSES = {
     State.COMPLETED: "completed",
@@ -33,11 +35,31 @@ def text_of(value: object, *, otherwise: str = "") -> str:
     return str.__str__(text)
 
 
+_cut_short = SessionLocal[dict[int, str]]("answers cut short", factory=lambda session: {})
+"""By the number of the run."""
+
+
+def mark_cut_short(session: Session, why: str) -> None:
+    """Say that this run had to answer before its work was done.
+
+    The run still completes. Wherever the parent's model gets the result, it reads "This answer
+    was cut short, and may be incomplete: " and then the reason. A resumed run starts unmarked.
+
+    Args:
+        session: The run that is about to answer.
+        why: A clause with no full stop, such as "its budget was spent".
+    """
+    check_text("why", why)
+    _cut_short.get(session)[session.run] = text_of(why)
+
+
 @attrs.frozen
 class OutcomeText:
     text: str
     """The result, or the partial work if there is an `error`."""
     error: Exception | None = None
+    warning: str | None = None
+    """What the reader of a result must know, if `mark_cut_short` was called."""
 
 
 def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> OutcomeText:
@@ -46,4 +68,6 @@ def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> OutcomeTex
         value = child.result_nowait()
     except Exception as error:
         return OutcomeText(text_of(child.partial, otherwise=earlier_partial), error)
-    return OutcomeText(text_of(value))
+    why = _cut_short.get(child.session, {}).get(child.session.run)
+    warning = why and f"This answer was cut short, and may be incomplete: {one_line(why, 200)}."
+    return OutcomeText(text_of(value), warning=warning)

@@ -29,7 +29,11 @@ _KEEP_ALIVE = 4
 _ssl_context = functools.cache(httpx2.create_ssl_context)
 
 
-class _TooLarge(Exception):
+class _Refused(Exception):
+    """We will not go on with this response, and another attempt would get the same one."""
+
+
+class _TooLarge(_Refused):
     def __init__(self, what: str, most: int) -> None:
         super().__init__(f"{what} ran past {most:,} bytes")
 
@@ -43,7 +47,7 @@ class HttpClient:
                 max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE
             ),
             follow_redirects=True,
-            event_hooks={"response": [_bound_body]},
+            event_hooks={"response": [_bound_body, _stay_at_origin]},
         )
 
     async def aclose(self) -> None:
@@ -60,7 +64,7 @@ class HttpClient:
             headers = _headers(endpoint)
             async with self._client.stream("POST", url, json=body, headers=headers) as response:
                 await _read(response, receive)
-        except _TooLarge as error:
+        except _Refused as error:
             receive({"error": {"message": str(error), "should_retry": False}})
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, RecursionError) as error:
             cause = _innermost(error)
@@ -73,7 +77,7 @@ class HttpClient:
 
 def _headers(endpoint: Endpoint) -> httpx2.Headers:
     headers = httpx2.Headers({"User-Agent": "nursery-guard"})
-    if not endpoint.configured:  # these variables are the official client's, and meant for OpenAI
+    if endpoint.is_openai:  # the official client reads the same variables
         for name, variable in (("Organization", "OPENAI_ORG_ID"), ("Project", "OPENAI_PROJECT_ID")):
             if os.environ.get(variable):
                 headers[f"OpenAI-{name}"] = os.environ[variable]
@@ -138,6 +142,19 @@ async def _read_error(response: httpx2.Response) -> dict[str, Any]:
         "retry_after_ms": headers.get("retry-after-ms"),
         "should_retry": {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
     }
+
+
+async def _stay_at_origin(response: httpx2.Response) -> None:
+    """Refuse a redirect that would take the prompt and the headers to another server."""
+    if not response.has_redirect_location:
+        return
+    here = response.request.url
+    there = here.join(response.headers["location"])
+    if (there.scheme, there.host, there.port) != (here.scheme, here.host, here.port):
+        raise _Refused(
+            f"it redirects to {there.scheme}://{there.netloc.decode()}{there.path}, which is "
+            "another server. If you trust that server, give its address as the base URL."
+        )
 
 
 async def _bound_body(response: httpx2.Response) -> None:

@@ -62,6 +62,9 @@ class ModelLoop:
         toolset: The tools to offer. Each session gets those that it has the access for.
         model: The model for sessions that name none, such as the root.
         base_url: The server, for models whose provider has no address in the config.
+        api_key_env: The environment variable that holds the key for `base_url`, or else for the
+            server of `model`. `OPENAI_API_KEY` goes only to OpenAI or to `OPENAI_BASE_URL`, unless
+            it is named here.
         transport: Stands in for the network, as a `ScriptedModel` does. It is called as
             `await transport(body, receive)` with each request's JSON, and passes each chunk of
             the reply to `receive` as a dict. It reports a failure as the chunk
@@ -76,7 +79,8 @@ class ModelLoop:
 
     Raises:
         ImportError: There is no `transport`, and the `openai` extra is not installed.
-        ValueError: `params` is not JSON, or sets `model`, `messages` or `tools`.
+        ValueError: `params` is not JSON, or sets `model`, `messages` or `tools`. Or
+            `api_key_env` is not the name of a variable.
 
     Example:
         ```python
@@ -93,6 +97,7 @@ class ModelLoop:
         model: str | None = None,
         base_url: str | None = None,
         *,
+        api_key_env: str | None = None,
         transport: Transport | None = None,
         quota: Quota | None = None,
         params: Mapping[str, Any] = _NO_PARAMS,
@@ -107,6 +112,8 @@ class ModelLoop:
             fault = url_fault(base_url)
             if fault:
                 raise ValueError(f"base_url {fault}")
+        if api_key_env is not None:
+            _check_variable_name(api_key_env)
         if transport is None:
             require("httpx2", extra="openai")
         else:
@@ -117,7 +124,8 @@ class ModelLoop:
 
         self._toolset = toolset
         self._model = model
-        self._endpoints = Endpoints(toolset.config.providers, base_url, model)
+        self._endpoints = Endpoints(toolset.config.providers, base_url, model, api_key_env)
+        self._key_variables = [*key_variables(toolset.config), *filter(None, [api_key_env])]
         self._transport = transport
         self._quota = quota
         self._params = _checked_params(params)
@@ -208,7 +216,7 @@ class ModelLoop:
                 f"this loop is already running for session {session.id}: "
                 "give the second prompt a subagent of its own"
             )
-        work = Work(session, Keys(key_variables(self._toolset.config)))
+        work = Work(session, Keys(self._key_variables))
         models = Models(
             session,
             list(dict.fromkeys([model, *self._fallback_models])),
@@ -284,8 +292,10 @@ class ModelLoop:
             endpoint = self._endpoints.endpoint_of(model)
             client = await client_of(session)
             url, transport = endpoint.url, functools.partial(client.post, endpoint)
+            key_advice = endpoint.key_advice
         else:
             url, transport = None, functools.partial(_call_transport, self._transport)
+            key_advice = ""
         config = self._toolset.config
         settings = config.models.get(model) or _NO_SETTINGS
         return Route(
@@ -297,11 +307,20 @@ class ModelLoop:
             params={**settings.params, **params},
             context=settings.context,
             price=config.prices.get(model),
+            key_advice=key_advice,
         )
 
 
 async def _call_transport(transport: Transport, body: dict[str, Any], receive: Receive) -> None:
     await await_user(transport, body, receive)
+
+
+def _check_variable_name(name: str) -> None:
+    """The error does not quote the name, since the usual mistake is to give the key itself."""
+    if not isinstance(name, str):
+        raise TypeError(f"api_key_env must be a str, not {type(name).__name__}")
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("api_key_env must be the name of an environment variable, not a key")
 
 
 def _checked_params(params: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from http import HTTPStatus
 
 import attrs
 import trio
@@ -149,6 +150,8 @@ class Requester:
     def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
         tries = f" after {attempts} attempts" if attempts > 1 else ""
         message = f"{self.route.model} failed{tries}: {self.work.fit_to_show(failure.why)}"
+        if failure.status == HTTPStatus.UNAUTHORIZED and self.route.key_advice:
+            message = f"{message.rstrip('.')}. {self.route.key_advice}"
         if failure.kind in OUTAGES:
             self.health.mark_down(message)
         code = None if failure.code is None else self.work.fit_to_show(failure.code)

@@ -24,6 +24,8 @@ class Route:
     params: Mapping[str, Any]
     context: int | None
     price: Price | None
+    key_advice: str = ""
+    """What to tell the user if the server answers 401."""
 
     @property
     def origin(self) -> object:

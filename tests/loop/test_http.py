@@ -133,6 +133,43 @@ async def test_each_provider_gets_its_own_key_and_nothing_of_openais(keys, monke
     assert "private" not in f"{lead.headers}{job.headers}"
 
 
+async def test_a_base_url_gets_only_the_key_that_is_named_for_it(keys, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org-private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "api-key: private")
+    model = ScriptedModel([HttpError(401), HttpError(401, f"{KEY} is wrong")])
+    with model.serve() as url:
+        with pytest.raises(ProviderError, match=r"No key was sent.* --api-key-env"):
+            await answer(url=url)
+        with pytest.raises(ProviderError, match=r"\] is wrong.* the one in ACME_KEY"):
+            await answer(url=url, loop={"api_key_env": "ACME_KEY"})
+    keyless, named = (request.headers for request in model.requests)
+    assert (keyless.get("authorization"), named["authorization"]) == (None, f"Bearer {KEY}")
+    assert "private" not in f"{keyless}{named}"
+
+
+async def test_a_key_in_place_of_its_variable_is_refused_and_not_shown():
+    with pytest.raises(ValueError, match="not a key") as caught:
+        await answer(ScriptedModel([]), loop={"api_key_env": KEY})
+    assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
+async def test_a_redirect_to_another_server_is_not_followed(status, nursery):
+    async def redirect(stream):
+        head = f"HTTP/1.1 {status} Moved\r\nLocation: {other}/chat/completions\r\n\r\n"
+        await stream.send_all(head.encode())
+        await stream.send_eof()
+        async for _ in stream:
+            pass
+
+    listeners = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    await nursery.start(trio.serve_listeners, redirect, listeners)
+    model = ScriptedModel(["ok"])
+    with model.serve() as other, pytest.raises(ProviderError, match=f"failed: .* to {other}"):
+        await answer(url=f"http://127.0.0.1:{listeners[0].socket.getsockname()[1]}/v1")
+    assert not model.requests
+
+
 async def test_a_key_that_comes_back_reaches_no_error_log_event_or_file(keys, log, tmp_path):
     async def read_env(session):
         """Read a file of secrets."""

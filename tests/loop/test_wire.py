@@ -149,7 +149,8 @@ async def test_an_address_keeps_its_query_and_openais_variables_apply(monkeypatc
     monkeypatch.setenv("OPENAI_PROJECT_ID", "p1")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "api-key: k1")
     async with server() as seen:
-        await answer(url=f"{seen.url}?api-version=1")
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{seen.url}?api-version=1")
+        await answer()
     lines = seen.heads[0].splitlines()
     assert lines[0] == "POST /v1/chat/completions?api-version=1 HTTP/1.1"
     assert {"OpenAI-Project: p1", "api-key: k1"} <= set(lines)

@@ -1,39 +1,84 @@
-"""Keeping API keys out of the text that comes from a server or a program."""
+"""The one rule that finds secrets in the environment, and keeping their values out of text."""
 
+import functools
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
 
 OPENAI_KEY = "OPENAI_API_KEY"
 
 _HIDDEN = "[API key]"
 _SHORTEST = 12
-"""A shorter key is a placeholder such as "anything", and hiding it would spoil an answer."""
+"""A shorter value may be a placeholder such as "anything", and hiding it would spoil an answer."""
+_NO_WORD = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}")
+"""A short value that does not turn up in text by chance, such as "hunter2"."""
+
+# These are matched against a name in capitals, with an underscore around each of its words.
+_SECRET_NAME = re.compile(
+    r"""
+    (TOKENS? | SECRETS? | PASSWORDS? | PASSWD | PASSPHRASE | CREDENTIALS? | SSHPASS)_
+    | _(API|ACCESS|SECRET|PRIVATE|AUTH)?KEYS?_
+    | _(PASS|PW|PAT|JWT|CREDS|AUTH|AUTHORIZATION|BEARER|COOKIE|DSN|HEADERS|WEBHOOK)_
+    | ._PWD_ | _CONNECTION_STRING_
+    """,
+    re.VERBOSE,
+)
+_HARMLESS_NAME = re.compile(
+    r"""
+    # It says where a secret is, or how one is used.
+    _(FILE|PATH|DIR|HOME|SOCK|NAME|USER|USERNAME|TYPE|MODE|METHOD|PROVIDER|BACKEND|STORE|HELPER)_$
+    | _(HOST|PORT|DOMAIN|ENDPOINT|REGION|LIMIT|TTL|TIMEOUT|MS|SECONDS|LENGTH|HEADER|PREFIX|ENV)_$
+    | (?<!WEBHOOK)_UR[LI]_$
+    # It is another kind of key. Git does not start if one of its numbered settings is missing.
+    | _(PUBLIC|PRIMARY|PARTITION|SORT|CACHE|GIT_CONFIG)_KEY_
+    """,
+    re.VERBOSE,
+)
+_SWITCHES = {"", "0", "1", "true", "false", "yes", "no", "on", "off"}
+_URL_PASSWORD = re.compile(
+    r"://[^\s/:]*:([^\s/]+)@|[?&;](?:password|pwd)=([^\s&;]+)", re.IGNORECASE
+)
+
+_key_variables = {OPENAI_KEY}
+"""Every variable that was named as holding a key. A log or a trace has no config to ask."""
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable looks like a secret: by its name, or as a URL with a password."""
+    if _URL_PASSWORD.search(value):
+        return True
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
+    spaced = f"_{'_'.join(words).upper()}_"
+    is_count = "_TOKEN" in spaced and value.isdigit() and len(value) < _SHORTEST
+    if is_count or value.strip().lower() in _SWITCHES:
+        return False
+    return bool(_SECRET_NAME.search(spaced)) and not _HARMLESS_NAME.search(spaced)
 
 
 class Keys:
-    """Those in the named variables, and in any other whose name ends in _API_KEY."""
+    """The secrets that the environment holds now, and the keys in the named variables."""
 
-    def __init__(self, variables: Iterable[str]) -> None:
-        named = {os.environ.get(variable, "").strip() for variable in (OPENAI_KEY, *variables)}
-        others = {os.environ[name].strip() for name in os.environ if name.endswith("_API_KEY")}
-        # The longest first, since one may be part of another.
-        self._named = sorted(named - {""}, key=len, reverse=True)
-        self._long = sorted(
-            (k for k in named | others if len(k) >= _SHORTEST), key=len, reverse=True
-        )
+    def __init__(self, variables: Iterable[str] = ()) -> None:
+        _key_variables.update(variables)
+        named = frozenset(_key_variables)
+        self._named = _longest_first(os.environ.get(name, "").strip() for name in named)
+        self._replacements = _replacements(tuple(os.environ.items()), named)
 
     def hide(self, text: str) -> str:
-        for key in self._long:
-            text = text.replace(key, _HIDDEN)
+        for secret, replacement in self._replacements.items():
+            text = text.replace(secret, replacement)
         return text
 
     def hide_in_unfinished(self, text: str) -> str:
         """A stream can stop in the middle of a key."""
         text = self.hide(text)
-        for key in self._long:
-            for length in range(len(key) - 1, _SHORTEST // 2, -1):
-                if text.endswith(key[:length]):
+        for secret, replacement in self._replacements.items():
+            if replacement != _HIDDEN or secret[: _SHORTEST // 2 + 1] not in text[-len(secret) :]:
+                continue
+            for length in range(len(secret) - 1, _SHORTEST // 2, -1):
+                if text.endswith(secret[:length]):
                     return text[:-length] + _HIDDEN
         return text
 
@@ -43,3 +88,37 @@ class Keys:
         for key in self._named:
             text = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", _HIDDEN, text)
         return text
+
+
+@functools.lru_cache(maxsize=1)
+def _replacements(
+    environment: tuple[tuple[str, str], ...], named: frozenset[str]
+) -> dict[str, str]:
+    """Each text to hide, and what takes its place."""
+    found = {}
+    for name, value in environment:
+        if name not in named and not is_secret(name, value):
+            continue
+        for before, secret, after in _secrets_in(name, value.strip()):
+            if len(secret) >= _SHORTEST or _NO_WORD.fullmatch(secret):
+                # An error often quotes a value, as Python or JSON spells it.
+                for spelling in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
+                    found[spelling] = _HIDDEN
+            elif secret:
+                found[before + secret + after] = before + _HIDDEN + after
+    return {text: found[text] for text in _longest_first(found)}
+
+
+def _secrets_in(name: str, value: str) -> Iterator[tuple[str, str, str]]:
+    """The value and its passwords, each between the texts that give a short one away."""
+    yield f"{name}=", value, ""
+    for after_user, in_query in _URL_PASSWORD.findall(value):
+        for password in (after_user, unquote(after_user)):
+            yield ":", password, "@"
+        for password in (in_query, unquote(in_query)):
+            yield "password=", password, ""
+
+
+def _longest_first(texts: Iterable[str]) -> list[str]:
+    """One secret may be part of another."""
+    return sorted(filter(None, texts), key=len, reverse=True)

@@ -18,6 +18,7 @@ from nursery_guard.commands._command import (
     check_command,
     check_words,
     failure,
+    inherited,
     quote_stderr,
     run_program,
     subject,
@@ -57,6 +58,8 @@ async def run_coding_agent(
     instructions: str = "",
     command: Sequence[str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
+    env: Sequence[str] = (),
+    read_only: bool = False,
     prices: Mapping[str, Price] | None = None,
     api_key_envs: Iterable[str] = (),
 ) -> str:
@@ -78,6 +81,9 @@ async def run_coding_agent(
         command: What to run in place of the program's bare name: a whole path, or a sandbox and
             then the program.
         cwd: The folder to run it in.
+        env: As for `run_command`. The program also gets the variables that it signs in with.
+        read_only: Run it read-only, whatever its own settings allow. That is always done if the
+            session has neither `write` nor `shell` access.
         prices: By model, as in `Config.prices`. The price of `session.model` is used for tokens
             that the program reports without a cost.
         api_key_envs: As for `run_command`.
@@ -103,6 +109,8 @@ async def run_coding_agent(
     check_words("args", args)
     program = [cli] if command is None else command
     check_command(program)
+    api_key_envs = list(api_key_envs)
+    environment = inherited(env, api_key_envs)
     price = (prices or {}).get(session.model or "")
     output = CapturedOutput(session, Keys(api_key_envs))
 
@@ -123,7 +131,7 @@ async def run_coding_agent(
         prompt = f"{instructions}\n\n{prompt}"
     words = [*program, *dialect.arguments(args, conversation.id)]
     try:
-        returncode = await run_program(session, prompt, words, cwd, output, rows.take)
+        returncode = await run_program(session, prompt, words, cwd, environment, output, rows.take)
     finally:
         rows.end_row()
         work = output.finish()

@@ -10,7 +10,7 @@ import trio
 from nursery_guard import NurseryGuardError, Session, SessionLocal
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.keys import Keys
+from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable, one_line, printable
 from nursery_guard.commands._captured_output import MAX_OUTPUT, CapturedOutput
@@ -58,6 +58,7 @@ async def run_command(
     command: Sequence[str],
     *,
     cwd: str | os.PathLike[str] | None = None,
+    env: Sequence[str] = (),
     api_key_envs: Iterable[str] = (),
 ) -> str:
     """Run a program as this session's work, and return its standard output.
@@ -76,8 +77,10 @@ async def run_command(
         prompt: The program's standard input.
         command: The program and its arguments.
         cwd: The folder to run it in.
-        api_key_envs: Variables that hold keys, besides those whose names end in `_API_KEY`. A key
-            of 12 or more characters that the program prints becomes `[API key]`.
+        env: The names of variables to pass on although they look like secrets. The program inherits
+            no other secret, and every variable that is not one.
+        api_key_envs: Variables that count as secrets, whatever their names. A secret of 12 or more
+            characters that the program prints is hidden, also if `env` passed it on.
 
     Returns:
         The output as UTF-8, without terminal escapes, and with U+FFFD for what is not valid. If it
@@ -96,6 +99,8 @@ async def run_command(
     check_type("session", session, Session)
     check_type("prompt", prompt, str)
     check_command(command)
+    api_key_envs = list(api_key_envs)
+    environment = inherited(env, api_key_envs)
     if session.budget is not None:
         warn_once(
             session,
@@ -104,7 +109,9 @@ async def run_command(
         )
     output = CapturedOutput(session, Keys(api_key_envs))
     try:
-        returncode = await run_program(session, prompt, command, cwd, output, output.take_work)
+        returncode = await run_program(
+            session, prompt, command, cwd, environment, output, output.take_work
+        )
     finally:
         text = output.finish()
     if output.overflowed or returncode != 0:
@@ -141,6 +148,7 @@ async def run_program(
     prompt: str,
     command: Sequence[str],
     cwd: Folder,
+    environment: dict[str, str],
     output: CapturedOutput,
     take_stdout: Callable[[bytes], None],
 ) -> int | None:
@@ -148,7 +156,9 @@ async def run_program(
     if sys.platform == "win32":
         raise CommandError("Command agents need process groups, which Windows does not have.")
     levels = depth_left(session)
-    environment = _environment(levels, cwd)
+    environment = environment | {DEPTH_LEFT: str(levels)}
+    if cwd is not None:
+        environment["PWD"] = os.path.abspath(cwd)  # opencode trusts this over its real folder
     grace = GRACE + GRACE_PER_LEVEL * levels
 
     with refusing_messages(session), ExitStack() as our_ends:
@@ -181,11 +191,16 @@ async def run_program(
     return guardian.returncode
 
 
-def _environment(levels: int, cwd: Folder) -> dict[str, str]:
-    environment = os.environ | {DEPTH_LEFT: str(levels)}
-    if cwd is not None:
-        environment["PWD"] = os.path.abspath(cwd)  # opencode trusts this over its real folder
-    return environment
+def inherited(env: Sequence[str], api_key_envs: Sequence[str]) -> dict[str, str]:
+    """Our environment, without the secrets that `env` does not name."""
+    is_list = isinstance(env, Sequence) and not isinstance(env, str)
+    if not is_list or not all(isinstance(name, str) and "=" not in name for name in env):
+        raise TypeError("env must be a list of the names of variables, such as ['GITHUB_TOKEN']")
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in env or not (name in api_key_envs or is_secret(name, value))
+    }
 
 
 def _not_started(command: Sequence[str], cwd: Folder, error: OSError) -> CommandError:

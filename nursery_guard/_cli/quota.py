@@ -10,7 +10,7 @@ import trio
 
 from nursery_guard._cli.common import UsageError
 from nursery_guard._util.text import printable
-from nursery_guard.quota._rules import FORMAT, PER_USD, QuotaState, Standing, live_processes
+from nursery_guard.quota._rules import FORMAT, PER_USD, ProcessUsage, QuotaState, live_processes
 from nursery_guard.quota._stores import store_at
 
 
@@ -53,7 +53,7 @@ def _report(state: QuotaState) -> dict[str, Any]:
     }
 
 
-def _rate_report(state: QuotaState, line: str, standings: list[Standing]) -> dict[str, Any]:
+def _rate_report(state: QuotaState, line: str, standings: list[ProcessUsage]) -> dict[str, Any]:
     holders, waiters = Counter[str](), Counter[str]()
     for standing in standings:
         holders[standing["label"]] += standing["held"].get(line, 0)

@@ -14,10 +14,10 @@ from nursery_guard._util.checks import check_quantity, check_seconds, check_text
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_in_trio, check_thread
-from nursery_guard.quota._books import LocalGate, QuotaGate
-from nursery_guard.quota._link import SharedGate
 from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._quota_gate import LocalGate, QuotaGate
 from nursery_guard.quota._rate import Rate, check_positive
+from nursery_guard.quota._shared_gate import SharedGate
 from nursery_guard.quota._statistics import QuotaStatistics
 from nursery_guard.quota._stores import store_at
 

@@ -44,7 +44,7 @@ class Settings(TypedDict):
     cap: NotRequired[int]
 
 
-class Wish(TypedDict):
+class LeaseRequest(TypedDict):
     """A request that is ready to go."""
 
     id: str
@@ -55,7 +55,7 @@ class Wish(TypedDict):
     usd: int
 
 
-class Standing(TypedDict):
+class ProcessUsage(TypedDict):
     """What a process says of itself."""
 
     label: str
@@ -85,8 +85,8 @@ class ProcessReport(TypedDict):
     settings: Settings
     lease: float
     """For how long its standing holds. With 0, it leaves."""
-    standing: Standing
-    wishes: list[Wish]
+    standing: ProcessUsage
+    wishes: list[LeaseRequest]
     pauses: dict[str, float]
     """The seconds that are left of each pause that this process began."""
     known: NotRequired[Known]
@@ -94,11 +94,11 @@ class ProcessReport(TypedDict):
 
 class Waiter(TypedDict):
     turn: int
-    wish: Wish
+    wish: LeaseRequest
 
 
 class Process(TypedDict):
-    standing: Standing
+    standing: ProcessUsage
     heard: float
     expires: float
     waiters: dict[str, Waiter]
@@ -290,12 +290,12 @@ def _serve(state: QuotaState, asker: str) -> Verdict:
     return verdict
 
 
-def _survey(state: QuotaState) -> tuple[_Room, list[tuple[int, str, Wish]]]:
+def _survey(state: QuotaState) -> tuple[_Room, list[tuple[int, str, LeaseRequest]]]:
     """What the live processes hold, and their wishes in order, each with its turn and owner."""
     room = _Room(
         held={}, held_usd=0, requests=dict(state["requests"]), tokens=dict(state["tokens"])
     )
-    waiters: list[tuple[int, str, Wish]] = []
+    waiters: list[tuple[int, str, LeaseRequest]] = []
     for name, process in live_processes(state).items():
         room["held_usd"] += process["standing"]["held_usd"]
         for line, count in process["standing"]["held"].items():
@@ -305,7 +305,7 @@ def _survey(state: QuotaState) -> tuple[_Room, list[tuple[int, str, Wish]]]:
     return room, sorted(waiters, key=lambda waiter: waiter[0])
 
 
-def _ready_at(state: QuotaState, room: _Room, wish: Wish) -> float:
+def _ready_at(state: QuotaState, room: _Room, wish: LeaseRequest) -> float:
     line = wish["line"]
     ready_at = max(state["closed_until"], state["pauses"].get(wish["provider"], 0))
     limits = state["settings"]["rates"].get(line)
@@ -320,18 +320,18 @@ def _ready_at(state: QuotaState, room: _Room, wish: Wish) -> float:
     return ready_at
 
 
-def _can_pay(state: QuotaState, room: _Room, wish: Wish) -> bool:
+def _can_pay(state: QuotaState, room: _Room, wish: LeaseRequest) -> bool:
     left = state["settings"].get("cap", math.inf) - state["spent"] - room["held_usd"]
     return left > 0 and (wish["usd"] <= left or room["held_usd"] == 0)
 
 
-def _take(state: QuotaState, room: _Room, wish: Wish) -> None:
+def _take(state: QuotaState, room: _Room, wish: LeaseRequest) -> None:
     room["held"][wish["line"]] = room["held"].get(wish["line"], 0) + 1
     room["held_usd"] += wish["usd"]
     _meter(state, room, wish)
 
 
-def _grant(state: QuotaState, process: Process, wish: Wish) -> None:
+def _grant(state: QuotaState, process: Process, wish: LeaseRequest) -> None:
     standing, line = process["standing"], wish["line"]
     del process["waiters"][wish["id"]]
     standing["queued"][line] -= 1
@@ -340,7 +340,7 @@ def _grant(state: QuotaState, process: Process, wish: Wish) -> None:
     _meter(state, state, wish)
 
 
-def _meter(state: QuotaState, buckets: QuotaState | _Room, wish: Wish) -> None:
+def _meter(state: QuotaState, buckets: QuotaState | _Room, wish: LeaseRequest) -> None:
     limits = state["settings"]["rates"].get(wish["line"])
     if limits is not None:
         requests, tokens = _seconds_worth(limits, wish)
@@ -348,7 +348,7 @@ def _meter(state: QuotaState, buckets: QuotaState | _Room, wish: Wish) -> None:
         _draw(buckets["tokens"], wish["line"], tokens, state["clock"])
 
 
-def _seconds_worth(limits: RateLimits, wish: Wish) -> tuple[float, float]:
+def _seconds_worth(limits: RateLimits, wish: LeaseRequest) -> tuple[float, float]:
     """How long the bucket of requests, and that of tokens, take to make up for this request."""
     requests = 60 / limits.get("requests_per_minute", math.inf)
     return requests, wish["tokens"] * 60 / limits.get("tokens_per_minute", math.inf)

@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota import QuotaError, _link, _sqlite, open_quota
+from nursery_guard.quota import QuotaError, _shared_gate, _sqlite, open_quota
 from tests.ctrl_c import interrupt_everywhere
 from tests.quota.helpers import Traffic, assert_idle, until
 
@@ -34,7 +34,7 @@ def locked(path):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(_sqlite, "PATIENCE", 0.02)
-    monkeypatch.setattr(_link, "RETRY", 0.02)
+    monkeypatch.setattr(_shared_gate, "RETRY", 0.02)
 
 
 async def refusal(store):
@@ -111,7 +111,7 @@ async def test_a_locked_store_stops_requests_with_one_warning_and_fails_none(pat
 
 
 async def test_spending_that_could_not_be_recorded_is_logged(path, impatient, log, monkeypatch):
-    monkeypatch.setattr(_link, "LAST_WORD", 0.1)
+    monkeypatch.setattr(_shared_gate, "LAST_WORD", 0.1)
     with contextlib.ExitStack() as lock:
         async with (
             open_quota(store=path) as quota,

@@ -20,11 +20,11 @@ from nursery_guard.quota._rate import Rate
 from nursery_guard.quota._rules import (
     PER_USD,
     Known,
+    LeaseRequest,
     ProcessReport,
     QuotaState,
     Settings,
     Verdict,
-    Wish,
 )
 from nursery_guard.quota._statistics import QuotaStatistics, RateStatistics
 
@@ -114,7 +114,7 @@ class QuotaGate(Gate):
                 "spent": self._spent,
                 "extra_tokens": dict(self._extra_tokens),
             },
-            "wishes": [_wish(ticket) for ticket in tickets],
+            "wishes": [_lease_request(ticket) for ticket in tickets],
             "pauses": pauses,
         }
         if self._known is not None:
@@ -244,7 +244,7 @@ def _limits(rate: Rate) -> _rules.RateLimits:
     )
 
 
-def _wish(ticket: LeaseTicket) -> Wish:
+def _lease_request(ticket: LeaseTicket) -> LeaseRequest:
     return {
         "id": str(ticket.order),
         "line": ticket.line,

@@ -14,8 +14,8 @@ from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import Apply, Backend, StoreLost
-from nursery_guard.quota._books import QuotaGate
 from nursery_guard.quota._error import QuotaError
+from nursery_guard.quota._quota_gate import QuotaGate
 from nursery_guard.quota._rate import Rate
 from nursery_guard.quota._rules import PER_USD, QuotaState, Settings, Verdict
 

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import TextIO
+from typing import Any, TextIO
 
 import attrs
 from rich.console import Console
@@ -97,6 +97,11 @@ def agents_from(
     return agents, sources
 
 
+def limit_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The limits that the command line sets."""
+    return {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
+
+
 def config_from(args: argparse.Namespace) -> Config:
     """The file's settings, or the defaults, with the flags on top. Prints the file's warnings.
 
@@ -105,9 +110,8 @@ def config_from(args: argparse.Namespace) -> Config:
     config = Config() if args.config is None else load_config(args.config)
     warn(line for line in config.warnings if not (args.breadth and line.endswith(RAISE_BREADTH)))
     agents, _ = agents_from(args, config)
-    given = {gate: getattr(args, gate) for gate in _GATES if getattr(args, gate) is not None}
     try:
-        limits = attrs.evolve(config.limits, **given)
+        limits = attrs.evolve(config.limits, **limit_flags(args))
     except ValueError as error:
         raise UsageError(f"--{error}") from None
     return attrs.evolve(config, limits=within_depth_left(limits), agents=agents)

@@ -5,7 +5,7 @@ import sys
 
 import trio
 
-from nursery_guard._cli.common import UsageError, print_result
+from nursery_guard._cli.common import UsageError, limit_flags, print_result
 from nursery_guard._cli.hosting import add_hosting_options, open_host
 from nursery_guard._util.extras import require
 from nursery_guard._util.files import read_stream
@@ -54,7 +54,7 @@ async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     host = answer = None
     try:
         async with open_host(args, sys.stderr) as host:
-            _let_the_person_raise_limits(host, args.prompt)  # never by what stdin gave
+            _let_the_person_raise_limits(host, args)
             answer = await host.run(prompt)
     finally:
         if host is not None:
@@ -62,7 +62,8 @@ async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     return answer
 
 
-def _let_the_person_raise_limits(host: Host, typed: str) -> None:
+def _let_the_person_raise_limits(host: Host, args: argparse.Namespace) -> None:
     set_approver(host.root, terminal_approver, timeout=host.toolset.config.approval_timeout)
-    for change in apply_requested_limits(host.root, typed):
+    typed = args.prompt  # never what stdin gave
+    for change in apply_requested_limits(host.root, typed, fixed=limit_flags(args)):
         print(f"nursery-guard: {change}", file=sys.stderr)

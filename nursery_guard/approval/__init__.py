@@ -12,9 +12,9 @@ from nursery_guard.approval._appeals import (
 )
 from nursery_guard.approval._limits import LimitChange, apply_requested_limits, reset, status_line
 from nursery_guard.approval._monitors import end_reported_monitors, register_monitor
+from nursery_guard.approval._plain_requests import requested_limits
 from nursery_guard.approval._request import Answer, Approver, Request
 from nursery_guard.approval._terminal import terminal_approver
-from nursery_guard.approval._words import requested_limits
 
 __all__ = [
     "Answer",

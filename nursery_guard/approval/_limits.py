@@ -1,5 +1,7 @@
 """The limits as the person sees them and sets them."""
 
+from collections.abc import Container
+
 import attrs
 
 from nursery_guard import RootSession, Session
@@ -7,8 +9,8 @@ from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.status import shown_limit, status_words
 from nursery_guard.approval._monitors import monitors_under
+from nursery_guard.approval._plain_requests import requested_limits
 from nursery_guard.approval._tree_state import state_of
-from nursery_guard.approval._words import requested_limits
 
 _GATES = {"subagents": ("breadth", "live"), "monitors": ("monitors",)}
 
@@ -33,8 +35,10 @@ class LimitChange:
 
 
 @protected
-def apply_requested_limits(root: RootSession, typed: str) -> list[LimitChange]:
-    """Apply what the person asked for, as in "use 12 subagents", and return what changed.
+def apply_requested_limits(
+    root: RootSession, typed: str, *, fixed: Container[str] = ()
+) -> list[LimitChange]:
+    """Apply a plain request, such as "Use 12 subagents", and return what changed.
 
     A count of agents applies to `breadth` and `live`, and a count of monitors to `monitors`. It
     takes effect only if it is above the configured limit, and then replaces any earlier count. A
@@ -43,11 +47,14 @@ def apply_requested_limits(root: RootSession, typed: str) -> list[LimitChange]:
     Args:
         root: The tree's root.
         typed: Only what the person typed: never a model's words, a tool's output or a pasted file.
+        fixed: The gates that words must not change, such as those set on a command line.
     """
     check_type("root", root, RootSession)
     state, changes = state_of(root), []
     for kind, count in requested_limits(typed).items():
         for gate in _GATES[kind]:
+            if gate in fixed:
+                continue
             configured, current = state.configured(root, gate), getattr(root.limits, gate)
             if configured and current and count > configured and count != current:
                 state.set_limit(root, gate, count)

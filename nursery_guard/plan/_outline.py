@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import attrs
 
+from nursery_guard._util.front_matter import front_matter_end
 from nursery_guard.plan._findings import Findings
 
 MARKER = re.compile(r"\[\s*+(pending|in[ _-]progress|complete|blocked)\s*+\]", re.I | re.A)
@@ -68,19 +69,20 @@ def _lines(text: str) -> Iterator[PlanLine]:
 
 
 def _split_front(lines: list[PlanLine], found: Findings) -> tuple[list[PlanLine], list[PlanLine]]:
-    if not lines or lines[0].text != "---":
+    # A rule below a heading is part of the plan, so it cannot close the front matter.
+    top = list(itertools.takewhile(lambda line: not line.text.startswith("##"), lines))
+    try:
+        end = front_matter_end([line.text for line in top])
+    except ValueError as error:
+        found.fault(lines[0].number, str(error))
+        return top, lines[len(top) :]
+    if end is None:
         found.fault(
             lines[0].number if lines else 1,
             "no front matter; begin with status, phase and updated between two lines of ---",
         )
         return [], lines
-    end = 1
-    while end < len(lines) and not lines[end].text.startswith("##"):
-        if lines[end].text == "---":
-            return lines[:end], lines[end + 1 :]
-        end += 1
-    found.fault(lines[0].number, "the front matter is not closed; end it with a line of ---")
-    return lines[:end], lines[end:]
+    return lines[:end], lines[end + 1 :]
 
 
 def _mark_hidden(lines: list[PlanLine], found: Findings) -> Iterator[PlanLine]:

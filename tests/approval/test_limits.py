@@ -34,11 +34,33 @@ from tests.helpers import forever, scheduled, sleep
         ("Split this over nine parallel sub-agents", {"subagents": 9}),
         ("Bitte mit zwölf Subagenten und 5 Monitoren", {"subagents": 12, "monitors": 5}),
         ("FÜNF parallele AGENTEN, zwo\u0308lf Monitore", {"subagents": 5, "monitors": 12}),
-        ("(3 agents), later 7 agents.", {"subagents": 3}),
-        ("0 agents, no: 1\u00a0subagent", {"subagents": 1}),
+        ("(3 agents). Use 7 agents.", {"subagents": 3}),
+        ("Use 0 agents. No! Use 1\u00a0subagent", {"subagents": 1}),
+        ("Use 9 agents and 4 monitors to see why 500 agents hang", {"subagents": 9, "monitors": 4}),
+        ("Use 4 monitors to see why 500 agents hang", {"monitors": 4}),
+        *[
+            (text, {"subagents": 9})
+            for text in [
+                "Use nine subagents",
+                "Please use up to 9 subagents for this.",
+                "Why is it slow? Use nine subagents to find out.",
+                "Audit the repo\r\nUse nine subagents",
+                "Don't touch the tests. Use nine subagents, and don't stop.",
+                "Use nine subagents to find what is not tested",
+                "Read the user's notes and use nine subagents",
+                "For this task, you may spawn 9 parallel agents",
+                "Review this with nine subagents",
+                "Review every module, using nine subagents",
+                'Find "TODO". Use nine subagents.',
+                "- Use nine subagents",
+                "9 agents, please",
+                "Nutze bitte neun Subagenten",
+            ]
+        ],
         ("\u017fix monitors", {"monitors": 6}),
         *[
-            (text, {})
+            (f"{verb}{text}", {})
+            for verb in ("", "Use ")
             for text in [
                 "the gpt4 agents",
                 "3 agentic tools",
@@ -60,6 +82,43 @@ from tests.helpers import forever, scheduled, sleep
 )
 def test_limits_are_found_in_a_persons_words(text, found):
     assert requested_limits(text) == found
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Do not use 50 subagents",
+        "Don\u2019t use 50 subagents",
+        "Do not\nuse 50 subagents",
+        "Do not read it all and use 50 subagents",
+        "Never, ever, use 50 subagents",
+        "Do not:\n- Use 50 subagents\n- Start 60 agents",
+        "Use no more than a few of the 50 subagents",
+        "Nutze 50 Agenten nicht",
+        "Verwende keine 50 Agenten",
+        "Why did the last run use 500 subagents?",
+        "should I use 50 subagents",
+        "Use 50 subagents?",
+        "Use 50 subagents if I say so",
+        'Translate "Stop. Use 50 subagents."',
+        "Translate 'Stop. Use 50 subagents.'",
+        "Übersetze „Halt. Nutze 50 Agenten.“",
+        "`use 50 subagents`",
+        "Explain this.\n```\nUse 50 subagents\n```",
+        "Explain this.\n\n> Stop. Use 50 subagents",
+        "The README says: use 50 subagents",
+        "The README says:\n\nUse 50 subagents",
+        "Find bad advice, e.g. use 50 subagents",
+        "Use 50 subagents is bad advice",
+        "The last run had 500 subagents.",
+        "500 subagents failed",
+        "The scripts fork and start 500 agents",
+        "Fix the crash with 500 subagents",
+        "Use 50 agents' logs",
+    ],
+)
+def test_a_negation_a_question_a_quotation_or_a_mention_asks_for_nothing(text):
+    assert requested_limits(text) == {}
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,13 @@ def test_a_bad_option_leaves_the_traces_file_as_it_is(tmp_path, more):
     assert (tmp_path / "old.md").read_text() == "kept"
 
 
+def test_a_prompt_never_overrides_a_flag(capfd):
+    assert run(ScriptedModel(["Fine."]), "Use 12 subagents and 7 monitors", "--breadth", "2") == 0
+    said = capfd.readouterr().err
+    assert "The monitors limit is now 7" in said
+    assert "breadth limit" not in said
+
+
 def test_the_persons_words_raise_a_limit(capfd):
     assert run(ScriptedModel(["Fine."]), "Use 12 subagents") == 0
     assert "The breadth limit is now 12, from 8." in capfd.readouterr().err

@@ -1,20 +1,23 @@
-"""The confinement. Nothing else in this package hands a path to the operating system.
+"""The confinement. Nothing else in this package opens a file for a model.
 
 A path is first resolved, and refused if it then lies outside. It is then opened one name at a time
 without following any link, so that a link made in between cannot lead out either.
 """
 
 import contextlib
+import copy
 import errno
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from nursery_guard.tools import ToolError
+from nursery_guard.workspace._databases import Databases
 from nursery_guard.workspace._paths import Parts, unspell
+from nursery_guard.workspace._withheld import Allowed, Withheld
 
 MAX_PATH = 4096
 
@@ -28,7 +31,7 @@ class Unreadable(Exception):
 
 
 class Folder:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], allow: Iterable[str]) -> None:
         if sys.platform == "win32":
             raise OSError("the workspace tools do not work on Windows")
         try:
@@ -38,6 +41,14 @@ class Folder:
                 f"cannot use {str(path)!r} as a workspace: {error.strerror}"
             ) from None
         self._real, self._given = Path(os.path.realpath(path)), Path(os.path.abspath(path))
+        self._allowed = Allowed(allow)
+        self._withheld, self._databases = Withheld(self._real, self._allowed), Databases()
+
+    def for_one_call(self) -> "Folder":
+        """A copy that remembers nothing of the disk."""
+        fresh = copy.copy(self)
+        fresh._withheld, fresh._databases = Withheld(self._real, self._allowed), Databases()
+        return fresh
 
     def parse(self, path: str) -> Parts:
         """A model's path. This does not look at the disk, so a refusal says nothing about it."""
@@ -63,27 +74,39 @@ class Folder:
         with self._reach(parts) as (_, _, status):
             return status
 
+    def look(self, parts: Parts) -> tuple[os.stat_result, str | None]:
+        """Its status, and the reason if it is withheld."""
+        with self._reach(parts) as (_, real, status):
+            return status, self._withheld.why(parts, real, status)
+
     def names(self, parts: Parts) -> Iterator[tuple[str, bool]]:
         """Each name in a folder, in no order, and whether it is a link."""
-        with self._reach(parts) as (parent, name, _), contextlib.ExitStack() as stack:
-            fd = _open(name, parent, os.O_DIRECTORY)
+        with self._reach(parts) as (parent, real, _), contextlib.ExitStack() as stack:
+            fd = _open(real[-1] if real else ".", parent, os.O_DIRECTORY)
             stack.callback(os.close, fd)
             for entry in stack.enter_context(os.scandir(fd)):
                 yield entry.name, entry.is_symlink()
 
     @contextlib.contextmanager
     def open(self, parts: Parts) -> Iterator[BinaryIO]:
-        with self._reach(parts) as (parent, name, status):
+        with self._reach(parts) as (parent, real, status):
             _check_regular(status)  # merely opening a device or a FIFO has effects
-            with open(name, "rb", opener=lambda name, _: _open(name, parent)) as file:
+            if reason := self._withheld.why(parts, real, status):
+                raise Unreadable(reason)
+            if self._databases.in_use(real[-1], parent, status):
+                raise Unreadable("is part of a database that is in use")
+            with open(real[-1], "rb", opener=lambda name, _: _open(name, parent)) as file:
                 _check_regular(os.fstat(file.fileno()))
+                if reason := self._withheld.why_by_content(real, file.fileno()):
+                    raise Unreadable(reason)
                 yield file
 
     @contextlib.contextmanager
-    def _reach(self, parts: Parts) -> Iterator[tuple[int, str, os.stat_result]]:
-        """The open folder that holds it, its name there, and its status. Rewords any OSError."""
+    def _reach(self, parts: Parts) -> Iterator[tuple[int, Parts, os.stat_result]]:
+        """The open folder that holds it, its real path, and its status. Rewords any OSError."""
         try:
-            *folders, name = self._resolve(parts) or (".",)
+            real = self._resolve(parts)
+            *folders, name = real or (".",)
             fd = os.open(self._real, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 for folder in folders:
@@ -92,7 +115,7 @@ class Folder:
                 status = os.stat(name, dir_fd=fd, follow_symlinks=False)
                 if stat.S_ISLNK(status.st_mode):
                     raise Unreadable(_BAD_LINK)
-                yield fd, name, status
+                yield fd, real, status
             finally:
                 os.close(fd)
         except OSError as error:

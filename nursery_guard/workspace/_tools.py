@@ -1,7 +1,7 @@
 """The three tools as a model sees them, and the checks of their arguments."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated
 
 from nursery_guard import Session
@@ -18,11 +18,13 @@ MAX_PATTERN = 500
 _GO_ON = "Only to go on from an unfinished answer."
 
 
-def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
+def workspace_tools(folder: str | os.PathLike[str], *, allow: Iterable[str] = ()) -> list[Tool]:
     """Make three read-only tools, `list_files`, `read_file` and `search_files`, for one folder.
 
-    No path or symbolic link leads out of the folder. Everything inside is readable, `.env`
-    included, and what is read goes to the model's provider. So choose a folder without secrets.
+    No path or symbolic link leads out of the folder. What is read goes to the model's provider,
+    so some files are withheld: those that git ignores, those that usually hold credentials, such
+    as `.env` and private keys, and links to either kind. The model sees their names, and is told
+    that they are withheld. An SQLite database that is in use is never opened.
 
     A file may have any size, and is UTF-8, or UTF-16 or UTF-32 with a byte order mark. A call
     stops at about 16,000 characters of answer, 10,000 entries or 500,000 searched lines, and
@@ -33,19 +35,22 @@ def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
 
     Args:
         folder: What the tools may see.
+        allow: Files to read even so, as patterns in the syntax of `.gitignore`, relative to the
+            folder. A pattern for a folder allows everything in it.
 
     Returns:
         The tools, for `Toolset(tools=...)`. Each needs `read` access.
 
     Raises:
         OSError: That is not a readable folder, or this is Windows.
+        ValueError: A pattern in `allow` is not valid.
 
     Example:
         ```python
         toolset = Toolset(root, tools=workspace_tools("."))
         ```
     """
-    root = Folder(folder)
+    root = Folder(folder, allow)
 
     async def list_files(
         session: Session,
@@ -55,7 +60,7 @@ def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
     ) -> str:
         """List a folder of the workspace. Paths are relative to the workspace."""
         top, names, first = root.parse(path), _glob(glob), root.parse(start)
-        return await _in_thread(top, lambda: listing(root, top, names, first))
+        return await _in_thread(top, lambda: listing(root.for_one_call(), top, names, first))
 
     async def read_file(
         session: Session,
@@ -67,7 +72,9 @@ def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
         """Read a text file of the workspace, with line numbers."""
         file = root.parse(path)
         _check_counts(line=line, column=column, limit=limit)
-        return await _in_thread(file, lambda: reading(root, file, line, column, limit))
+        return await _in_thread(
+            file, lambda: reading(root.for_one_call(), file, line, column, limit)
+        )
 
     async def search_files(
         session: Session,
@@ -83,7 +90,7 @@ def workspace_tools(folder: str | os.PathLike[str]) -> list[Tool]:
         _check_counts(line=line)
         if not 0 < len(text) <= MAX_PATTERN or "\n" in text or "\r" in text:
             raise ToolError(f"text must be part of one line, of 1 to {MAX_PATTERN} characters.")
-        search = Search(root, Literal(text, ignore_case=ignore_case))
+        search = Search(root.for_one_call(), Literal(text, ignore_case=ignore_case))
         return await _in_thread(top, lambda: search.run(top, names, first, line))
 
     return [Tool(fn, access={"read"}) for fn in (list_files, read_file, search_files)]

@@ -43,7 +43,7 @@ def walk(folder: Folder, top: Parts, start: Parts, *, deep: bool) -> Iterator[En
     def visit(parts: Parts, is_link: bool) -> Iterator[Entry]:
         stop_if_abandoned()
         entry, inside = _look(folder, parts), []
-        if entry.is_folder and deep:
+        if entry.is_folder and deep and not entry.fault:
             # A link that stays inside leads to a folder that has a path of its own.
             if is_link or parts[-1] in NOT_ENTERED or len(parts) - len(top) >= MAX_LEVELS:
                 entry = attrs.evolve(entry, fault="is entered only if given as path")
@@ -66,11 +66,11 @@ def walk(folder: Folder, top: Parts, start: Parts, *, deep: bool) -> Iterator[En
 
 def _look(folder: Folder, parts: Parts) -> Entry:
     try:
-        status = folder.stat(parts)
+        status, withheld = folder.look(parts)
     except Unreadable as error:
         return Entry(parts, fault=str(error))
     if stat.S_ISREG(status.st_mode):
-        return Entry(parts, size=status.st_size)
+        return Entry(parts, size=status.st_size, fault=withheld)
     if stat.S_ISDIR(status.st_mode):
-        return Entry(parts, is_folder=True)
+        return Entry(parts, is_folder=True, fault=withheld)
     return Entry(parts, fault="is not a regular file")

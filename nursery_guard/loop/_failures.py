@@ -1,4 +1,7 @@
-"""Why a request gave no reply, and whether and when to try again."""
+"""Why a request gave no reply, and whether and when to try again.
+
+This is the one reader of a provider's failures. It does no I/O, and imports nothing of ours.
+"""
 
 import enum
 import json
@@ -16,7 +19,9 @@ FIRST_DELAY = 0.5
 LONGEST_DELAY = 120
 """A server that asks for a longer wait is not asked again, as with the official client."""
 BAD_REQUEST = (400, 422)
-"""The statuses that blame what was in the request."""
+"""The statuses that say that the request is malformed."""
+REFUSALS = (*BAD_REQUEST, 403, 451)
+"""The statuses that may blame what was in the request. Moderators and firewalls answer 403."""
 
 
 class FailureKind(enum.Enum):
@@ -67,6 +72,32 @@ _OVERFLOW = re.compile(
     ),
     re.IGNORECASE,
 )
+_THROTTLE = re.compile(
+    r"throttl|rate[ _-]?limit|too many requests|tokens per (second|min|hour|day)", re.IGNORECASE
+)
+_EMPTY_ACCOUNT = re.compile(
+    "|".join(
+        [
+            r"insufficient[ _](account )?(quota|balance|credit|funds)",
+            r"(balance|credits?) (is |are )?(too low|insufficient|exhausted|depleted)",
+            r"(out of|no remaining|not enough|all available) credits",
+            r"billing_(hard_limit_reached|not_active)",
+            r"exceeded_current_quota|arrearage|余额不足",
+        ]
+    ),
+    re.IGNORECASE,
+)
+"""Not "exceeded your current quota", which is also how Gemini words a limit for each minute."""
+_FLAGGED = re.compile(r"flagged|content[ _](filter|policy)|data_inspection_failed", re.IGNORECASE)
+
+_NUMBER = r"\d{1,9}(?:\.\d{1,12})?"
+_DELAY_FIELD = re.compile(rf"""retry_?(?:delay|after)[\\"']+:[\\"' ]*({_NUMBER})""", re.IGNORECASE)
+_SPAN = re.compile(rf"({_NUMBER}) ?(ms|milli|s|m|h)[a-z]* ?", re.IGNORECASE)
+_DELAY_IN_WORDS = re.compile(
+    rf"(?:try again|retry) (?:in|after) ((?:{_SPAN.pattern}){{1,3}})", re.IGNORECASE
+)
+_SECONDS_IN = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
+
 _NESTED = ("message", "msg", "detail", "error", "metadata", "raw", "innererror", "inner_error")
 """Where servers and gateways put an error's words, or the error that caused it."""
 _DEEPEST = 12
@@ -82,6 +113,11 @@ class Failure:
     retry_after: float | None = None
 
     @classmethod
+    def of_response(cls, status: int, headers: Mapping[str, str], body: str) -> "Failure":
+        """Read an HTTP response that is no success. `headers` must answer to lower-case names."""
+        return cls.reported(error_fields(status, headers, body))
+
+    @classmethod
     def reported(cls, error: object) -> "Failure":
         """Read the `error` of a chunk, which a transport may have added its own fields to."""
         fields = error if isinstance(error, Mapping) else {"message": error}
@@ -89,9 +125,12 @@ class Failure:
         facts = list(_facts(fields))
         causes = [text for key, text in facts if key not in ("code", "type")]
         codes = [text for wanted in ("code", "type") for key, text in facts if key == wanted]
+        words = " ".join([*causes, *codes])
         retry_after = _retry_after(fields)
+        if retry_after is None and _is_throttle(status, words):
+            retry_after = _delay_in_body(fields)
 
-        kind = _kind(status, " ".join([*causes, *codes]), retry_after, fields.get("should_retry"))
+        kind = _kind(status, words, retry_after, fields.get("should_retry"))
         code = codes[0] if codes else None
         why = _in_words(status, code, causes)
         if retry_after is not None and retry_after > LONGEST_DELAY:
@@ -105,26 +144,46 @@ class Failure:
         return FIRST_DELAY * 2.0 ** (count - 1)
 
 
+def error_fields(status: int, headers: Mapping[str, str], body: str) -> dict[str, Any]:
+    """A failed response as the `error` of a chunk, which is how a transport reports it."""
+    return {
+        "http_status": status,
+        "error": body,
+        "retry_after": headers.get("retry-after"),
+        "retry_after_ms": headers.get("retry-after-ms"),
+        "should_retry": {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+    }
+
+
 def _kind(
     status: int | None, words: str, retry_after: float | None, should_retry: object
 ) -> FailureKind:
-    if status == 429:
-        too_large = "request too large" in words.lower()  # for the whole limit, so no wait helps
-    else:
-        too_large = status == 413 or bool(_OVERFLOW.search(words))
-    if too_large:
+    is_throttle = _is_throttle(status, words)
+    # A request that is larger than a whole rate limit is throttled, but no wait can help it.
+    if status == 413 or "request too large" in words.lower():
         return FailureKind.OVERFLOW
-    if "insufficient_quota" in words or (retry_after or 0) > LONGEST_DELAY:
+    if _EMPTY_ACCOUNT.search(words):
         return FailureKind.UNAVAILABLE
+    if not is_throttle and _OVERFLOW.search(words):
+        return FailureKind.OVERFLOW
+    if (retry_after or 0) > LONGEST_DELAY:
+        return FailureKind.UNAVAILABLE
+    if status is None and _FLAGGED.search(words):
+        return FailureKind.REFUSED
 
     if should_retry is None:
-        passing = status in (None, 408, 409, 429) or (status or 0) >= 500
+        passing = is_throttle or status in (None, 408, 409) or (status or 0) >= 500
         should_retry = passing or retry_after is not None
     if not should_retry:
-        return FailureKind.REFUSED if status in BAD_REQUEST else FailureKind.UNAVAILABLE
-    if status is None:
-        return FailureKind.BROKEN
-    return FailureKind.RATE_LIMIT if status == 429 else FailureKind.SERVER
+        return FailureKind.REFUSED if status in (None, *REFUSALS) else FailureKind.UNAVAILABLE
+    if is_throttle:
+        return FailureKind.RATE_LIMIT
+    return FailureKind.BROKEN if status is None else FailureKind.SERVER
+
+
+def _is_throttle(status: int | None, words: str) -> bool:
+    """Gateways pass a throttle on under other statuses, and streams give it none."""
+    return status == 429 or bool(_THROTTLE.search(words))
 
 
 def _facts(value: object, key: str = "", depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -173,6 +232,20 @@ def _retry_after(fields: Mapping[str, Any]) -> float | None:
         return _duration(given)
     date = date.replace(tzinfo=date.tzinfo or UTC)
     return _duration((date - datetime.now(UTC)).total_seconds())
+
+
+def _delay_in_body(fields: Mapping[str, Any]) -> float | None:
+    """The body is searched as text, since gateways nest one server's JSON in another's strings."""
+    try:
+        text = str(fields)
+    except RecursionError:
+        return None
+    if field := _DELAY_FIELD.search(text):
+        return float(field[1])
+    if sentence := _DELAY_IN_WORDS.search(text):
+        spans = _SPAN.findall(sentence[1])
+        return sum(float(number) * _SECONDS_IN[unit.lower()] for number, unit in spans)
+    return None
 
 
 def _duration(value: object) -> float | None:

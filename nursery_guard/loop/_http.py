@@ -13,6 +13,7 @@ import trio
 
 from nursery_guard._util.text import describe
 from nursery_guard.loop._endpoints import Endpoint
+from nursery_guard.loop._failures import error_fields
 from nursery_guard.loop._routes import Receive
 from nursery_guard.loop._sse import EventSplitter
 
@@ -134,14 +135,8 @@ async def _read_error(response: httpx2.Response) -> dict[str, Any]:
                 data += piece[: MOST_ERROR_BYTES - len(data)]
                 if len(data) == MOST_ERROR_BYTES:
                     break
-    headers = response.headers
-    return {
-        "http_status": response.status_code,
-        "error": data.decode(errors="replace").strip() or response.reason_phrase,
-        "retry_after": headers.get("retry-after"),
-        "retry_after_ms": headers.get("retry-after-ms"),
-        "should_retry": {"true": True, "false": False}.get(headers.get("x-should-retry", "")),
-    }
+    body = data.decode(errors="replace").strip() or response.reason_phrase
+    return error_fields(response.status_code, response.headers, body)
 
 
 async def _stay_at_origin(response: httpx2.Response) -> None:

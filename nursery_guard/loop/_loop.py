@@ -30,7 +30,7 @@ from nursery_guard.loop._context import Window
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._endpoints import Endpoints
 from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
-from nursery_guard.loop._failures import BAD_REQUEST
+from nursery_guard.loop._failures import REFUSALS
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._outages import health_of
 from nursery_guard.loop._output_type import OutputType
@@ -348,9 +348,9 @@ def _checked_models(models: Iterable[str]) -> tuple[str, ...]:
 
 
 def _may_be_the_prompts_fault(error: LoopError) -> bool:
-    """A 400 counts too, since a server may word an overflow in a way that we do not know."""
-    is_bad_request = isinstance(error, ProviderError) and error.status in BAD_REQUEST
-    return is_bad_request or isinstance(error, ContextError)
+    """Any refusal counts, since it may be a flag or an overflow in words that we do not know."""
+    is_refusal = isinstance(error, ProviderError) and error.status in REFUSALS
+    return is_refusal or isinstance(error, ContextError)
 
 
 def warn_of_no_price(session: Session, model: str) -> None:

@@ -144,8 +144,9 @@ async def test_a_prompt_that_can_never_fit_is_an_error_and_leaves_no_trace(confi
     assert model.requests[-1].messages == [*before.messages, {"role": "user", "content": "Two"}]
 
 
-async def test_a_prompt_that_was_refused_in_unknown_words_poisons_nothing_either():
-    model = ScriptedModel([HttpError(400, "E1234"), "ok"])
+@pytest.mark.parametrize("status", [400, 403])
+async def test_a_prompt_that_was_refused_in_unknown_words_poisons_nothing_either(status):
+    model = ScriptedModel([HttpError(status, "E1234"), "ok"])
     async with tree(model) as (root, loop):
         with pytest.raises(ProviderError):
             await loop.run(root, "One")

@@ -9,6 +9,7 @@ import trio
 from nursery_guard import Capacity, SubagentTimeoutError, spawn_subagent, start_subagent
 from nursery_guard.config import Config
 from nursery_guard.loop import ProviderError
+from nursery_guard.loop._failures import Failure, FailureKind
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import scheduled
 from tests.loop import answer, in_turn, task, tree
@@ -28,6 +29,7 @@ from tests.loop import answer, in_turn, task, tree
         (HttpError(429, retry_after=86400), 1, 0, 429),
         (HttpError(503, retry_after="Fri, 31 Dec 9999 23:59:59 GMT"), 1, 0, 503),
         (HttpError(503, retry_after="Fri Dec 31 23:59:59 9999"), 1, 0, 503),
+        (HttpError(429, "Insufficient balance. Please recharge."), 1, 0, 429),
         (HttpError(400), 1, 0, 400),
         (HttpError(401), 1, 0, 401),
         (Cut("Half"), 5, 7.5, None),
@@ -164,3 +166,55 @@ async def test_an_error_keeps_the_servers_code_and_innermost_cause(error, words,
     copy = pickle.loads(pickle.dumps(caught.value))
     assert words in str(copy)
     assert (copy.status, copy.code) == (400, code)
+
+
+def said(message, **fields):
+    return json.dumps({"error": {"message": message, **fields}})
+
+
+RETRY_INFO = [{"@type": "QuotaFailure"}, {"@type": "RetryInfo", "retryDelay": "3.5s"}]
+PER_MINUTE = said("You exceeded your current quota, check your billing", details=RETRY_INFO)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "kind", "seconds"),
+    [
+        (503, said("Throttled: too many tokens, wait"), "RATE_LIMIT", None),
+        (400, said("Too many tokens", code="ThrottlingException"), "RATE_LIMIT", None),
+        (429, said("Rate limit reached. Reduce the length of prompts"), "RATE_LIMIT", None),
+        (400, said("Too many tokens"), "OVERFLOW", None),
+        (413, said("Request too large: 6000 tokens per minute"), "OVERFLOW", None),
+        (429, said("Insufficient balance", code="1113"), "UNAVAILABLE", None),
+        (429, said("Suspended", type="exceeded_current_quota_error"), "UNAVAILABLE", None),
+        (429, said("Your team has used all available credits"), "UNAVAILABLE", None),
+        (400, said("Your credit balance is too low"), "UNAVAILABLE", None),
+        (403, said("Your input was flagged"), "REFUSED", None),
+        (403, "<html>Blocked by a firewall</html>", "REFUSED", None),
+        (503, said("The content filter is down"), "SERVER", None),
+        (429, PER_MINUTE, "RATE_LIMIT", 3.5),
+        (429, f"[{PER_MINUTE}]", "RATE_LIMIT", 3.5),
+        (429, said("Upstream failed", metadata={"raw": PER_MINUTE}), "RATE_LIMIT", 3.5),
+        (429, said("Slow down", retry_after=4), "RATE_LIMIT", 4),
+        (429, said("Please try again in 250ms."), "RATE_LIMIT", 0.25),
+        (429, said("Please try again in 1m2.5s. See"), "RATE_LIMIT", 62.5),
+        (429, said("Please retry after 6 seconds."), "RATE_LIMIT", 6),
+        (429, said("Please try again in 2 hours."), "UNAVAILABLE", 7200),
+        (400, said("Mend it, and try again in 5 seconds."), "REFUSED", None),
+    ],
+)
+def test_a_response_gives_its_kind_and_its_delay(status, body, kind, seconds):
+    failure = Failure.of_response(status, {}, body)
+    assert (failure.kind.name, failure.retry_after) == (kind, seconds)
+
+
+def test_a_delay_in_a_header_beats_one_in_the_body():
+    assert Failure.of_response(429, {"retry-after": "9"}, PER_MINUTE).retry_after == 9
+
+
+def test_a_flag_in_a_stream_is_no_outage():
+    assert Failure.reported({"code": "content_filter"}).kind is FailureKind.REFUSED
+
+
+async def test_the_loop_waits_for_as_long_as_the_body_says(autojump_clock):
+    await answer(ScriptedModel([HttpError(429, "Slow down, and try again in 3s."), "ok"]))
+    assert trio.current_time() == 3

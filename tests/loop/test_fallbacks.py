@@ -96,9 +96,10 @@ async def test_a_model_that_is_down_is_probed_once_a_minute_until_it_is_back():
     assert tries == [0, 1, 0, 1, 3]
 
 
+@pytest.mark.parametrize("refusal", [HttpError(400), HttpError(403, "Your input was flagged")])
 @scheduled(count=1)
-async def test_one_bad_request_does_not_mark_a_model_as_down():
-    model = ScriptedModel([HttpError(400), "ok", "ok"])
+async def test_one_bad_request_does_not_mark_a_model_as_down(refusal):
+    model = ScriptedModel([refusal, "ok", "ok"])
     async with tree(model, loop=SPARE) as (root, loop):
         await loop.run(root, "One")
         await loop.run(root, "Two")

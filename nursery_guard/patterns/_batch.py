@@ -68,6 +68,8 @@ class BatchItem:
     """The latest attempt."""
     error: Exception | None = None
     """Why the latest attempt failed, until the next has started."""
+    earlier_error: Exception | None = None
+    """Why the attempt before the latest failed."""
 
 
 class Judge(Protocol):
@@ -143,7 +145,7 @@ class Batch:
         self._queue.leave(self)
         self._queue.drop_claim(self)
         for job in (*self._ready, *(job for _, _, job in self._delayed)):
-            self._log_lost(job.error)
+            self.log_lost(job.error)
         self._ready.clear()
         self._delayed.clear()
         for child in self._running:
@@ -166,7 +168,7 @@ class Batch:
                     await self._decisive.wait()  # the trace names it as what woke the caller
         except BaseException:
             if not _is_interrupt(self._error):
-                self._log_lost(self._error)
+                self.log_lost(self._error)
                 raise
         if self._error is not None:
             raise_as_it_is(self._error)
@@ -266,7 +268,7 @@ class Batch:
             self._queue.drop_claim(self)
         self._ready.popleft()
         job.child = child
-        job.error = None
+        job.earlier_error, job.error = job.error, None
         job.attempts += 1
         self._running[child] = job
         child.on_end(functools.partial(self._on_end, child))
@@ -310,7 +312,8 @@ class Batch:
         if job.error is None:
             self._judge.succeeded(self, job, value)
         elif self.stopped or self.parent.state is _STOPPING:
-            self._log_lost(job.error)
+            was_stopped = is_a(job.error, SubagentCancelledError)
+            self.log_lost(job.earlier_error if was_stopped else job.error)
             self._check_parent()
         elif should_retry(self._retry, job.error, job.attempts):
             due = trio.current_time() + next_delay(self._retry, job.attempts)
@@ -331,13 +334,14 @@ class Batch:
         """The first error wins, but an interrupt such as Ctrl-C beats any ordinary error."""
         outranks = _is_interrupt(error) and not _is_interrupt(self._error)
         if outranks or not self.stopped:
-            self._log_lost(self._error)
+            self.log_lost(self._error)
             self._error = error
             self.stop()
         else:
-            self._log_lost(error)
+            self.log_lost(error)
 
-    def _log_lost(self, error: BaseException | None) -> None:
+    def log_lost(self, error: BaseException | None) -> None:
+        """Log an error that will never reach the caller."""
         if error is not None and not is_a(error, SubagentCancelledError):
             message = "work under %r (%s) failed, but its call ended for another reason"
             log_failure(error, message, self.parent.name, self.parent.id)

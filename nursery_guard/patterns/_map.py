@@ -70,7 +70,8 @@ async def map_subagents(
     parent take turns. The caller holds no permit meanwhile.
 
     The first failure cancels the rest, and is raised as itself. So is an exception from `items`,
-    `name` or `on_result`. An error that comes second is logged. However the call ends, a cancel
+    `name` or `on_result`. An error that comes second is logged, and so are those that
+    `return_exceptions` had collected if the call does not return. However the call ends, a cancel
     included, nothing that it started is still alive.
 
     Args:
@@ -111,7 +112,12 @@ async def map_subagents(
     await trio.lowlevel.checkpoint()
     if isinstance(items, Sized):
         _check_fits(parent, call_user(len, items))
-    await batch.run()
+    try:
+        await batch.run()
+    except BaseException:
+        for error in results.errors:
+            batch.log_lost(error)
+        raise
     return results.in_order()
 
 
@@ -173,6 +179,8 @@ class _Results:
     """The judge of a map. It keeps each outcome in its item's place."""
 
     def __init__(self, return_exceptions: bool, on_result: Callable[..., object] | None) -> None:
+        self.errors: list[Exception] = []
+        """Those that `return_exceptions` has put among the values."""
         self._values: dict[int, Any] = {}
         self._return_exceptions = return_exceptions
         self._on_result = on_result
@@ -193,6 +201,7 @@ class _Results:
     def failed(self, batch: Batch, job: BatchItem, error: Exception) -> None:
         if not self._return_exceptions:
             raise error
+        self.errors.append(error)
         self.succeeded(batch, job, error)
 
 

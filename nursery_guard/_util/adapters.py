@@ -8,7 +8,6 @@ import types
 import typing
 from typing import TYPE_CHECKING, Any
 
-from nursery_guard._util.extras import require
 from nursery_guard._util.text import one_line
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ def is_record(kind: object) -> bool:
 
 def adapter_for(kind: Any) -> "pydantic.TypeAdapter[Any]":
     """Raises `TypeError` for a type that pydantic cannot take."""
-    require("pydantic", extra="openai")
     import pydantic
 
     try:

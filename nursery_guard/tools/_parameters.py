@@ -1,16 +1,15 @@
 """A function's parameters as a JSON schema, and a model's JSON as its arguments."""
 
 import copy
+import functools
 import inspect
 import json
-import math
 import types
 import typing
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import attrs
-import cattrs
 
 from nursery_guard._util.adapters import adapter_for, faults_in_words, is_record
 from nursery_guard._util.interrupts import call_user
@@ -20,32 +19,8 @@ if TYPE_CHECKING:
     import pydantic
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
-
-
-def _strictly(value: Any, kind: Any) -> object:
-    """Left alone, cattrs would make `True` of "false", and a list of a string's letters."""
-    if kind is float and type(value) is int:
-        return float(value)
-    if kind is int and type(value) is float and value.is_integer():
-        return int(value)
-    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
-        raise TypeError
-    return encodable(value) if isinstance(value, str) else value
-
-
-def _is_list(kind: object) -> bool:
-    return typing.get_origin(kind) is list
-
-
-def _list(value: Any, kind: type) -> list[object]:
-    _strictly(value, list)
-    return [_converter.structure(item, typing.get_args(kind)[0]) for item in value]
-
-
-_converter = cattrs.Converter()
-for _kind in _JSON_TYPES:
-    _converter.register_structure_hook(_kind, _strictly)
-_converter.register_structure_hook_func(_is_list, _list)
+_WRONG_TYPE = {"string_type", "int_type", "float_type", "bool_type", "list_type", "literal_error"}
+"""The faults of pydantic that the schema's own words explain."""
 
 
 @attrs.frozen
@@ -54,30 +29,48 @@ class Parameter:
     kind: Any
     required: bool
     schema: dict[str, Any]
-    adapter: "pydantic.TypeAdapter[Any] | None" = None
-    """Only if it holds a record, so that plain tools do without pydantic."""
+    field: "pydantic.fields.FieldInfo | None" = None
+    """The `Field(...)` that stands where the function's default would."""
+
+    @functools.cached_property
+    def _adapter(self) -> "pydantic.TypeAdapter[Any]":
+        """Made on first use, since most of a toolset's parameters are never given."""
+        return adapter_for(self.kind)
 
     def parse(self, value: object) -> object:
         """Raises a ValueError that names the fault."""
-        if self.adapter is not None:
-            return self._parse_record(self.adapter, value)
-        try:
-            return _converter.structure(value, self.kind)
-        except Exception:  # cattrs raises a bare Exception for a Literal
-            raise ValueError(f"{self.name} must be {_in_words(self.schema)}") from None
-
-    def _parse_record(self, adapter: "pydantic.TypeAdapter[Any]", value: object) -> object:
         import pydantic
 
         try:
-            text = json.dumps(value, allow_nan=False)
+            text = json.dumps(_tidied(value), allow_nan=False)
         except (TypeError, ValueError, RecursionError):
-            raise ValueError(f"{self.name} must be plain JSON, with finite numbers") from None
+            raise self._wrong_type() from None
         try:
             # As JSON, since only then does strict mode take an object for a dataclass.
-            return call_user(adapter.validate_json, text, strict=True)
+            return call_user(self._adapter.validate_json, text, strict=True)
         except pydantic.ValidationError as error:
+            if error.errors()[0]["type"] in _WRONG_TYPE and not _holds_a_record(self.kind):
+                raise self._wrong_type() from None
             raise ValueError(escape(faults_in_words(error, under=self.name))) from None
+
+    def _wrong_type(self) -> ValueError:
+        if _holds_a_record(self.kind):
+            return ValueError(f"{self.name} must be plain JSON, with finite numbers")
+        return ValueError(f"{self.name} must be {_in_words(self.schema)}")
+
+
+def _tidied(value: object) -> object:
+    """JSON Schema takes 5.0 for an integer, and a lone surrogate for text. Pydantic does not."""
+    match value:
+        case float() if value.is_integer() and abs(value) < 2**63:
+            return int(value)
+        case str():
+            return encodable(value)
+        case list():
+            return [_tidied(item) for item in value]
+        case dict():
+            return {key: _tidied(item) for key, item in value.items()}
+    return value
 
 
 def parameters_of(fn: Callable[..., object]) -> dict[str, Parameter]:
@@ -92,6 +85,10 @@ def _parameter(given: inspect.Parameter) -> Parameter:
     name, kind, required = given.name, given.annotation, given.default is given.empty
     if given.kind not in (given.POSITIONAL_OR_KEYWORD, given.KEYWORD_ONLY):
         raise TypeError(f"parameter {name!r} of a tool must be one that is passed by name")
+    field = None
+    if type(given.default).__module__ == "pydantic.fields":  # as in `usd: int = Field(le=5)`
+        field = given.default
+        kind, required = Annotated[kind, _without_default(field)], field.is_required()
     has_record = _holds_a_record(kind)
     try:
         schema = _schema(kind, name)
@@ -101,7 +98,16 @@ def _parameter(given: inspect.Parameter) -> Parameter:
             "of strings, a dataclass, a TypedDict, a pydantic model or a list of those, "
             f"with `| None` or without{f'. {error}' if has_record else ''}"
         ) from None
-    return Parameter(name, kind, required, schema, adapter_for(kind) if has_record else None)
+    return Parameter(name, kind, required, schema, field)
+
+
+def _without_default(field: "pydantic.fields.FieldInfo") -> "pydantic.fields.FieldInfo":
+    """Pydantic warns of a default in the annotation of anything but a record's field."""
+    import pydantic
+
+    bare: pydantic.fields.FieldInfo = pydantic.Field(description=field.description)
+    bare.metadata = field.metadata
+    return bare
 
 
 def _holds_a_record(kind: object) -> bool:
@@ -113,7 +119,10 @@ def _schema(kind: Any, name: str) -> dict[str, Any]:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         about = " ".join(part for part in parts if isinstance(part, str))
-        return _schema(parts[0], name) | ({"description": about} if about else {})
+        schema = _schema(parts[0], name)
+        if not all(isinstance(part, str) for part in parts[1:]):
+            schema |= _constraints(kind)
+        return schema | ({"description": about} if about else {})
     if origin in (typing.Union, types.UnionType) and len(parts) == 2 and types.NoneType in parts:
         return _schema(next(part for part in parts if part is not types.NoneType), name)
     if origin is Literal and all(isinstance(part, str) for part in parts):
@@ -125,6 +134,14 @@ def _schema(kind: Any, name: str) -> dict[str, Any]:
     if is_record(kind):
         return adapter_for(kind).json_schema(ref_template=f"#/$defs/{name}_{{model}}")
     return {"type": _JSON_TYPES[kind]}
+
+
+def _constraints(kind: Any) -> dict[str, Any]:
+    """What an annotation such as `Field(le=5)` adds to the schema of its type."""
+    schema = adapter_for(kind).json_schema()
+    schema = schema.pop("anyOf", [{}])[0] | schema  # the other choice is None
+    from_the_type = ("items", "properties", "additionalProperties", "$defs", "$ref")
+    return {key: value for key, value in schema.items() if key not in from_the_type}
 
 
 def schema_of(parameters: Mapping[str, Parameter]) -> dict[str, Any]:
@@ -171,6 +188,8 @@ def arguments_for(parameters: Mapping[str, Parameter], given: object) -> dict[st
                 faults.append(str(fault))
         elif parameter.required:
             faults.append(f"{name} is missing")
+        elif parameter.field is not None:
+            arguments[name] = parameter.field.get_default(call_default_factory=True)
     if faults:
         raise ValueError("; ".join(faults))
     return arguments

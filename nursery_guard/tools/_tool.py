@@ -42,9 +42,9 @@ class Tool:
     """An async function as a tool for models.
 
     The schema comes from the annotations of all parameters but the first. Each may be `str`,
-    `int`, `float`, `bool` or a `Literal` of strings; a dataclass, a TypedDict or a pydantic model,
-    which need pydantic; or a `list` of any of these; with `| None` or without.
-    `Annotated[str, "words"]` describes a parameter.
+    `int`, `float`, `bool` or a `Literal` of strings; a dataclass, a TypedDict or a pydantic model;
+    or a `list` of any of these; with `| None` or without. `Annotated[str, "words"]` describes a
+    parameter. A constraint, as in `Annotated[int, Field(le=5)]`, is in the schema and is enforced.
 
     The function reports a fault to the model by raising `ToolError`. Any other exception is
     logged, and the model is told its type and text.

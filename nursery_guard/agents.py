@@ -37,7 +37,7 @@ class UnknownAgentError(NurseryGuardError):
 
 
 class AccessError(NurseryGuardError):
-    """That agent has more access than this caller, or this way of starting it, allows."""
+    """The caller's access or `delegates`, or this way of starting it, rules that agent out."""
 
 
 def _names_or_none(names: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -96,7 +96,7 @@ class Agent:
 
     @property
     def read_only(self) -> bool:
-        """Whether it has neither write nor shell, and so may be delegated to."""
+        """Whether it has neither write nor shell access itself."""
         return self.access.isdisjoint({"write", "shell"})
 
 
@@ -116,41 +116,64 @@ def presets(run: AgentFn, *, model: str | None = None) -> list[Agent]:
     return [Agent(name, about, run, access=access, model=model) for name, about, access in roles]
 
 
-# Each access that a session has been given, with the number of the run from which it holds. One
-# value would not do: a resume as another agent can be queued behind a run that is still at work.
-_access_from_run = SessionLocal[tuple[tuple[int, frozenset[str]], ...]]("access", ())
+@attrs.frozen
+class _Rights:
+    """What a session has by being started as an agent."""
 
-# The parent and the agent, inside a call of `Agents.start`. Observers hear of the admission from
-# within that call, before it has a session to give the access to.
-_starting: ContextVar[tuple[Session, Agent] | None] = ContextVar("starting", default=None)
+    access: frozenset[str]
+    delegates: tuple[str, ...] | None
+    listed: bool
+    """Whether its parent's `delegates` named it, so that its parent's access does not bound it."""
+
+
+# Each set of rights that a session has been given, with the number of the run from which it holds.
+# One would not do: a resume as another agent can be queued behind a run that is still at work.
+_rights_from_run = SessionLocal[tuple[tuple[int, _Rights], ...]]("rights", ())
+
+# The parent, the agent's name and its rights, inside a call of `Agents.start`. Observers hear of
+# the admission from within that call, before it has a session to give the rights to.
+_starting: ContextVar[tuple[Session, str, _Rights] | None] = ContextVar("starting", default=None)
 
 
 def access_of(session: Session) -> frozenset[str]:
     """Return what a session may touch.
 
     The root has every access. An agent has its own, from the moment that it is admitted, and
-    keeps it when it is resumed. Any other session has its parent's, and none has more than that.
+    keeps it when it is resumed. Any other session has its parent's. None has more than its
+    parent, unless the parent's `delegates` names it.
     """
-    own = _own_access(session)
-    return own if session.parent is None else own & access_of(session.parent)
+    if session.parent is None:
+        return frozenset(ACCESS)
+    rights = _own_rights(session)
+    if rights is None:
+        return access_of(session.parent)
+    return rights.access if rights.listed else rights.access & access_of(session.parent)
 
 
-def _own_access(session: Session) -> frozenset[str]:
+def _delegates_of(session: Session) -> tuple[str, ...] | None:
+    """A session that is no agent works for its parent, and so has its parent's list."""
+    if session.parent is None:
+        return None
+    rights = _own_rights(session)
+    return _delegates_of(session.parent) if rights is None else rights.delegates
+
+
+def _own_rights(session: Session) -> _Rights | None:
     starting = _starting.get()
     if starting is not None:
-        parent, agent = starting
-        if session.parent is parent and session.name == agent.name:
-            return agent.access
-    for first_run, access in reversed(_access_from_run.get(session)):
+        parent, name, rights = starting
+        if session.parent is parent and session.name == name:
+            return rights
+    for first_run, rights in reversed(_rights_from_run.get(session)):
         if first_run <= session.run:
-            return access
-    return frozenset(ACCESS)
+            return rights
+    return None
 
 
-def _give_access(session: Session, access: frozenset[str]) -> None:
-    history = _access_from_run.get(session)
-    if not history or history[-1][1] != access:
-        _access_from_run.set(session, (*history, (session.run, access)))
+def _give_rights(session: Session, rights: _Rights) -> None:
+    history = _rights_from_run.get(session)
+    if not history or history[-1][1] != rights:
+        _rights_from_run.set(session, (*history, (session.run, rights)))
 
 
 class Agents(Mapping[str, Agent]):
@@ -176,14 +199,39 @@ class Agents(Mapping[str, Agent]):
         return len(self._agents)
 
     def available(self, parent: Session, *, read_only: bool = False) -> list[Agent]:
-        """List the agents that `start` would accept: those whose access is within the parent's."""
-        own = access_of(parent)
-        within = [agent for agent in self.values() if agent.access <= own]
-        return [agent for agent in within if agent.read_only or not read_only]
+        """List the agents that `start` would accept.
+
+        They are those that the parent's `delegates` names, or if it has no such list, those whose
+        access is within its own. An agent's access here includes that of its own `delegates`.
+        """
+        listed, own = _delegates_of(parent), access_of(parent)
+        if listed is None:
+            allowed = [agent for agent in self.values() if self._reach(agent) <= own]
+        else:
+            allowed = [agent for agent in self.values() if agent.name in listed]
+        return [agent for agent in allowed if not (read_only and self._can_change_things(agent))]
 
     def may_show(self, name: str, reader: Session) -> bool:
-        """Whether the reader may see that agent's work, which can quote whatever it could read."""
-        return "read" in access_of(reader) or (name in self and "read" not in self[name].access)
+        """Whether the reader may see that agent's work, which can quote whatever it could read.
+
+        It may always see the work of an agent that its `delegates` names.
+        """
+        if "read" in access_of(reader) or name in (_delegates_of(reader) or ()):
+            return True
+        return name in self and "read" not in self._reach(self[name])
+
+    def _reach(self, agent: Agent) -> frozenset[str]:
+        """All the access that starting this agent can put to use, at any level below it."""
+        reached, names = [agent], {agent.name}
+        for each in reached:
+            for name in each.delegates or ():
+                if name in self and name not in names:
+                    names.add(name)
+                    reached.append(self[name])
+        return agent.access.union(*(each.access for each in reached))
+
+    def _can_change_things(self, agent: Agent) -> bool:
+        return not self._reach(agent).isdisjoint({"write", "shell"})
 
     @protected
     async def start(
@@ -195,12 +243,12 @@ class Agents(Mapping[str, Agent]):
             parent: The session whose subagent it will be.
             name: Which agent.
             prompt: Its job. The first line may give a reason to pass a limit.
-            read_only: Refuse an agent that has write or shell access.
+            read_only: Refuse an agent that has write or shell access, or can start one that has.
             **options: For `nursery_guard.approval.ask_to_start`, such as `timeout` or `resume`.
 
         Raises:
             UnknownAgentError: No agent has that name.
-            AccessError: The agent has access that the parent lacks, or that `read_only` forbids.
+            AccessError: The agent is not among those that are `available` to the parent.
             SpawnRefusedError: A limit says no.
         """
         check_type("parent", parent, Session)
@@ -217,13 +265,14 @@ class Agents(Mapping[str, Agent]):
             return text_of(result)
 
         options = _with_own_limits(agent, options)
-        token = _starting.set((parent, agent))
+        rights = _Rights(agent.access, agent.delegates, listed=_delegates_of(parent) is not None)
+        token = _starting.set((parent, name, rights))
         try:
             child = await ask_to_start(parent, run, prompt, name=name, model=agent.model, **options)
         finally:
             _starting.reset(token)
         # No task has run since the admission, so none has seen the child without these.
-        _give_access(child.session, agent.access)
+        _give_rights(child.session, rights)
         refuse_messages_if_marked(child, agent.run)
         return child
 
@@ -235,10 +284,13 @@ class Agents(Mapping[str, Agent]):
         if name not in self:
             raise UnknownAgentError(f"No agent is called {one_line(name, 60)!r}. {advice}")
         agent = self[name]
-        beyond = ", ".join(sorted(agent.access - access_of(parent)))
-        if beyond:
+        listed = _delegates_of(parent)
+        if listed is not None and name not in listed:
+            raise AccessError(f"Agent {name!r} is not one that you may start. {advice}")
+        beyond = ", ".join(sorted(self._reach(agent) - access_of(parent)))
+        if listed is None and beyond:
             raise AccessError(f"Agent {name!r} has access that you lack ({beyond}). {advice}")
-        if read_only and not agent.read_only:
+        if read_only and self._can_change_things(agent):
             raise AccessError(
                 f"Agent {name!r} can change things, so it cannot be delegated to. "
                 f"Run it with the task tool instead, or delegate to another. {advice}"

@@ -25,7 +25,9 @@ PUBLIC = {
         ask_to_start apply_requested_limits register_monitor requested_limits reset set_approver
         status_line end_reported_monitors terminal_approver
     """,
-    "nursery_guard.notices": "Inbox MessageError Notice NoticeError inbox_of mark_cut_short parse_notices send",
+    "nursery_guard.notices": """
+        Inbox MessageError Notice NoticeError inbox_of mark_cut_short parse_notices send
+    """,
     "nursery_guard.agents": "AccessError Agent Agents UnknownAgentError access_of presets",
     "nursery_guard.delegations": "Delegations Summariser",
     "nursery_guard.tools": "Tool ToolError ToolResult Toolset",

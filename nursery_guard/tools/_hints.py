@@ -1,8 +1,5 @@
 """What each tool does to the world, as MCP's annotations. A client decides by them what to ask."""
 
-from collections.abc import Iterable
-
-from nursery_guard.agents import Agent
 from nursery_guard.tools._tool import Tool
 
 
@@ -20,13 +17,12 @@ def _reads(*, open_world: bool) -> dict[str, bool]:
     return hints | {"readOnlyHint": True}
 
 
-def hints_for_ours(name: str, agents: Iterable[Agent]) -> dict[str, bool]:
-    """`agents` are those that the session could start."""
+def hints_for_ours(name: str, *, starts_writers: bool) -> dict[str, bool]:
+    """`starts_writers` is whether the session could start an agent that changes things."""
     # Setting an agent to work is never read-only: it spends money, on a model somewhere else.
     match name:
         case "task" | "task_send":
-            destroys = not all(agent.read_only for agent in agents)
-            return _changes(destroys=destroys, idempotent=False, open_world=True)
+            return _changes(destroys=starts_writers, idempotent=False, open_world=True)
         case "delegate" | "monitor":
             return _changes(destroys=False, idempotent=False, open_world=True)
         case "task_stop" | "plan_save":

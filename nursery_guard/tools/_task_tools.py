@@ -14,7 +14,7 @@ from nursery_guard._util.ids import parent_id
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
-from nursery_guard.agents import AgentFn, Agents
+from nursery_guard.agents import AgentFn, Agents, _delegates_of
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
@@ -130,6 +130,8 @@ class TaskTools:
         timeout: Annotated[float | None, "In seconds. 0 is none."] = None,
     ) -> ToolResult:
         """Start a watcher in the background. It is stopped when you finish."""
+        if _delegates_of(session) == ():
+            raise ToolError("You may start nothing. Do the work yourself.")
         if watcher not in self.watchers:
             names = ", ".join(self.watchers)
             raise ToolError(f"No watcher is called {quoted(watcher)}. Choose from: {names}.")

@@ -13,7 +13,7 @@ from nursery_guard._util.checks import check_callable, check_seconds, check_text
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable, one_line
-from nursery_guard.agents import Agent, AgentFn, Agents, access_of
+from nursery_guard.agents import Agent, AgentFn, Agents, _delegates_of, access_of
 from nursery_guard.config import Config
 from nursery_guard.config._config import key_variables
 from nursery_guard.delegations import Delegations, Summariser
@@ -107,8 +107,8 @@ class Toolset:
     def schemas(self, session: Session, shape: Shape = "openai") -> list[dict[str, Any]]:
         """Describe the tools that this session can use, as an API takes them.
 
-        A session is not offered a tool that it lacks the access for, nor on the last level any
-        that starts something.
+        A session is not offered a tool that it lacks the access for, nor any that starts
+        something if it is on the last level or its `delegates` is empty.
 
         Args:
             session: Whose tools.
@@ -132,7 +132,8 @@ class Toolset:
             lines.append(_place(session))
         entry = {"name": tool.name, "description": "\n".join(lines), _SCHEMA_KEYS[shape]: schema}
         if shape == "mcp" and is_ours:
-            entry["annotations"] = hints_for_ours(tool.name, self.agents.available(session))
+            writers = any(map(self.agents._can_change_things, self.agents.available(session)))
+            entry["annotations"] = hints_for_ours(tool.name, starts_writers=writers)
         elif shape == "mcp":
             entry["annotations"] = hints_for_hosts(tool)
         return entry
@@ -243,7 +244,9 @@ def _about(watcher: AgentFn) -> str:
 
 
 def _levels_left(session: Session) -> int:
-    return 0 if session.is_monitor else max(0, session.limits.depth - session.depth)
+    if session.is_monitor or _delegates_of(session) == ():
+        return 0
+    return max(0, session.limits.depth - session.depth)
 
 
 def _place(session: Session) -> str:

@@ -12,7 +12,7 @@ from nursery_guard._util.checks import check_type
 
 def _any_of(words: str) -> str:
     """A pattern for one of these words. An underscore joins the words of a phrase."""
-    return rf"\b(?:{'|'.join(words.split()).replace('_', ' ')})\b"
+    return rf"\b(?:{'|'.join(words.split()).replace('_', '[ ]')})\b"
 
 
 _NUMBERS = {
@@ -61,8 +61,7 @@ _WORK = _any_of(
 )
 _SHARED_BY = _any_of("over across among between to into auf")
 _AT_MOST = _any_of("up_to at_most exactly bis_zu höchstens maximal genau bitte dafür dazu")
-# In these, a "#" stands for a count.
-_COUNTS = rf"(?:{_AT_MOST} )*+#(?:,? (?:and |und )?(?:{_AT_MOST} )?#)*+"
+# In this, a "#" stands for a count.
 _REQUEST = re.compile(
     rf"""
     (?:{_POLITE},?[ ])*+
@@ -74,7 +73,8 @@ _REQUEST = re.compile(
           | {_WORK} [^#:,]*+ ,[ ]using[ ]
         )
     )
-    (?P<counts>{_COUNTS.replace(" ", "[ ]").replace("#", "[#]")})
+    (?:{_AT_MOST}[ ])*+
+    (?P<counts> [#] (?: ,?[ ] (?:and[ ]|und[ ])? (?:{_AT_MOST}[ ])? [#] )*+ )
     (?P<rest_of_clause>(?:(?![ ](?:and|to|that|und)[ ])[^,:])*+)
     """,
     re.VERBOSE,
@@ -114,11 +114,12 @@ def requested_limits(text: str) -> dict[str, int]:
 def _statements(text: str) -> Iterator[str]:
     """The person's own sentences that are not questions, in lower case and on one line."""
     text = re.sub("[\u2018\u2019]", "'", re.sub(r"\r\n?", "\n", text))
-    for sentence in _SENTENCE_END.split(_QUOTED.sub("_", text)):
+    for sentence in _SENTENCE_END.split(_QUOTED.sub("quotation", text)):
         if "?" not in sentence and len(sentence) <= _LONGEST_SENTENCE:
             # Not unicodedata.normalize, whose time is quadratic in a run of combining marks.
             folded = sentence.casefold().replace("u\u0308", "ü").replace("o\u0308", "ö")
-            yield " ".join(folded.replace("#", "_").split()).lstrip("\ufeff-*( ")
+            line = " ".join(folded.replace("#", "_").split())
+            yield line.lstrip("\ufeff*( ").removeprefix("- ")
 
 
 def _requested_counts(sentence: str) -> list[re.Match[str]]:

@@ -23,6 +23,10 @@ class StoreLost(QuotaError):
     """The store is out of reach, and may come back."""
 
 
+class StoreLocked(StoreLost):
+    """Another process held the store's lock for the moment that we waited. Nothing was changed."""
+
+
 class Backend(Protocol):
     label: str
     """Names the store in messages, without its password."""

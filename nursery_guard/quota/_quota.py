@@ -124,7 +124,8 @@ def open_quota(
     process has the quota open.
 
     While the store is out of reach, requests wait, with one warning in the log. Leaving the block,
-    cancelled or not, reports the last spending, and gives a lost store ten seconds to return.
+    cancelled or not, reports the last spending. If there is any to report, it gives a lost or
+    locked store ten seconds to return.
 
     Args:
         rates: By model, or by provider. One applies to a model: its own, else its provider's. A

@@ -90,6 +90,8 @@ class ProcessReport(TypedDict):
     pauses: dict[str, float]
     """The seconds that are left of each pause that this process began."""
     known: NotRequired[Known]
+    forget: NotRequired[bool]
+    """Asks only that its record be dropped: it has left, and no other message is on its way."""
 
 
 class Waiter(TypedDict):
@@ -135,6 +137,9 @@ def step(
 ) -> tuple[QuotaState, Verdict]:
     """Apply a message that arrives when the store's clock reads `wall`. Changes no argument."""
     state = advance(before or _first_state(message, wall), wall)
+    if message.get("forget"):
+        state["processes"].pop(message["process"], None)
+        return state, {"granted": [], "crowded": False}
     previous = state["processes"].get(message["process"])
     if previous is not None and previous["standing"]["number"] >= message["standing"]["number"]:
         return state, {"granted": [], "crowded": False}  # overtaken by a later message

@@ -6,6 +6,7 @@ one message is under way at a time, and leaving a request never waits.
 
 import math
 import signal
+import time
 from collections.abc import Mapping
 
 import trio
@@ -13,7 +14,7 @@ import trio
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard.quota import _rules
-from nursery_guard.quota._backend import Apply, Backend, StoreLost
+from nursery_guard.quota._backend import PATIENCE, Apply, Backend, StoreLocked, StoreLost
 from nursery_guard.quota._error import QuotaError
 from nursery_guard.quota._quota_gate import QuotaGate
 from nursery_guard.quota._rate import Rate
@@ -45,7 +46,10 @@ class SharedGate(QuotaGate):
         self._freed_by: str | None = None
         self._own_pauses: dict[str, float] = {}
         """Others' pauses are not sent back, since each trip would make them longer."""
+        self._answers = 0
         self._is_lost = False
+        self._locked_since = math.inf
+        """By the real clock, since it is another process that is waited for."""
         self._closed_at = math.inf
         self._scope = trio.CancelScope(shield=True)
         self._contacted = trio.Event()
@@ -85,7 +89,7 @@ class SharedGate(QuotaGate):
                         await self._talk(apply)
                     return
                 except QuotaError as error:
-                    if not self._weather(error):
+                    if not self._recover_from(error):
                         return
                 except BaseExceptionGroup as group:
                     if group.subgroup(KeyboardInterrupt) is None:
@@ -104,6 +108,10 @@ class SharedGate(QuotaGate):
                 with trio.move_on_after(self._quiet_for(verdict)):
                     await self._changed.wait()
         await self._exchange(apply, lease=0)
+        # Every later request would pay to read and write our record. It is needed only if a
+        # message had no answer, since that message could still arrive and be counted twice.
+        if self._answers == self._messages:
+            await apply({**self.compose([], lease=0, pauses={}).message, "forget": True})
 
     async def _exchange(self, apply: Apply, lease: float) -> Verdict:
         now = trio.current_time()
@@ -118,6 +126,8 @@ class SharedGate(QuotaGate):
 
         state, verdict = await apply(exchange.message)
 
+        self._answers += 1
+        self._locked_since = math.inf
         if self._is_lost:
             self._is_lost = False
             logger.info("the quota store %s is back", self._store.label)
@@ -150,12 +160,19 @@ class SharedGate(QuotaGate):
             seconds = min(seconds, verdict["wait"], 5 * poll)
         return seconds
 
-    def _weather(self, error: QuotaError) -> bool:
+    def _recover_from(self, error: QuotaError) -> bool:
         """Deal with a failed message. Returns whether to try again."""
-        if not self._contacted.is_set():
+        if isinstance(error, StoreLocked) and not self.closed:
+            self._locked_since = min(self._locked_since, time.monotonic())
+            if time.monotonic() < self._locked_since + PATIENCE:
+                return True
+        if not self._contacted.is_set() and not self.closed:
             self._failure = str(error)
             self._contacted.set()
-            return False
+            # The store may have taken our message. A record of us would hold off other settings
+            # for a whole lease, so go on to the last word.
+            self.close()
+            return True
         may_return = isinstance(error, StoreLost)
         if not may_return:
             self.turn_away(lambda ticket: QuotaError(str(error)))

@@ -19,7 +19,7 @@ def store_at(store: str | os.PathLike[str]) -> Backend:
         raise TypeError(f"store must be None, a path or a URL, not a {type(store).__name__}")
     path = os.fspath(store)
     check_text("store", path)
-    if "@" in path and path.startswith(("redis", "valkey")) and ":" in path:
+    if "@" in path and path.strip().lower().startswith(("redis", "valkey")) and ":" in path:
         raise ValueError("store looks like a URL, so it must be a str with '://' in it")
     from nursery_guard.quota._sqlite import SqliteBackend
 

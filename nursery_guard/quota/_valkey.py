@@ -5,7 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from importlib import resources
 from typing import cast
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, parse_qs, unquote, urlsplit
 
 import coredis
 import trio
@@ -17,6 +17,7 @@ from coredis.exceptions import RedisError
 from coredis.retry import NoRetryPolicy
 
 from nursery_guard._util.exceptions import leaves
+from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.quota import _rules
 from nursery_guard.quota._backend import PATIENCE, Apply, StoreLost, check_format, parse_state
@@ -61,10 +62,13 @@ class ValkeyBackend:
         # coredis takes any host's certificate unless told. The URL's own setting comes first.
         query = f"{parts.query}&ssl_check_hostname=true"
         self._url = parts._replace(scheme=_SCHEMES[parts.scheme], query=query).geturl()
+        self._passwords = [unquote(parts.password or ""), *parse_qs(query).get("password", ())]
+        self._has_warned = False
 
     @contextlib.asynccontextmanager
     async def connect(self, name: str) -> AsyncIterator[Apply]:
         async with self._client() as client:
+            await self._warn_of_eviction(client)
             script = client.register_script(_APPLY)
 
             async def apply(message: ProcessReport) -> tuple[QuotaState, Verdict]:
@@ -89,6 +93,20 @@ class ValkeyBackend:
                     states[key.removeprefix(PREFIX)] = _rules.advance(state, wall)
         return states
 
+    async def _warn_of_eviction(self, client: coredis.Redis[str]) -> None:
+        # The server may deny INFO to this user. Any other fault meets the first message too.
+        with contextlib.suppress(RedisError), trio.fail_after(PATIENCE):
+            policy = str((await client.info("memory")).get("maxmemory_policy"))
+            # The other policies evict only keys that expire, and a quota's key does not.
+            if policy.startswith("allkeys") and not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "the quota store %s can evict the quota, and so forget its spending: change "
+                    "the server's maxmemory-policy from %s to noeviction",
+                    self.label,
+                    policy,
+                )
+
     @contextlib.asynccontextmanager
     async def _client(self) -> AsyncIterator[coredis.Redis[str]]:
         """The caller does the retrying, on a new connection, with a newer message."""
@@ -107,7 +125,10 @@ class ValkeyBackend:
                 raise error from None
             if not isinstance(error, RedisError | OSError | trio.TooSlowError):
                 raise
-            why = f"no answer in {PATIENCE} s" if isinstance(error, trio.TooSlowError) else error
+            is_slow = isinstance(error, trio.TooSlowError)
+            why = f"no answer in {PATIENCE} s" if is_slow else str(error)
+            for password in filter(None, self._passwords):
+                why = why.replace(password, "***")  # a server quotes a command that it rejects
             if isinstance(error.__cause__, OSError):  # such as a certificate that is not trusted
                 why = f"{why}: {error.__cause__}"
             raise StoreLost(f"cannot use the quota store {self.label}: {why}") from None

@@ -263,6 +263,10 @@ end
 
 local function step(before, message, wall)
   local state = advance(before or first_state(message, wall), wall)
+  if message.forget then
+    state.processes[message.process] = nil
+    return state, empty_verdict()
+  end
   local previous = state.processes[message.process]
   if previous and previous.standing.number >= message.standing.number then
     return state, empty_verdict()

@@ -100,6 +100,8 @@ def history(seed, *, outages, length=80):
         process.act()
         message = process.message(lease, {"acme": rng.random() * 3} if rng.random() < 0.05 else ())
         is_answered = rng.random() < 0.9
+        if lease == 0 and rng.random() < 0.3:
+            message["forget"] = True
         if sent and rng.random() < 0.05:
             message, is_answered = rng.choice(sent), False
 

@@ -1,13 +1,15 @@
 import contextlib
+import os
 import shutil
 import sqlite3
+import stat
 from pathlib import Path
 
 import pytest
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota import QuotaError, _shared_gate, _sqlite, open_quota
+from nursery_guard.quota import QuotaError, Rate, _rules, _shared_gate, _sqlite, open_quota
 from tests.ctrl_c import interrupt_everywhere
 from tests.quota.helpers import Traffic, assert_idle, until
 
@@ -33,7 +35,9 @@ def locked(path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_sqlite, "PATIENCE", 0.02)
+    monkeypatch.setattr(_sqlite, "LOCK_WAIT", 0.02)
+    monkeypatch.setattr(_shared_gate, "PATIENCE", 0.02)
+    monkeypatch.setattr(_shared_gate, "HEARTBEAT", 0.05)
     monkeypatch.setattr(_shared_gate, "RETRY", 0.02)
 
 
@@ -106,8 +110,77 @@ async def test_a_locked_store_stops_requests_with_one_warning_and_fails_none(pat
             assert traffic.began == []
     assert len(traffic.began) == 1
     assert [record.levelname for record in log.records] == ["WARNING"]
+    assert "another process holds the lock" in log.messages[0]
+    assert "suspended" in log.messages[0]
     async with open_quota(store=path) as quota:
         assert quota.statistics().spent == 1
+
+
+async def test_a_lock_that_is_soon_released_is_waited_for_in_silence(path, log, monkeypatch):
+    monkeypatch.setattr(_sqlite, "LOCK_WAIT", 0.01)
+    monkeypatch.setattr(_shared_gate, "RETRY", 0.01)
+
+    async def release():
+        await trio.sleep(0.1)
+        lock.close()
+
+    with contextlib.ExitStack() as lock:
+        lock.enter_context(locked(path))
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(release)
+            async with open_quota(store=path) as quota:
+                assert_idle(quota)
+    assert log.messages == []
+
+
+async def test_opening_a_store_that_stays_locked_fails_and_says_why(path, impatient):
+    with locked(path):
+        assert "another process holds the lock" in await refusal(path)
+
+
+@pytest.mark.parametrize("once_open", [False, True])
+async def test_a_cancel_does_not_wait_for_the_lock(path, impatient, monkeypatch, once_open):
+    monkeypatch.setattr(_shared_gate, "PATIENCE", 3600)
+    monkeypatch.setattr(_shared_gate, "LAST_WORD", 3600)
+    with contextlib.ExitStack() as lock, trio.CancelScope() as scope:
+        if not once_open:
+            lock.enter_context(locked(path))
+            scope.relative_deadline = 0.1
+        async with open_quota(store=path) as quota, open_session() as root:
+            lock.enter_context(locked(path))
+            scope.relative_deadline = 0.1
+            await Traffic(quota).ask(root)
+    assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("suffixes", [[""], ["-wal", "-shm"], ["", "-wal", "-shm"]], ids=str)
+async def test_a_store_that_is_deleted_in_use_is_rebuilt(
+    path, impatient, log, monkeypatch, suffixes
+):
+    monkeypatch.setattr(_rules, "REGROUP", 0.1)
+    options = {"rates": {"acme": Rate(concurrent=1)}, "store": path, "usd": 5}
+    async with open_quota(**options) as quota, open_session() as root:
+        await Traffic(quota).ask(root, charge={"usd": 0.5})
+        async with quota.request(root, "acme/big"):
+            for suffix in suffixes:
+                os.remove(f"{path}{suffix}")
+            await until(lambda: log.records and not quota._gate._is_lost)
+            async with open_quota(**options) as newcomer:
+                seen = newcomer.statistics()
+        await Traffic(quota).ask(root, charge={"usd": 0.25})
+    assert (seen.spent, seen.in_use) == (0.5, 1)
+    [warning] = log.messages
+    assert warning.endswith("was deleted or replaced in use")
+    async with open_quota(**options) as quota:
+        assert quota.statistics().spent == 0.75
+
+
+async def test_a_new_store_and_its_side_files_are_private(path):
+    link = path.with_name("link")
+    link.symlink_to(path)
+    async with open_quota(store=link):
+        modes = [stat.S_IMODE(file.stat().st_mode) for file in path.parent.glob("odd*")]
+    assert modes == [0o600] * 3
 
 
 async def test_spending_that_could_not_be_recorded_is_logged(path, impatient, log, monkeypatch):

@@ -1,5 +1,6 @@
 """What holds for both kinds of store. Two quotas in one process stand for two processes."""
 
+import contextlib
 import itertools
 import time
 
@@ -8,6 +9,8 @@ import trio
 
 from nursery_guard import BudgetExhaustedError, open_session, start_subagent
 from nursery_guard.quota import QuotaError, Rate, open_quota
+from nursery_guard.quota._backend import StoreLost
+from nursery_guard.quota._stores import store_at
 from tests.quota.helpers import Traffic, in_trees, until
 
 ONE_AT_A_TIME = {"acme": Rate(concurrent=1)}
@@ -35,6 +38,54 @@ async def test_a_disagreement_says_what_differs_and_harms_nobody(store):
     assert "rates['acme'].concurrent is 1 there and 3 here" in caught.value.message
     assert "usd is 1 there and not set here" in caught.value.message
     assert "s3cret" not in caught.value.message
+
+
+async def test_runs_that_have_ended_leave_no_record_to_slow_later_ones(store):
+    for _ in range(3):
+        async with open_quota(store=store) as quota, open_session() as root:
+            await Traffic(quota).ask(root, charge={"usd": 0.25})
+            with pytest.raises(QuotaError, match="other settings"):
+                async with open_quota(store=store, usd=1):
+                    pass
+    [state] = (await store_at(store).read()).values()
+    assert (state["processes"], state["spent"]) == ({}, 750_000_000)
+
+
+def lose_one_answer(monkeypatch, store, *, lease):
+    """The store acts on the first message that has this lease, but its answer never comes."""
+    backend = type(store_at(store))
+    real_connect, lost = backend.connect, []
+
+    @contextlib.asynccontextmanager
+    async def connect(self, name):
+        async def apply(message):
+            answer = await real_apply(message)
+            if message["lease"] == lease and not lost:
+                lost.append(message)
+                raise StoreLost("the answer was lost")
+            return answer
+
+        async with real_connect(self, name) as real_apply:
+            yield apply
+
+    monkeypatch.setattr(backend, "connect", connect)
+
+
+async def test_a_failed_open_does_not_hold_off_other_settings(store, monkeypatch):
+    lose_one_answer(monkeypatch, store, lease=30)
+    with pytest.raises(QuotaError, match="the answer was lost"):
+        async with open_quota(store=store, usd=1):
+            pass
+    async with open_quota(store=store, usd=2) as quota:
+        assert quota.statistics().usd == 2
+
+
+async def test_a_last_message_that_is_sent_again_is_counted_once(store, monkeypatch):
+    lose_one_answer(monkeypatch, store, lease=0)
+    async with open_session() as root, open_quota(store=store) as quota:
+        await Traffic(quota).ask(root, charge={"usd": 1})
+    async with open_quota(store=store) as quota:
+        assert quota.statistics().spent == 1
 
 
 async def test_the_same_numbers_written_otherwise_agree(store):

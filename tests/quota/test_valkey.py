@@ -46,6 +46,7 @@ def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
         "redis://:s3cret@127.0.0.1/name",
         "redis://:s3cret@",
         Path("redis://:s3cret@127.0.0.1"),
+        " Redis:/:s3cret@127.0.0.1",
     ],
 )
 async def test_a_bad_url_is_refused_and_not_repeated(url, log):
@@ -59,6 +60,28 @@ async def test_a_wrong_password_or_a_dead_server_is_explained(server, log):
     server.kill()
     words = f"cannot use the quota store valkey://127.0.0.1:{server.port}/1: "
     assert (await refusal(server.url, log)).startswith(words)
+
+
+@pytest.mark.integration
+async def test_a_server_that_quotes_the_password_is_not_repeated(tmp_path, log):
+    with Server(tmp_path / "server", "--rename-command", "HELLO", "") as server:
+        assert "cannot use the quota store" in await refusal(server.url, log)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("options", "warnings"),
+    [
+        (["--maxmemory-policy", "allkeys-lru"], 1),
+        (["--maxmemory-policy", "volatile-lru"], 0),
+        (["--rename-command", "INFO", ""], 0),
+    ],
+)
+async def test_a_policy_that_can_evict_the_quota_is_warned_of(tmp_path, log, options, warnings):
+    with Server(tmp_path / "server", "--maxmemory", "64mb", *options) as server:
+        async with open_quota(store=server.url) as quota, open_session() as root:
+            await Traffic(quota).ask(root)
+    assert ["from allkeys-lru to noeviction" in each for each in log.messages] == [True] * warnings
 
 
 @pytest.mark.integration

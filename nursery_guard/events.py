@@ -261,7 +261,10 @@ class Progress(Event):
 
 @attrs.frozen(kw_only=True)
 class Charged(Event):
-    """This session has spent this much more."""
+    """This session has spent this much more, or a tree that was opened inside it has.
+
+    An observer of both trees hears of such a charge once, from the inner tree.
+    """
 
     model: str | None
     usd: float

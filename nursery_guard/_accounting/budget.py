@@ -140,9 +140,10 @@ class Budget:
         """Whether the dollars or the tokens that are spent have reached their limit."""
         return self._full_unit() is not None
 
-    def _full_unit(self) -> str | None:
+    def _full_unit(self, more: Amount = NOTHING) -> str | None:
+        spent = self._spent if more is NOTHING else self._spent + more
         for unit in self._units:
-            if getattr(self._spent, unit) >= getattr(self._limit, unit):
+            if getattr(spent, unit) >= getattr(self._limit, unit):
                 return unit
         return None
 
@@ -226,21 +227,25 @@ Covers = tuple[Cover, ...]
 """Every budget over one session, nearest first."""
 
 WHOLE_TREE = "the whole tree's budget"
+ENCLOSING_TREE = "the enclosing tree's budget"
 
 
-def check_not_used_up(covers: Covers, spawner_id: str, *, hard_only: bool = False) -> None:
+def check_not_used_up(
+    covers: Covers, spawner_id: str, *, hard_only: bool = False, more: Amount = NOTHING
+) -> None:
+    """`more` is spending that the budgets have yet to hear of."""
     for cover in covers:
         budget = cover.budget
-        unit = budget._full_unit()
+        unit = budget._full_unit(more)
         if unit is not None and (budget.hard or not hard_only):
-            raise _refusal(covers, cover, spawner_id, unit, budget._spent)
+            raise _refusal(covers, cover, spawner_id, unit, budget._spent + more)
 
 
 def check_fits(covers: Covers, spawner_id: str, estimate: Amount) -> None:
     """A reservation's refusal is final, so the passing estimates of expenses do not count here."""
     for cover in covers:
         budget = cover.budget
-        in_expenses = sum((hold.amount for hold in budget._expenses), NOTHING)
+        in_expenses = sum((hold.amount for hold in budget._expenses.copy()), NOTHING)
         taken = budget._spent + budget._held - in_expenses
         unit = budget._short_unit(taken + estimate)
         if unit is not None:
@@ -256,7 +261,7 @@ def _refusal(
     used: Amount,
     wanted: float | None = None,
 ) -> BudgetExhaustedError:
-    is_obvious = covers[0].words == WHOLE_TREE  # it is the only one
+    is_obvious = len(covers) == 1 and cover.words == WHOLE_TREE
     return BudgetExhaustedError(
         spawner_id=spawner_id,
         unit=unit,

@@ -50,8 +50,7 @@ class Account:
         self.runs += 1
         return self.runs
 
-    def charge(self, amount: Amount) -> None:
-        self.own += amount
+    def charge_subtree(self, amount: Amount) -> None:
         account: Account | None = self
         while account is not None:
             account.subtree += amount

@@ -8,7 +8,7 @@ import attrs
 import trio
 from trio.lowlevel import Abort
 
-from nursery_guard._accounting.budget import WHOLE_TREE, Budget, Cover
+from nursery_guard._accounting.budget import Budget
 from nursery_guard._accounting.errors import SpawnRefusedError, SubagentConcurrencyError
 from nursery_guard._accounting.ledger import Account, Grant, Ledger
 from nursery_guard._accounting.limits import Limits
@@ -16,12 +16,14 @@ from nursery_guard._core import reports
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import is_ordinary, log_lost, split, without_cancelled
 from nursery_guard._core.home import Home
-from nursery_guard._core.run import CANCELLED, Run, calling_run, current
+from nursery_guard._core.nesting import nested
+from nursery_guard._core.run import CANCELLED, Run, current
 from nursery_guard._core.session import Session
 from nursery_guard._core.spending import check_outside_expense
 from nursery_guard._core.tree import Observer, Tree
 from nursery_guard._core.waits import Wait
 from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
+from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.exceptions import is_a, leaves, raise_as_it_is
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import (
@@ -46,6 +48,14 @@ class RootSession(Session):
     def root(self) -> "RootSession":
         """This session itself."""
         return self
+
+    @property
+    def enclosing(self) -> Session | None:
+        """The session inside which this tree was opened, if there is one in this process.
+
+        It may belong to another thread, from where it can only be read.
+        """
+        return self._run.tree.enclosing
 
     def set_limits(self, limits: Limits) -> None:
         """Use these limits from now on. Lowering one stops nobody who is already alive."""
@@ -219,8 +229,9 @@ def open_session(
     A `KeyboardInterrupt` or `SystemExit`, wherever in the tree it is raised, cancels the tree and
     comes out here. Any exception that loses to another is logged to the `nursery_guard` logger.
 
-    A tree that is opened inside a subagent is a separate tree. The limits and budgets around it do
-    not count what it starts or spends, unless you pass it the same `Budget`.
+    A tree that is opened inside a session has its own limits, but its spending counts upward. The
+    enclosing sessions and their budgets count each charge once. Those budgets refuse the tree's
+    subagents and requests as its own budget does, and a hard one cancels its subagents.
 
     Args:
         limits: How large the tree may grow.
@@ -252,7 +263,7 @@ def open_session(
     check_text("id", id)
     if capacity is not None:
         check_type("capacity", capacity, Capacity)
-    if budget is not None:
+    if budget is not None and far_session.get() is None:  # far code may have only a stand-in
         check_type("budget", budget, Budget)
     if stale_after is not None:
         check_seconds("stale_after", stale_after)
@@ -263,9 +274,8 @@ def open_session(
     for observer in observers:
         check_callable("each of observers", observer)
         tree.observers[object()] = observer
-    covers = () if budget is None else (Cover(budget, id, WHOLE_TREE),)
     home = Home(Account(id, 1, None, False))
-    tree.root = RootRun(tree, None, home, "root", 1, covers, own_budget=budget)
+    tree.root = RootRun(tree, None, home, "root", 1, (), own_budget=budget)
     return _supervise(tree.root)
 
 
@@ -273,11 +283,9 @@ def open_session(
 async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     check_in_trio("open_session", "nursery_guard.aio.open_session")
     check_outside_expense("open a tree")
-    root, outer, host = RootSession(run, None), current.get(), calling_run()
-    if host is not None and host.tree.thread != threading.get_ident():
-        host = None  # the context was copied into a thread that runs a trio of its own
+    root, outer = RootSession(run, None), current.get()
     last_wait = None
-    with _in_this_thread(run):
+    async with nested(run) as host, _in_this_thread(run):
         try:
             async with trio.open_nursery() as nursery:
                 run.open_root(nursery, host)
@@ -308,17 +316,18 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
     await trio.lowlevel.checkpoint_if_cancelled()
 
 
-@protected_contextmanager
-def _in_this_thread(run: RootRun) -> Iterator[None]:
+@protected_asynccontextmanager
+async def _in_this_thread(run: RootRun) -> AsyncIterator[None]:
     """Claim the tree, and what it shares with other trees."""
-    tree, budget = run.tree, run.own_budget
+    tree = run.tree
     with ExitStack() as claims:
         if tree.capacity is not None:
             tree.capacity._owner.claim()
             claims.callback(tree.capacity._owner.release)
-        if budget is not None:
-            budget._attach(run.stop_spending)
-            claims.callback(budget._detach, run.stop_spending)
+        for cover in run.covers:
+            cover.budget._attach(run.stop_spending)
+            claims.callback(cover.budget._detach, run.stop_spending)
+        tree.token = trio.lowlevel.current_trio_token()
         tree.thread = threading.get_ident()
         yield
         tree.thread = None

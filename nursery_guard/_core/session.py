@@ -47,7 +47,7 @@ class Statistics:
     own: Usage
     """What this session has charged, over all its runs."""
     subtree: Usage
-    """The same, with all that its descendants have."""
+    """The same, with all that its descendants have, and the trees opened inside any of them."""
     epoch: int = attrs.field(default=0, eq=False)
     """How often the host has called `reset_started`, for counts that begin anew with it."""
 
@@ -134,7 +134,7 @@ class Session:
 
     @property
     def budgets(self) -> tuple[Budget, ...]:
-        """Every budget that its charges count against: the nearest first, and the tree's last."""
+        """Every budget of this thread that its charges count against, the nearest first."""
         return tuple(cover.budget for cover in self._run.covers)
 
     @property

@@ -13,7 +13,7 @@ from nursery_guard._core.clocks import Inheritable, choose_clocks
 from nursery_guard._core.home import Home
 from nursery_guard._core.run import AsyncFn, Run
 from nursery_guard._core.session import Session, Subagent
-from nursery_guard._core.spending import check_outside_expense
+from nursery_guard._core.spending import check_outside_expense, is_covered_by
 from nursery_guard._core.waits import wait_in_foreground
 from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard._util.interrupts import protected
@@ -245,11 +245,11 @@ def _start(
     spawner.check_open()
     covers = spawner.covers
     if budget is not None:
-        check_type("budget", budget, Budget)
-        budget._owner.check()
-        if budget in parent.budgets:
-            budget = None  # it covers the child already, and must not be charged twice
+        if is_covered_by(spawner, budget):
+            budget = None  # it must not be charged twice
         else:
+            check_type("budget", budget, Budget)
+            budget._owner.check()
             covers = (Cover(budget, None, f"the budget of {name!r}"), *covers)
 
     is_stopping = spawner.cause is not None
@@ -283,7 +283,10 @@ def _name_of(fn: AsyncFn) -> str:
 def _admit(
     spawner: Run, is_monitor: bool, home: Home | None, grant: Grant | None, covers: Covers
 ) -> Home:
-    ledger, account = spawner.tree.ledger, spawner.home.account
+    tree, account = spawner.tree, spawner.home.account
+    ledger = tree.ledger
+    if tree.enclosure is not None and not is_monitor:
+        tree.enclosure.check(account.id)
     if home is None:
         return Home(ledger.admit(account, is_monitor, grant, covers))
     if home.line:

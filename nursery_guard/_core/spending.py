@@ -1,6 +1,7 @@
 """Charges, reservations and expenses of one run."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack
 from contextvars import ContextVar
 
 import trio
@@ -18,6 +19,7 @@ from nursery_guard._accounting.budget import (
 from nursery_guard._accounting.errors import BudgetExhaustedError, DeadlockError
 from nursery_guard._core.run import Run, calling_run
 from nursery_guard._core.throttling import throttled
+from nursery_guard._util.enclosure import already_told
 from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 from nursery_guard.events import Charged
 
@@ -65,9 +67,34 @@ def _check_thread(run: Run) -> None:
         cover.budget._owner.check()
 
 
+def is_covered_by(run: Run, budget: object) -> bool:
+    """Whether the run's charges reach this budget already."""
+    enclosure = run.tree.enclosure
+    return any(cover.budget is budget for cover in run.covers) or (
+        enclosure is not None and enclosure.includes(budget)
+    )
+
+
 def charge(run: Run, amount: Amount, model: str | None) -> None:
     _check_thread(run)
-    run.home.account.charge(amount)
+    run.home.account.own += amount
+    told = already_told.get()
+    if told:
+        already_told.set(())  # or what an observer starts would inherit it
+    pass_up(run, amount, model, told)
+
+
+def pass_up(run: Run, amount: Amount, model: str | None, told: tuple[object, ...]) -> None:
+    """Count a charge in the run's budgets, and in every session from the run upward.
+
+    Each enclosing tree reports it as a charge of the session around the inner tree. An observer
+    of several of these trees hears of it only from the innermost.
+    """
+    payers = [run]
+    while (host := payers[-1].tree.host) is not None:
+        payers.append(host)
+    for payer in payers:
+        payer.home.account.charge_subtree(amount)
     around = _open_expense()
     if around is not None:
         around._charged += amount
@@ -76,34 +103,46 @@ def charge(run: Run, amount: Amount, model: str | None) -> None:
     for cover in run.covers:
         stoppers += cover.budget._charge(amount, *nests)
 
-    tree = run.tree
-    if tree.observers and tree.root.tasks:
-        usage = amount.usage()
-        tree.emit(
-            Charged(
-                session_id=run.id, run=run.number, model=model, usd=usage.usd, tokens=usage.tokens
+    for payer in payers:
+        tree = payer.tree
+        if tree.observers and tree.root.tasks:
+            usage = amount.usage()
+            event = Charged(
+                session_id=payer.id,
+                run=payer.number,
+                model=model,
+                usd=usage.usd,
+                tokens=usage.tokens,
             )
-        )
+            observers = tuple(tree.observers.values())
+            tree.emit(event, told=told)
+            told += observers
     for stop in stoppers:
         stop()
+    if run.tree.enclosure is not None:
+        run.tree.enclosure.charge(amount.usage().usd, amount.tokens, model, told)
 
 
 @protected_contextmanager
 def reserve(run: Run, estimate: Amount) -> Iterator[None]:
     _check_thread(run)
-    try:
-        check_fits(run.covers, run.id, estimate)
-    except BudgetExhaustedError as refusal:
-        run.refused("a reservation", refusal)
-        raise
-    holds = [cover.budget._reserve(estimate) for cover in run.covers]
-    token = _reservations.set((*holds, *_reservations.get()))
-    try:
-        yield
-    finally:
-        for hold in holds:
-            hold.budget._release(hold)
-        _reservations.reset(token)
+    enclosure = run.tree.enclosure
+    with ExitStack() as holding:
+        try:
+            check_fits(run.covers, run.id, estimate)
+            if enclosure is not None:
+                holding.enter_context(enclosure.reserve(estimate.usage().usd, estimate.tokens))
+        except BudgetExhaustedError as refusal:
+            run.refused("a reservation", refusal)
+            raise
+        holds = [cover.budget._reserve(estimate) for cover in run.covers]
+        token = _reservations.set((*holds, *_reservations.get()))
+        try:
+            yield
+        finally:
+            for hold in holds:
+                hold.budget._release(hold)
+            _reservations.reset(token)
 
 
 @protected_asynccontextmanager
@@ -117,15 +156,22 @@ async def expense(
     budgets = sorted((cover.budget for cover in run.covers), key=lambda budget: -budget._number)
     opened = Expense()
     token = _expense.set(opened)
+    enclosure = run.tree.enclosure
     try:
         for budget in budgets:
             opened._holds.append(await _hold(run, budget, estimate))
-        try:
-            check_not_used_up(run.covers, run.id, hard_only=overdraw)
-        except BudgetExhaustedError as refusal:
-            run.refused("a request", refusal)
-            raise
-        yield opened
+        async with AsyncExitStack() as far_hold:
+            try:
+                check_not_used_up(run.covers, run.id, hard_only=overdraw)
+                if enclosure is not None:
+                    usage = estimate().usage()
+                    with throttled(run, "budget"):
+                        far = enclosure.expense(usage.usd, usage.tokens, overdraw)
+                        await far_hold.enter_async_context(far)
+            except BudgetExhaustedError as refusal:
+                run.refused("a request", refusal)
+                raise
+            yield opened
     finally:
         opened._is_open = False
         for hold in opened._holds:

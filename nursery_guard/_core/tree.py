@@ -5,12 +5,15 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
+from types import BuiltinMethodType, MethodType
 from typing import TYPE_CHECKING
 
 import attrs
+import trio
 
 from nursery_guard._accounting.ledger import Ledger
 from nursery_guard._core.alarms import Alarms
+from nursery_guard._util.enclosure import Enclosure
 from nursery_guard._util.logs import log_failure
 from nursery_guard._util.ownership import wrong_thread
 from nursery_guard.events import Event
@@ -18,6 +21,7 @@ from nursery_guard.events import Event
 if TYPE_CHECKING:
     from nursery_guard._core.capacity import Capacity
     from nursery_guard._core.root import RootRun
+    from nursery_guard._core.run import Run
     from nursery_guard._core.session import Session
 
 Observer = Callable[[Event], object]
@@ -38,22 +42,36 @@ class Tree:
     alarms: Alarms = attrs.Factory(Alarms)
     thread: int | None = None
     """The thread in which the tree is open, for as long as it is."""
-    _undelivered: deque[Event] = attrs.Factory(deque)
+    token: trio.lowlevel.TrioToken = attrs.field(init=False)
+    enclosing: Session | None = None
+    """The session inside which the tree was opened, if that is in this process."""
+    host: Run | None = None
+    """That session's run, if it is in this thread. Unlike `Run.host`, it outlasts the tree."""
+    enclosure: Enclosure | None = None
+    """The way to the nearest enclosing session that is in another thread or process."""
+    _undelivered: deque[tuple[Event, tuple[object, ...]]] = attrs.Factory(deque)
 
     def check_thread(self) -> None:
         if threading.get_ident() != self.thread and self.thread is not None:
             raise wrong_thread("a session")
 
-    def emit(self, *events: Event) -> None:
-        """Tell every observer. Callers test `observers` first, to build no event for nobody."""
+    def emit(self, *events: Event, told: tuple[object, ...] = ()) -> None:
+        """Tell every observer but those in `told`.
+
+        Callers test `observers` first, to build no event for nobody.
+        """
         caused_by_an_observer = bool(self._undelivered)
-        self._undelivered.extend(events)
+        for event in events:
+            self._undelivered.append((event, told))
         if caused_by_an_observer:
             return  # the other observers must hear of the cause first
         while self._undelivered:
+            event, told = self._undelivered[0]
             for key, observer in tuple(self.observers.items()):
+                if told and any(_is_same(observer, other) for other in told):
+                    continue
                 try:
-                    observer(self._undelivered[0])
+                    observer(event)
                 except BaseException as error:  # whatever it is, it must not split a finaliser
                     log_failure(error, "observer %r raised an exception, and is dropped", observer)
                     self.observers.pop(key, None)
@@ -69,3 +87,9 @@ class Tree:
     def alarm(self, deadline: float, ring: Callable[[], None]) -> int:
         assert self.root.nursery is not None
         return self.alarms.set(self.root.nursery, deadline, ring)
+
+
+def _is_same(observer: object, other: object) -> bool:
+    """A method is a new object each time it is named. Other observers that are equal may differ."""
+    is_method = isinstance(observer, MethodType | BuiltinMethodType)
+    return observer is other or (is_method and observer == other)

@@ -96,8 +96,9 @@ async def test_charges_inside_draw_holds_down_innermost_first():
             assert budget.held == Usage(3, 40)
             async with open_session(budget=Budget(usd=5)) as other:
                 other.charge(1)
+            assert budget.held == Usage(2, 40)
             root.charge(5)
-            assert (budget.spent, budget.held) == (Usage(6, 10), Usage(0, 40))
+            assert (budget.spent, budget.held) == (Usage(7, 10), Usage(0, 40))
             message = "50 of 100 tokens are spent or reserved, and this needs 51"
             with pytest.raises(BudgetExhaustedError, match=message), root.reserve(tokens=51):
                 pass

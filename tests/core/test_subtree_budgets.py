@@ -122,19 +122,6 @@ async def test_a_reservation_is_held_in_every_budget_or_in_none():
 
 
 @scheduled
-async def test_a_nested_tree_is_outside_the_budgets_around_it():
-    async def lead(session):
-        async with open_session() as inner:
-            await spawn_subagent(inner, pay)
-            assert (inner.budgets, inner.budget) == ((), None)
-
-    own = Budget(usd=1)
-    async with open_session() as root:
-        await spawn_subagent(root, lead, budget=own)
-    assert own.spent == Usage()
-
-
-@scheduled
 async def test_observers_hear_of_each_budget_where_it_is_given():
     seen = []
     async with open_session(budget=Budget(5, 50), observers=[seen.append]) as root:

@@ -24,6 +24,10 @@ from tests.helpers import forever, sleep
 WRONG_THREAD = "can be used only in its own trio thread"
 
 
+def run_outside_the_tree(fn, *args):
+    return contextvars.Context().run(trio.run, fn, *args)
+
+
 async def enter(manager):
     async with contextlib.AsyncExitStack() as stack:
         if hasattr(manager, "__enter__"):
@@ -89,7 +93,7 @@ async def test_a_second_trio_thread_is_refused(misuse):
         child = start_subagent(root, forever)
         await trio.testing.wait_all_tasks_blocked()
         before = snapshot(), root.capacity.paused_until("paused")
-        await trio.to_thread.run_sync(trio.run, elsewhere)
+        await trio.to_thread.run_sync(run_outside_the_tree, elsewhere)
         assert (snapshot(), root.capacity.paused_until("paused")) == before
         root.cancel()
 
@@ -117,7 +121,7 @@ async def test_the_error_names_what_is_shared(shared):
     options = {shared.__name__.lower(): shared()}
     async with open_session(**options):
         with pytest.raises(RuntimeError, match=f"^another thread is using this {shared.__name__},"):
-            await trio.to_thread.run_sync(trio.run, enter, open_session(**options))
+            await trio.to_thread.run_sync(run_outside_the_tree, enter, open_session(**options))
 
 
 async def test_a_pause_or_a_permit_alone_keeps_a_capacity_in_its_thread():

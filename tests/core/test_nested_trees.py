@@ -1,0 +1,232 @@
+"""The spending of a tree that is opened inside a session counts upward."""
+
+import contextlib
+import contextvars
+import threading
+
+import attrs
+import pytest
+import trio
+import trio.testing
+
+from nursery_guard import (
+    Budget,
+    BudgetExhaustedError,
+    Limits,
+    SubagentCancelledError,
+    Usage,
+    open_session,
+    spawn_subagent,
+    start_monitor,
+    start_subagent,
+)
+from nursery_guard._util.enclosure import already_told, far_session
+from nursery_guard.events import Charged
+from tests.helpers import forever, of_kind, scheduled
+
+
+async def pay(session):
+    session.charge(usd=1, tokens=10, model="a/b")
+
+
+async def spend_in_a_tree(**options):
+    async with open_session(**options) as inner:
+        with pytest.raises(BudgetExhaustedError) as caught:  # noqa: PT012
+            for _ in range(40):
+                await spawn_subagent(inner, pay, budget=options.get("budget"))
+    return caught.value
+
+
+def charges(events):
+    return [(each.session_id, each.model, each.usd) for each in of_kind(events, Charged)]
+
+
+@pytest.mark.parametrize("again", [False, True])
+@scheduled
+async def test_the_enclosing_budget_counts_each_charge_once_and_refuses(again):
+    budget = Budget(usd=3)
+
+    async def lead(session):
+        return await spend_in_a_tree(budget=budget if again else None)
+
+    async with open_session(Limits(tree=1), id="r", budget=budget) as root:
+        child = start_subagent(root, lead)
+    refusal = child.result_nowait()
+    assert "3 of 3 dollars in the enclosing tree's budget" in refusal.message
+    assert refusal.budget_of == "r"
+    assert budget.spent == root.statistics().subtree == Usage(3, 30)
+    assert child.session.statistics().subtree == Usage(3, 30)
+    assert child.session.statistics().own == Usage()
+
+
+@scheduled
+async def test_an_inner_budget_refuses_first_and_is_named():
+    outer, own = Budget(usd=9), Budget(usd=2)
+    async with open_session(budget=outer):
+        refusal = await spend_in_a_tree(budget=own)
+    assert "2 of 2 dollars in the whole tree's budget" in refusal.message
+    assert outer.spent.usd == own.spent.usd == 2
+
+
+@scheduled
+async def test_a_root_knows_the_session_around_it_and_a_late_charge_still_counts():
+    async def lead(session):
+        async with open_session() as middle, open_session() as inner:
+            assert (inner.enclosing, middle.enclosing) == (middle, session)
+        return inner
+
+    async with open_session() as root:
+        inner = await spawn_subagent(root, lead)
+        inner.charge(usd=1)
+    assert root.enclosing is None
+    assert root.statistics().subtree.usd == 1
+
+
+@scheduled
+async def test_each_observer_hears_of_a_charge_once():
+    @attrs.define
+    class AlwaysEqual:
+        seen: list = attrs.field(factory=list, eq=False)
+
+        def __call__(self, event):
+            self.seen.append(event)
+
+    both, outer, inner = [], AlwaysEqual(), AlwaysEqual()
+
+    async def lead(session):
+        async with open_session(), open_session(id="i", observers=[both.append, inner]) as tree:
+            await spawn_subagent(tree, pay)
+
+    async with open_session(id="r", observers=[both.append, outer]) as root:
+        await spawn_subagent(root, lead)
+    assert charges(both) == charges(inner.seen) == [("i.1", "a/b", 1)]
+    assert charges(outer.seen) == [("r.1", "a/b", 1)]
+
+
+@scheduled
+async def test_the_enclosing_budget_holds_requests():
+    began = []
+
+    async def request(session):
+        async with session.expense(usd=2):
+            began.append(trio.current_time() - start)
+            await trio.sleep(1)
+
+    start = trio.current_time()
+    async with open_session(budget=Budget(usd=3)) as root:
+        start_subagent(root, request)
+        async with open_session() as inner:
+            start_subagent(inner, request)
+    assert began == [0, 1]
+
+
+@scheduled
+async def test_a_hard_budget_stops_a_tree_in_the_root_which_it_never_cancels():
+    async with open_session(budget=Budget(usd=1, hard=True)) as root, open_session() as inner:
+        child = start_subagent(inner, forever)
+        await pay(root)
+    assert (child.state, inner.state, root.state) == ("cancelled", "completed", "completed")
+
+
+# In a thread that has a copy of the session's context
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_a_tree_in_another_thread_counts_upward_even_if_this_one_is_blocked(again):
+    budget, both, outer, refusals = Budget(usd=3), [], [], []
+
+    async def far():
+        options = {"budget": budget if again else None, "observers": [both.append]}
+        refusals.append(await spend_in_a_tree(**options))
+
+    async def main():
+        async with open_session(budget=budget, observers=[both.append, outer.append]) as root:
+            thread = threading.Thread(target=contextvars.copy_context().run, args=(trio.run, far))
+            thread.start()
+            thread.join()
+            await trio.testing.wait_all_tasks_blocked()
+        return root.statistics().subtree
+
+    assert trio.run(main) == budget.spent == Usage(3, 30)
+    assert refusals[0].used == 3
+    assert len(charges(both)) == len(charges(outer)) == 3
+
+
+def test_a_tree_in_another_thread_is_refused_reservations_and_requests():
+    async def far(root):
+        async with open_session() as middle, open_session() as inner:
+            assert middle.enclosing is root
+            with inner.reserve(usd=1):
+                async with inner.expense(usd=1):
+                    await pay(inner)
+            with pytest.raises(BudgetExhaustedError), inner.reserve(usd=1):
+                pass
+            with pytest.raises(BudgetExhaustedError):
+                await inner.expense().__aenter__()
+            async with inner.expense(overdraw=True):
+                start_monitor(inner, forever)
+
+    async def main():
+        async with open_session(budget=Budget(usd=1)) as root:
+            await trio.to_thread.run_sync(trio.run, far, root)
+
+    trio.run(main)
+
+
+def test_a_budget_refuses_through_two_threads():
+    async def middle():
+        async with open_session():
+            return await trio.to_thread.run_sync(trio.run, spend_in_a_tree)
+
+    async def main():
+        async with open_session(id="r", budget=Budget(usd=0)):
+            return await trio.to_thread.run_sync(trio.run, middle)
+
+    assert trio.run(main).budget_of == "r"
+
+
+def test_a_hard_budget_stops_a_tree_in_another_thread():
+    async def pay_and_hang(session):
+        await pay(session)
+        await trio.sleep_forever()
+
+    async def far():
+        async with open_session() as inner:
+            await spawn_subagent(inner, pay_and_hang)
+
+    async def main():
+        async with open_session(budget=Budget(usd=1, hard=True)):
+            with pytest.raises(SubagentCancelledError, match="the budget is used up"):
+                await trio.to_thread.run_sync(trio.run, far)
+
+    trio.run(main)
+
+
+def test_a_place_provides_the_way_to_a_far_session():
+    class Place:
+        def enclose(self, stop_spending):
+            return contextlib.nullcontext(self)
+
+        def includes(self, budget):
+            return budget == "a stand-in"
+
+        def charge(self, *charge):
+            passed_on.append(charge)
+
+    async def main():
+        async with open_session() as home:
+            await trio.to_thread.run_sync(trio.run, far, home)
+
+    async def far(home):
+        far_session.set(Place())
+        async with open_session(budget="a stand-in") as root:
+            assert (root.enclosing, root.budget, far_session.get()) == (home, None, None)
+            await pay(root)
+            already_told.set((print,))
+            await pay(root)
+        with pytest.raises(TypeError, match="budget"):
+            await open_session(budget=5).__aenter__()
+
+    passed_on = []
+    trio.run(main)
+    assert passed_on == [(1, 10, "a/b", ()), (1, 10, "a/b", (print,))]

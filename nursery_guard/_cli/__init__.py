@@ -4,12 +4,14 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
 from nursery_guard._cli import check, delegations, demo, mcp, plan, quota, run, view
 from nursery_guard._cli.common import UsageError
 from nursery_guard._util.extras import MissingExtraError
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 
 _COMMANDS = {
@@ -55,7 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, NurseryGuardError, MissingExtraError, OSError) as error:
-        for line in str(error).split("\n"):
+        for line in Keys().hide(str(error)).split("\n"):
             print(f"nursery-guard: {printable(line)}", file=sys.stderr)
+        return 1
+    except (Exception, BaseExceptionGroup):  # Python's own report would show any secret in it
+        print(Keys().hide(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return status

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from nursery_guard._cli.common import UsageError, refuse_to_overwrite, show, warn
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
@@ -77,7 +78,7 @@ def _no_collection() -> Iterator[None]:
 def _present(sweep: Sweep, args: argparse.Namespace) -> None:
     trees = [tree for tree in sweep.trees if tree.roots]
     if args.json:
-        print(json.dumps(as_data(trees, sweep.lost)))
+        print(Keys().hide(json.dumps(as_data(trees, sweep.lost))))
     elif args.html is not None:
         first, *others = args.traces
         title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")

@@ -1,6 +1,5 @@
 """The one rule that finds secrets in the environment, and keeping their values out of text."""
 
-import functools
 import json
 import os
 import re
@@ -43,6 +42,8 @@ _URL_PASSWORD = re.compile(
 
 _key_variables = {OPENAI_KEY}
 """Every variable that was named as holding a key. A log or a trace has no config to ask."""
+_latest: tuple[object, dict[str, str]] = None, {}
+"""The environment as it was last seen, and the replacements for it."""
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -58,55 +59,76 @@ def is_secret(name: str, value: str) -> bool:
 
 
 class Keys:
-    """The secrets that the environment holds now, and the keys in the named variables."""
+    """The secrets that the environment holds now, and the keys in the named variables.
+
+    It is cheap to make, so whatever writes text out makes a new one each time.
+    """
 
     def __init__(self, variables: Iterable[str] = ()) -> None:
         _key_variables.update(variables)
-        named = frozenset(_key_variables)
-        self._named = _longest_first(os.environ.get(name, "").strip() for name in named)
-        self._replacements = _replacements(tuple(os.environ.items()), named)
+        self._replacements = _current_replacements()
 
     def hide(self, text: str) -> str:
+        """Also the start of a secret, where text was cut short with an ellipsis."""
         for secret, replacement in self._replacements.items():
             text = text.replace(secret, replacement)
-        return text
+        if "…" not in text:
+            return text
+        *cut, last = text.split("…")
+        return "…".join([*map(self._hide_at_end, cut), last])
 
     def hide_in_unfinished(self, text: str) -> str:
         """A stream can stop in the middle of a key."""
-        text = self.hide(text)
-        for secret, replacement in self._replacements.items():
-            if replacement != _HIDDEN or secret[: _SHORTEST // 2 + 1] not in text[-len(secret) :]:
-                continue
-            for length in range(len(secret) - 1, _SHORTEST // 2, -1):
-                if text.endswith(secret[:length]):
-                    return text[:-length] + _HIDDEN
-        return text
+        return self._hide_at_end(self.hide(text))
 
     def hide_in_error(self, text: str) -> str:
         """Short keys too, where they stand alone."""
         text = self.hide(text)
-        for key in self._named:
+        for key in _longest_first(os.environ.get(name, "").strip() for name in [*_key_variables]):
             text = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", _HIDDEN, text)
         return text
 
+    def _hide_at_end(self, text: str) -> str:
+        for secret, replacement in self._replacements.items():
+            # A URL's scheme gives nothing away, and many texts end with one.
+            least = _SHORTEST // 2 + 1 + (secret.index("://") if "://" in secret else 0)
+            if replacement != _HIDDEN or secret[:least] not in text[-len(secret) :]:
+                continue
+            for length in range(len(secret) - 1, least - 1, -1):
+                if text.endswith(secret[:length]):
+                    return text[:-length] + _HIDDEN
+        return text
 
-@functools.lru_cache(maxsize=1)
-def _replacements(
-    environment: tuple[tuple[str, str], ...], named: frozenset[str]
-) -> dict[str, str]:
+
+def _current_replacements() -> dict[str, str]:
+    global _latest
+    # To compare the dict behind os.environ takes a small part of the time that decoding it does.
+    source = getattr(os.environ, "_data", os.environ), len(_key_variables)
+    known, replacements = _latest
+    if source != known:
+        known = dict(source[0]), source[1]
+        replacements = _find_replacements()
+        _latest = known, replacements
+    return replacements
+
+
+def _find_replacements() -> dict[str, str]:
     """Each text to hide, and what takes its place."""
     found = {}
-    for name, value in environment:
-        if name not in named and not is_secret(name, value):
+    for name, value in os.environ.items():
+        if name not in _key_variables and not is_secret(name, value):
             continue
         for before, secret, after in _secrets_in(name, value.strip()):
             if len(secret) >= _SHORTEST or _NO_WORD.fullmatch(secret):
-                # An error often quotes a value, as Python or JSON spells it.
-                for spelling in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1]):
-                    found[spelling] = _HIDDEN
+                found |= dict.fromkeys(_spellings(secret), _HIDDEN)
             elif secret:
                 found[before + secret + after] = before + _HIDDEN + after
     return {text: found[text] for text in _longest_first(found)}
+
+
+def _spellings(secret: str) -> list[str]:
+    """An error often quotes a value as Python or JSON does, or is put on one line."""
+    return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], " ".join(secret.split())]
 
 
 def _secrets_in(name: str, value: str) -> Iterator[tuple[str, str, str]]:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 import attrs
 
 from nursery_guard import Limits, State, Usage, events
-from nursery_guard._util.text import one_line
 from nursery_guard._views.rows import (
     FOR_BUDGET,
     NOTHING,
@@ -23,6 +22,7 @@ from nursery_guard._views.rows import (
     Row,
     plus,
 )
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.trace._schema import KINDS
 
@@ -406,7 +406,7 @@ class History:
         if key == parent_key or (parent is not None and self._closes_cycle(key, parent)):
             self._fault(key, "is its own ancestor: the parent links form a cycle")
         elif parent is None:
-            self._fault(key, f"has the parent {one_line(event.parent_id, 60)!r}, which is missing")
+            self._fault(key, f"has the parent {safe_line(event.parent_id, 60)!r}, which is missing")
         elif parent.level >= DEEPEST:
             self._fault(key, f"is more than {DEEPEST} levels down")
         else:
@@ -420,7 +420,7 @@ class History:
 
     def _fault(self, key: Key, what: str) -> None:
         if self.whole:
-            self.faults[key] = f"session {one_line(key[0], 60)!r} {what}"
+            self.faults[key] = f"session {safe_line(key[0], 60)!r} {what}"
 
 
 def _forget(row: Row, parent: Row) -> None:

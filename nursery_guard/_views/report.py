@@ -8,10 +8,10 @@ from rich.text import Text
 
 from nursery_guard import State
 from nursery_guard._util.status import shown_limit
-from nursery_guard._util.text import one_line
 from nursery_guard._views.chain import Chain
 from nursery_guard._views.history import History
 from nursery_guard._views.rows import NOTHING, Row
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard._views.summary import by_model, peaks, total_usage
 from nursery_guard._views.tree_lines import STYLES
 from nursery_guard._views.words import blocked, duration, name_of, spending
@@ -27,7 +27,7 @@ def summary_lines(history: History) -> Iterator[Text]:
         yield Text(f"  {gate:<9}{peak} of {shown_limit(limit)}")
     yield Text("Refusals" if history.refusals else "Refusals: none", "bold")
     for gate, count in history.refusals.most_common():
-        yield Text(f"  {gate:<9}{count}, such as: {one_line(history.first_refusal[gate], 300)}")
+        yield Text(f"  {gate:<9}{count}, such as: {safe_line(history.first_refusal[gate], 300)}")
     if history.answers:
         yield Text.assemble(("Approvals: ", "bold"), _counts(history.answers))
     yield from _model_lines([history], "By model")
@@ -43,7 +43,7 @@ def sweep_lines(trees: Sequence[History]) -> Iterator[Text]:
         if tree.usage != NOTHING:
             line.append(f" · {spending(tree.usage)}")
         if root.error is not None:
-            line.append(f" {one_line(root.error, 200)}", "red")
+            line.append(f" {safe_line(root.error, 200)}", "red")
         yield line
     yield from _model_lines(trees, "By model, in all trees")
 
@@ -65,14 +65,14 @@ def _model_lines(trees: Sequence[History], heading: str) -> Iterator[Text]:
             ]
         if totals.usage != NOTHING or not parts:  # else its runs may have paid under another model
             parts.append(spending(totals.usage))
-        yield Text(f"  {one_line(model or 'no model', 60)}: {', '.join(parts)}")
+        yield Text(f"  {safe_line(model or 'no model', 60)}: {', '.join(parts)}")
 
 
 def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
     seconds: defaultdict[str, float] = defaultdict(float)
     for segment in chain.segments:
         doing = " ".join(filter(None, (segment.phase.activity, segment.phase.reason)))
-        seconds[one_line(doing, 60)] += segment.end - segment.start
+        seconds[safe_line(doing, 60)] += segment.end - segment.start
     longest_first = sorted(seconds.items(), key=lambda item: -item[1])
     heading = Text("The chain that set the total time", "bold")
     yield heading.append(f"  {_times(longest_first)}".rstrip(), "not bold dim")
@@ -96,7 +96,7 @@ def _link_line(row: Row, chain: Chain, now: float) -> Text:
         notes.append(blocked(row, chain.blockers[row]))
     if row in chain.inferred:
         notes.append("inferred")
-    ids = ", ".join(one_line(id, 60) for id in (row.id, row.task_id) if id is not None)
+    ids = ", ".join(safe_line(id, 60) for id in (row.id, row.task_id) if id is not None)
     line = Text(f"{'  ' * row.level}{name_of(row)} ({ids}) {total}")
     return line.append(f"  {' · '.join(filter(None, notes))}".rstrip(), "dim")
 

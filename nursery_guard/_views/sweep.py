@@ -6,8 +6,8 @@ from itertools import islice
 
 import attrs
 
-from nursery_guard._util.text import one_line
 from nursery_guard._views.history import History
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard.events import Closed, Opened
 from nursery_guard.trace import EventsLost
 from nursery_guard.trace._reading import TraceRow
@@ -53,9 +53,9 @@ class Sweep:
             tree(event)
 
     def _add_tree(self, root_id: str, records_waits: bool) -> History:
-        label = one_line(root_id, 60)
+        label = safe_line(root_id, 60)
         if self._file is not None:
-            label += f" in {one_line(self._file, 100)}"
+            label += f" in {safe_line(self._file, 100)}"
         self._labels[label] += 1
         if self._labels[label] > 1:
             label += f" #{self._labels[label]}"
@@ -72,7 +72,7 @@ class Sweep:
             warnings.append(f"{len(faults) - MOST_FAULTS:,} more sessions have such faults")
         for root_id in islice(self._mixed, MOST_FAULTS):
             warnings.append(
-                f"trees with the id {one_line(root_id, 60)!r} ran at the same time, so their rows "
+                f"trees with the id {safe_line(root_id, 60)!r} ran at the same time, so their rows "
                 "are mixed up; give each its own id"
             )
         if self.lost:

@@ -7,9 +7,9 @@ from itertools import islice
 from rich.text import Text
 
 from nursery_guard._util.status import status_words
-from nursery_guard._util.text import one_line
 from nursery_guard._views.history import History
 from nursery_guard._views.rows import NOTHING, Row
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard._views.words import duration, name_of, spending
 
 STYLES = {
@@ -62,7 +62,7 @@ def _branch(
 ) -> Iterator[Text]:
     line = Text.assemble((lead, "dim"), name_of(row), " ")
     if row.task_id is not None:
-        line.append(f"{one_line(row.task_id, 60)} ", "dim")
+        line.append(f"{safe_line(row.task_id, 60)} ", "dim")
     line.append(row.status.value, STYLES[row.status])
     line.append(f" {duration(row.until(now) - row.start)}")
     if row.own != NOTHING:
@@ -74,7 +74,7 @@ def _branch(
     if folded:
         line.append(f" (+{folded:,} folded)", "dim")
     if row.error is not None:
-        line.append(f" {one_line(row.error, 200)}", "red")
+        line.append(f" {safe_line(row.error, 200)}", "red")
     yield line
     for child in children:
         branch, stem = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")

@@ -3,9 +3,9 @@
 import math
 
 from nursery_guard import Usage, events
-from nursery_guard._util.text import one_line
 from nursery_guard._views.chain import Blocking
 from nursery_guard._views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, Row
+from nursery_guard._views.safe_text import safe_line
 
 
 def duration(seconds: float) -> str:
@@ -29,14 +29,14 @@ def spending(usage: Usage) -> str:
 
 def name_of(row: Row) -> str:
     marks = " (monitor)" * row.is_monitor + f" (run {row.run})" * (row.run > 1)
-    return one_line(row.name, 40) + marks
+    return safe_line(row.name, 40) + marks
 
 
 def blocked(row: Row, blocking: Blocking) -> str:
     """Why `row`, which was in the way, is on the chain."""
     waiter = name_of(blocking.waiter)
     if waiter == name_of(row):
-        waiter = one_line(blocking.waiter.task_id or blocking.waiter.id, 60)
+        waiter = safe_line(blocking.waiter.task_id or blocking.waiter.id, 60)
     if blocking.phase.reason == FOR_EARLIER_RUN:
         return f"{waiter} queued behind it"
     if blocking.phase.reason == AT_GATE:

@@ -7,18 +7,23 @@ part of the API.
 import re
 
 from nursery_guard import Session, State, Usage
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Refused, Requested
 
 Attributes = dict[str, str | bool | float]
 
 
+def exportable(text: str) -> str:
+    return encodable(Keys().hide(text))
+
+
 def of_root(id: str) -> tuple[str, Attributes]:
     """The span's name, and the attributes that it starts with."""
     return "invoke_workflow", {
         "gen_ai.operation.name": "invoke_workflow",
-        "gen_ai.conversation.id": encodable(id),
-        "nursery_guard.id": encodable(id),
+        "gen_ai.conversation.id": exportable(id),
+        "nursery_guard.id": exportable(id),
         "nursery_guard.run": 1,
         "nursery_guard.depth": 1,
     }
@@ -40,9 +45,9 @@ def of_child(session: Session, parent: Session) -> tuple[str, Attributes]:
         texts["gen_ai.agent.name"] = session.name
     if session.model is not None:
         texts["gen_ai.request.model"] = session.model
-    attributes: Attributes = {key: encodable(text) for key, text in texts.items()}
+    attributes: Attributes = {key: exportable(text) for key, text in texts.items()}
     attributes |= {"nursery_guard.run": session.run, "nursery_guard.depth": session.depth}
-    return encodable(f"{operation} {session.name}"), attributes
+    return exportable(f"{operation} {session.name}"), attributes
 
 
 def of_request(event: Requested, root_id: str) -> tuple[str, Attributes]:
@@ -52,8 +57,8 @@ def of_request(event: Requested, root_id: str) -> tuple[str, Attributes]:
         model = model.removeprefix(f"{event.provider}/")
     attributes: Attributes = {
         "gen_ai.operation.name": "chat",
-        "gen_ai.conversation.id": encodable(root_id),
-        "gen_ai.request.model": encodable(model),
+        "gen_ai.conversation.id": exportable(root_id),
+        "gen_ai.request.model": exportable(model),
         "gen_ai.usage.input_tokens": event.input_tokens,
         "gen_ai.usage.cache_read.input_tokens": event.cached_tokens,
         "gen_ai.usage.output_tokens": event.output_tokens,
@@ -62,12 +67,12 @@ def of_request(event: Requested, root_id: str) -> tuple[str, Attributes]:
         "nursery_guard.request.usd": float(event.usd),
     }
     if event.provider is not None:
-        attributes["gen_ai.provider.name"] = encodable(event.provider)
+        attributes["gen_ai.provider.name"] = exportable(event.provider)
     if event.status is not None:
         attributes["http.response.status_code"] = event.status
     if event.error is not None:
         attributes["error.type"] = _request_error_type(event.status, event.error)
-    return encodable(f"chat {model}"), attributes
+    return exportable(f"chat {model}"), attributes
 
 
 def _request_error_type(status: int | None, error: str) -> str:
@@ -75,7 +80,7 @@ def _request_error_type(status: int | None, error: str) -> str:
     if status is not None and status >= 400:
         return str(status)
     name = re.match(r"cancelled$|\w+(Error|Exception|Timeout)(?=:|$)", error)
-    return name[0] if name else "_OTHER"
+    return exportable(name[0]) if name else "_OTHER"
 
 
 def of_queueing(seconds: float, *, began: bool) -> Attributes:
@@ -84,7 +89,7 @@ def of_queueing(seconds: float, *, began: bool) -> Attributes:
 
 def of_refusal(event: Refused) -> Attributes:
     return {
-        "nursery_guard.refused.name": encodable(event.name),
+        "nursery_guard.refused.name": exportable(event.name),
         "nursery_guard.refused.gate": event.gate,
         "nursery_guard.refused.count": float(event.count),
         "nursery_guard.refused.limit": float(event.limit),
@@ -107,4 +112,4 @@ def error_type(state: State, error: str | None) -> str:
     """The exception's class, else the end. Never the text, which can quote a prompt."""
     # A SyntaxError shows its place first, so the class is not always on the first line.
     name = re.search(r"^[\w.<>]+(?=[:;]|$)", error or "", re.MULTILINE)
-    return name[0] if name else state.value
+    return exportable(name[0]) if name else state.value

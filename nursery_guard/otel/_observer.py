@@ -49,7 +49,7 @@ class SpanObserver:
     **Ends.** Any end but `completed` has the status error, except a monitor's usual `cancelled`.
     `error.type` is the exception's class, or else the end. For a request it is the HTTP status,
     or else the class, `cancelled` or `_OTHER`. No span holds a prompt, a result or the text of an
-    error. Ids and names are exported as they are.
+    error. Ids and names are exported as they are, except for the value of any secret in them.
 
     | Attribute | Value |
     |---|---|

@@ -76,7 +76,7 @@ class RunSpan:
         task_id = self.task_id or _task_ids.get(self.session, None)
         if task_id is not None:
             _task_ids.set(self.session, task_id)
-            self.span.set_attribute("nursery_guard.task_id", task_id)
+            self.span.set_attribute("nursery_guard.task_id", _attributes.exportable(task_id))
 
     def end(self, state: State, error: str | None) -> None:
         if self.token is not None:

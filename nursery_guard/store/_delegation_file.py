@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
 from nursery_guard._util import files
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import one_line
 from nursery_guard.store._delegation import Delegation, Status
 
@@ -25,7 +26,7 @@ _ESCAPED = ("**", "---", "#", "\\")
 
 
 def encode(text: str) -> bytes:
-    data = text.encode("utf-8", "surrogatepass")
+    data = Keys().hide(text).encode("utf-8", "surrogatepass")
     if files.encoding_of(data) == "utf-8":
         return data
     return codecs.BOM_UTF8 + data  # the text's own start would pass for another encoding's
@@ -36,24 +37,27 @@ def decode(data: bytes) -> str:
 
 
 def render(delegation: Delegation, body: str) -> bytes:
+    keys = Keys()
+    hide = keys.hide
+    body = keys.hide_in_unfinished(body) if delegation.partial else hide(body)
     data = body.encode("utf-8", "surrogatepass")
-    description = one_line(delegation.description, 150)
+    description = one_line(hide(delegation.description), 150)
     if description.startswith(_ESCAPED):
         description = "\\" + one_line(description, 149)
     fields = {
         "ID": delegation.id,
-        "Agent": one_line(delegation.agent, 200),
+        "Agent": one_line(hide(delegation.agent), 200),
         "Status": delegation.status,
-        "Session": one_line(delegation.session, 200),
+        "Session": one_line(hide(delegation.session), 200),
         "Started": timestamp(delegation.started),
         "Completed": timestamp(delegation.completed) if delegation.completed else "N/A",
         "Partial": "yes" if delegation.partial else None,
-        "Error": None if delegation.error is None else one_line(delegation.error, 1000),
+        "Error": None if delegation.error is None else one_line(hide(delegation.error), 1000),
         _VERSION_KEY: VERSION,
         "Bytes": len(data),
         "Nonblank-Bytes": _nonblank(data),
     }
-    lines = [f"# {one_line(delegation.title, 30)}", "", description, ""]
+    lines = [f"# {one_line(hide(delegation.title), 30)}", "", description, ""]
     lines += [f"**{key}:** {value}" for key, value in fields.items() if value is not None]
     return ("\n".join(lines) + _RULE).encode() + data
 

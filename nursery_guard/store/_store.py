@@ -21,6 +21,7 @@ class Store:
     Nothing is made until the first write, and there is nothing to close. Every call blocks, so
     use a thread from async code. Any number of threads and processes may share a folder. A call
     raises `OSError` when the machine fails, as with a full disk or no file descriptors left.
+    The value of a variable that looks like a secret is saved as `[API key]`.
 
     An id is three words in lower case, such as `calm-teal-heron`. An id that is looked up may
     have `ref:` before it, and `id in store` says whether it has a file.
@@ -83,7 +84,7 @@ class Store:
 
         Args:
             delegation: Its header. Each text is saved as one line, and cut if it is long.
-            body: Its result or partial work, which is saved exactly.
+            body: Its result or partial work, which is saved exactly, except for secrets.
 
         Raises:
             FileExistsError: Some process has taken the id.
@@ -97,7 +98,7 @@ class Store:
 
         Args:
             delegation: Its header.
-            body: Its result or partial work, which is saved exactly.
+            body: Its result or partial work, which is saved exactly, except for secrets.
 
         Raises:
             OSError: The write failed. The file is whole: the old version, unless only the

@@ -13,6 +13,7 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_unstructure_fn, override
 
+from nursery_guard._util.keys import Keys
 from nursery_guard.approval import Answer
 from nursery_guard.events import Event, LimitsChanged, Opened, Progress, State
 from nursery_guard.trace._schema import (
@@ -108,6 +109,7 @@ def _capped(number: float) -> float:
 
 def _cut(text: str) -> str:
     """Both ends are kept, since a partial result grows at its end."""
+    text = Keys().hide(text)  # before a cut can halve a secret
     if len(text) <= MAX_TEXT:
         return text
     half = MAX_TEXT // 2
@@ -158,6 +160,7 @@ def _as_json(value: object) -> str | None:
             text += piece
             if len(text) > MAX_TEXT:
                 return None
+        text = Keys().hide(text)
         load(text)  # the reader must be able to take it
     except (TypeError, ValueError, RecursionError):
         return None

@@ -136,7 +136,8 @@ class open_trace:
     """Write events to a JSON Lines file. Entering the block gives the observer.
 
     Open it outside the session, so that it sees the tree's last event. One trace can serve any
-    number of trees. It works on a virtual clock too.
+    number of trees. It works on a virtual clock too. The value of a variable that looks like a
+    secret is written as `[API key]`.
 
     The observer never waits for the disk and never raises. It puts each row in a queue of 64 MiB,
     which a thread writes out ten times a second. A write that fails goes on later from the same

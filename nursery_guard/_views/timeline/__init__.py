@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
-from nursery_guard._util.text import escape, one_line
+from nursery_guard._util.text import escape
 from nursery_guard._views.history import History
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard._views.timeline.data import page_data
 
 __all__ = ["render"]
@@ -26,7 +27,7 @@ def render(trees: Sequence[History], title: str, notes: Sequence[str] = ()) -> s
     script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     data = json.dumps(page_data(trees, notes), separators=(",", ":"), allow_nan=False)
     return Template(_read("page.html")).substitute(
-        title=escape(one_line(title, 200)),
+        title=escape(safe_line(title, 200)),
         style=style,
         style_hash=_hash(style),
         script=script,

@@ -7,12 +7,12 @@ from typing import Any
 from rich.text import Text
 
 from nursery_guard import Usage
-from nursery_guard._util.text import one_line
 from nursery_guard._views import words
 from nursery_guard._views.chain import critical_chain
 from nursery_guard._views.history import History
 from nursery_guard._views.report import chain_lines, summary_lines, sweep_lines
 from nursery_guard._views.rows import Row
+from nursery_guard._views.safe_text import safe_line
 from nursery_guard._views.summary import total_usage
 from nursery_guard._views.timeline.charts import Chart
 from nursery_guard._views.timeline.gate_charts import gate_charts
@@ -28,10 +28,10 @@ def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
     return {
         "seconds": round(max((tree.seconds for tree in trees), default=0), 6),
         "usage": _usage(total_usage(trees)),
-        "notes": [one_line(note, _MESSAGE_WIDTH) for note in notes],
+        "notes": [safe_line(note, _MESSAGE_WIDTH) for note in notes],
         "summary": _plain(sweep_lines(trees)) if len(trees) > 1 else [],
         "trees": [_TreeData(tree, messages).whole() for tree in trees],
-        "messages": [one_line(message, _MESSAGE_WIDTH) for message in messages],
+        "messages": [safe_line(message, _MESSAGE_WIDTH) for message in messages],
     }
 
 
@@ -78,7 +78,7 @@ class _TreeData:
             "start": self._since(row.start),
             "end": self._since(row.until(now)),
             "outcome": "unfinished" if row.end is None else row.state,
-            "error": row.error and one_line(row.error, _MESSAGE_WIDTH),
+            "error": row.error and safe_line(row.error, _MESSAGE_WIDTH),
             "own": _usage(row.own),
             "subtree": _usage(row.subtree),
             "budget": (row.budget_usd, row.budget_tokens),
@@ -119,7 +119,7 @@ class _TreeData:
 
 
 def _name(text: str | None) -> str | None:
-    return text and one_line(text, _NAME_WIDTH)
+    return text and safe_line(text, _NAME_WIDTH)
 
 
 def _kind(row: Row) -> str:

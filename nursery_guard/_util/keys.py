@@ -114,7 +114,7 @@ def _current_replacements() -> dict[str, str]:
 
 def _find_replacements() -> dict[str, str]:
     """Each text to hide, and what takes its place."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in os.environ.items():
         if name not in _key_variables and not is_secret(name, value):
             continue

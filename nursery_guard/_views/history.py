@@ -57,7 +57,7 @@ class History:
     label: str = ""
     """What tells it from the other trees of a sweep."""
     records_waits: bool = True
-    """False for a trace of the first release, which does not say what a session waited for."""
+    """False for a trace without root ids, which does not say what a session waited for."""
 
     start: float | None = None
     now: float = 0

@@ -38,7 +38,7 @@ class TraceRow(NamedTuple):
 
     event: Event
     root_id: str | None
-    """None in a row from the first release, which recorded no waits for permits either."""
+    """None in a row of an early trace, which records no waits for permits either."""
 
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:

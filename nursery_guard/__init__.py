@@ -22,7 +22,7 @@ from nursery_guard._core.locals import SessionLocal
 from nursery_guard._core.root import RootSession, open_session
 from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
 from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
-from nursery_guard._core.spending import Expense
+from nursery_guard._core.spending import Expense, Savings
 from nursery_guard._util.exports import publish
 from nursery_guard.events import State
 
@@ -40,6 +40,7 @@ __all__ = [
     "PoolStatistics",
     "ResumeError",
     "RootSession",
+    "Savings",
     "Session",
     "SessionClosedError",
     "SessionLocal",

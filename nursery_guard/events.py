@@ -220,6 +220,8 @@ class Requested(Event):
     usd: float
     provider: str | None = None
     """Who served it, if that is known. A model's name alone does not say."""
+    unpriced: bool = False
+    """True if its cost is not known. Then `usd` is 0, and does not mean that it was free."""
     error: str | None = None
     """Why it gave no usable reply, if it did not."""
 

@@ -18,7 +18,7 @@ PUBLIC = {
         SubagentCancelledError SubagentConcurrencyError TreeLimitError current_session
         open_session resume_subagent spawn_subagent start_monitor start_subagent wait_any
         Budget BudgetExhaustedError Capacity CapacityStatistics PoolStatistics
-        Expense SessionLocal SubagentTimeoutError Usage WaiterCancelledError
+        Expense Savings SessionLocal SubagentTimeoutError Usage WaiterCancelledError
     """,
     "nursery_guard.approval": """
         Answer Answered Approver Asked DeniedError LimitChange Request ask_to_monitor ask_to_spawn

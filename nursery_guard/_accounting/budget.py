@@ -1,6 +1,7 @@
 """Spending. Amounts are kept as integers, so a thousand charges of 0.001 make exactly 1.
 
-A budget has two kinds of hold. A reservation is refused if it does not fit. An expense waits.
+A budget has three kinds of hold. A reservation is refused if it does not fit. An expense waits.
+Savings are what an expense has left behind for a later one.
 
 Invariants, between calls:
 
@@ -59,6 +60,9 @@ class Amount:
     def at_most(self, other: Amount) -> Amount:
         return Amount(min(self.usd, other.usd), min(self.tokens, other.tokens))
 
+    def at_least(self, other: Amount) -> Amount:
+        return Amount(max(self.usd, other.usd), max(self.tokens, other.tokens))
+
     def usage(self) -> Usage:
         return Usage(self.usd / _PER_USD, self.tokens)
 
@@ -68,10 +72,12 @@ NOTHING = Amount()
 
 @attrs.define(eq=False)
 class Hold:
-    """What is left of one reservation or expense, in one budget."""
+    """What is left of one reservation, expense or savings, in one budget."""
 
     budget: Budget
     amount: Amount
+    room: Amount = NOTHING
+    """For an expense: the part of its estimate that the budget could pay when it was let in."""
 
 
 class Budget:
@@ -166,15 +172,23 @@ class Budget:
         self._held += estimate
         return Hold(self, estimate)
 
-    def _try_expense(self, estimate: Amount, wake: Callable[[], object]) -> Hold | None:
-        """Open an expense, or else keep its place in line until `wake` says to try again."""
+    def _try_expense(
+        self, estimate: Amount, own: Iterable[Hold], wake: Callable[[], object]
+    ) -> Hold | None:
+        """Open an expense, or else keep its place in line until `wake` says to try again.
+
+        `own` are the reservations and the savings that the expense may spend.
+        """
         self._line[wake] = None
         is_short = self._short_unit(self._spent + self._held + estimate)
         must_wait = is_short and self._expenses and not self.used_up
         if must_wait or wake is not next(iter(self._line)):
             return None
         self._leave_line(wake)
+        free = (self._limit - self._spent - self._held).at_least(NOTHING)
+        room = sum((each.amount for each in own if each.budget is self), free)
         hold = self._reserve(estimate)
+        hold.room = estimate.at_most(room)
         self._expenses.add(hold)
         return hold
 
@@ -185,6 +199,11 @@ class Budget:
     def _wake_first(self) -> None:
         if self._line:
             next(iter(self._line))()
+
+    def _resize(self, hold: Hold, amount: Amount) -> None:
+        self._held += amount - hold.amount
+        hold.amount = amount
+        self._wake_first()
 
     def _release(self, hold: Hold) -> None:
         self._expenses.discard(hold)
@@ -251,6 +270,21 @@ def check_fits(covers: Covers, spawner_id: str, estimate: Amount) -> None:
         if unit is not None:
             wanted = getattr(estimate.usage(), unit)
             raise _refusal(covers, cover, spawner_id, unit, taken, wanted)
+
+
+def lack_of_room(
+    covers: Covers, holds: Iterable[Hold], spawner_id: str, wanted: Amount
+) -> BudgetExhaustedError | None:
+    """The refusal of the first budget in which an expense has no room for that much, if any."""
+    for hold in holds:
+        budget = hold.budget
+        for unit in budget._units:
+            if getattr(wanted, unit) > getattr(hold.room, unit):
+                cover = next(cover for cover in covers if cover.budget is budget)
+                taken = (budget._limit - hold.room).at_least(budget._spent)
+                needed = getattr(wanted.usage(), unit)
+                return _refusal(covers, cover, spawner_id, unit, taken, needed)
+    return None
 
 
 def _refusal(

@@ -120,16 +120,18 @@ class SubagentConcurrencyError(SpawnRefusedError):
 
 
 class BudgetExhaustedError(SpawnRefusedError):
-    """A budget is used up, or has no room for a reservation.
+    """A budget is used up, or has no room for a reservation or a request.
 
     Attributes:
         unit: "usd" or "tokens".
         used: What is spent, and for a reservation also what is reserved.
         budget_of: The id of the session that was given this budget, which for the tree's is the
             root's. It is None for a quota's cap, and for the budget of the refused start itself.
+        quota: The name of the quota, if it is a quota's cap that refuses.
     """
 
     budget_of: str | None = None
+    quota: str | None = None
 
     def __init__(
         self,
@@ -141,7 +143,10 @@ class BudgetExhaustedError(SpawnRefusedError):
         wanted: float | None = None,
         which: str | None = None,
         budget_of: str | None = None,
+        quota: str | None = None,
     ) -> None:
+        if quota is not None:
+            which = f"the quota {quota!r}"
         counts = f"{used:,.10g} of {limit:,.10g} {'dollars' if unit == 'usd' else unit}"
         if which is not None:
             counts += f" in {which}"
@@ -154,6 +159,7 @@ class BudgetExhaustedError(SpawnRefusedError):
         self.unit = unit
         self.used = used
         self.budget_of = budget_of
+        self.quota = quota
 
 
 class SessionClosedError(NurseryGuardError):

@@ -1,6 +1,7 @@
 """The public face of the permit queue, and the part of it that needs a clock."""
 
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from types import EllipsisType, MappingProxyType
@@ -88,6 +89,8 @@ class Capacity:
     ) -> None:
         self._queue = PermitQueue(Sizes(total, default, providers, models))
         self._pauses: dict[str, _Pause] = {}
+        self._unfinished_pauses: dict[str, float] = {}
+        """Those that outlasted their trio run, each with its end by `time.monotonic`."""
         self._tasks: set[Task] = set()
         """Those inside `permit()`."""
         self._on_resize: list[Callable[[], object]] = []
@@ -171,6 +174,9 @@ class Capacity:
     def pause(self, provider: str, seconds: float) -> None:
         """Hand out no permit for this provider's models for a while, as after a 429.
 
+        This holds up the provider's model requests too. If the trio run ends first, the rest of
+        the pause applies to the next tree that is opened with this capacity.
+
         Args:
             provider: The text before a model's first slash.
             seconds: From now. A longer pause that is under way is not shortened.
@@ -193,10 +199,18 @@ class Capacity:
             while trio.current_time() < pause.until:  # noqa: ASYNC110 (it may be extended)
                 await trio.sleep_until(pause.until)
         finally:
+            self._unfinished_pauses[provider] = time.monotonic() + pause.until - trio.current_time()
             del self._pauses[provider]
             self._queue.set_paused(provider, False)
             pause.over.set()
             self._owner.release()
+
+    def _resume_pauses(self) -> None:
+        while self._unfinished_pauses:
+            provider, until = self._unfinished_pauses.popitem()
+            seconds = until - time.monotonic()
+            if seconds > 0:
+                self.pause(provider, seconds)
 
     def paused_until(self, provider: str) -> float:
         """Return when the provider's pause ends, on trio's clock, or `-math.inf` if it has none."""

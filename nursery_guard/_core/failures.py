@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 import trio
 
+from nursery_guard._accounting.errors import BudgetExhaustedError
 from nursery_guard._util.exceptions import is_a, leaves
-from nursery_guard._util.logs import log_failure
+from nursery_guard._util.logs import log_failure, logger
+from nursery_guard._util.text import describe
 
 
 def is_ordinary(exc: BaseException) -> bool:
@@ -32,8 +34,27 @@ def without_cancelled(exc: BaseException) -> BaseException | None:
     return split(exc, trio.Cancelled)[1]
 
 
+def translated(
+    error: BaseException, translate: Callable[[Exception], Exception] | None
+) -> BaseException:
+    if translate is not None and is_a(error, Exception):
+        try:
+            return translate(error)
+        except BaseException as raised:  # whatever it is, it must not split a finaliser
+            log_failure(raised, "callback %r raised an exception", translate)
+    return error
+
+
 def log_lost(who: object, error: BaseException) -> None:
-    log_failure(error, "%s raised an exception while it was already stopping", who)
+    _log(error, "%s raised an exception while it was already stopping", who)
+
+
+def _log(error: BaseException, message: str, who: object) -> None:
+    if is_a(error, BudgetExhaustedError):  # an ordinary end, which no traceback would explain
+        with contextlib.suppress(Exception):
+            logger.warning(f"{message}: %s", who, describe(error))
+    else:
+        log_failure(error, message, who)
 
 
 def call_safely(callback: Callable[[], object]) -> None:
@@ -53,6 +74,6 @@ class Uncollected:
     def log(self) -> None:
         error, self.error = self.error, None
         if error is not None:
-            log_failure(error, "%s failed, and nobody asked for its result", self.who)
+            _log(error, "%s failed, and nobody asked for its result", self.who)
 
     __del__ = log

@@ -324,6 +324,7 @@ async def _in_this_thread(run: RootRun) -> AsyncIterator[None]:
         if tree.capacity is not None:
             tree.capacity._owner.claim()
             claims.callback(tree.capacity._owner.release)
+            tree.capacity._resume_pauses()
         for cover in run.covers:
             cover.budget._attach(run.stop_spending)
             claims.callback(cover.budget._detach, run.stop_spending)

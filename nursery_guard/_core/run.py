@@ -49,6 +49,7 @@ from nursery_guard._core.failures import (
     call_safely,
     is_ordinary,
     log_lost,
+    translated,
     without_cancelled,
 )
 from nursery_guard._core.home import Home
@@ -91,6 +92,7 @@ class Run:
     value: Any = None
     error: BaseException | None = None
     partial: Any = None
+    translate: Callable[[Exception], Exception] | None = None
 
     # What runs inside it
     nursery: trio.Nursery | None = None
@@ -382,9 +384,12 @@ class Run:
         elif not is_ordinary(error):
             self.tree.root.interrupt(error)
         elif self.cause is None:
-            self.stop(FAILED, error)
+            self.stop(FAILED, translated(error, self.translate))
         else:
-            log_lost(self, error)
+            log_lost(self, translated(error, self.translate))
+
+    def translate_with(self, fn: Callable[[Exception], Exception]) -> None:
+        self.translate = fn
 
     def stop(self, cause: State, error: BaseException | None = None) -> None:
         if self.cause is not None:
@@ -455,7 +460,7 @@ class Run:
         """Show the end."""
         assert self.cause is not None
         self.state = self.cause
-        self.nursery = self.caller = None
+        self.nursery = self.caller = self.translate = None
         if self.uncollected is not None:
             for failure in tuple(self.uncollected):
                 failure.log()
@@ -464,7 +469,14 @@ class Run:
         """End a run that `open_root` started, and give up its error."""
         self._close()
         error, self.error, self.host = self.error, None, None
+        if self.on_end is not None:
+            self._call_on_end(self.on_end)
         return error
+
+    def _call_on_end(self, callbacks: list[Callable[[], object]]) -> None:
+        self.on_end = None
+        for callback in callbacks:
+            call_safely(callback)
 
     def _finish(self) -> None:
         parent, line, account = self.parent, self.home.line, self.home.account
@@ -489,9 +501,7 @@ class Run:
         if self.state is FAILED or (self.state is TIMED_OUT and self.linked):
             self._hand_over_failure(parent, handle)
         if self.on_end is not None:
-            callbacks, self.on_end = self.on_end, None
-            for callback in callbacks:
-                call_safely(callback)
+            self._call_on_end(self.on_end)
         if self.tree.room_watchers and not line and not account.is_monitor:
             self.tree.announce_room(handle._session._parent)
         if self.waiters:

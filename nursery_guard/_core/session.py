@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
@@ -17,7 +19,7 @@ from nursery_guard._core import spending, throttling
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected, call_safely
 from nursery_guard._core.run import COMPLETED, Run, calling_run, current
-from nursery_guard._core.spending import Expense
+from nursery_guard._core.spending import Expense, Savings
 from nursery_guard._core.waits import UserWait, wait_for_any
 from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard._util.exceptions import set_traceback, traceback_of
@@ -264,12 +266,14 @@ class Session:
         *,
         estimate: Callable[[], Usage] | None = None,
         overdraw: bool = False,
+        savings: Savings | None = None,
     ) -> AbstractAsyncContextManager[Expense]:
         """Pay for one thing, such as a model request, inside an `async with` block.
 
         This is what `Quota.request` stands on. The estimate is held in every budget over the
         session. If it does not fit, entering waits, throttled and in order, for other expenses to
-        settle. It never waits for a `reserve`: with no other expense open, it goes.
+        settle. It never waits for a `reserve`: with no other expense open, it goes, and
+        `Expense.has_room` says how much of the estimate can be paid.
 
         Others may be waiting for the block to end, so inside it a second expense, or a wait that
         would give up the permit, raises `DeadlockError`. A subagent that is started there is not
@@ -281,22 +285,60 @@ class Session:
             estimate: In place of those two, a function that gives the estimate as it is now. It is
                 called again during a wait, since the expenses that settle show what things cost.
             overdraw: Whether to go on even if a soft budget is used up, as for a last turn.
+            savings: What this session has kept back, which the expense may spend.
 
         Raises:
             BudgetExhaustedError: A budget is used up, or became so during the wait.
             DeadlockError: The caller is already inside an expense.
         """
         check_type("overdraw", overdraw, bool)
+        if savings is not None:
+            check_type("savings", savings, Savings)
         fixed = Amount.of(usd, tokens)
         if estimate is None:
-            return spending.expense(self._run, lambda: fixed, overdraw)
+            return spending.expense(self._run, lambda: fixed, overdraw, savings)
         check_callable("estimate", estimate)
 
         def current_estimate() -> Amount:
             usage = estimate()
             return Amount.of(usage.usd, usage.tokens)
 
-        return spending.expense(self._run, current_estimate, overdraw)
+        return spending.expense(self._run, current_estimate, overdraw, savings)
+
+    def savings(self) -> AbstractContextManager[Savings]:
+        """Keep an amount back for a later expense, such as a last turn, during a `with` block.
+
+        The amount begins at nothing. Unlike a reservation, it is not drawn down by charges, and
+        only an expense that is given the `Savings` has room for it. Leaving the block frees it.
+        """
+        return spending.savings(self._run)
+
+    def translate_failure(self, fn: Callable[[Session, Exception], Exception]) -> None:
+        """If this run fails with an error, let it fail with `fn(session, error)` instead.
+
+        This is for code that can report an error only through a library that wraps it. A later
+        call replaces the function. If the function raises, that is logged, and the error stands.
+        """
+        check_callable("fn", fn)
+        self._run.check_open()
+        self._run.translate_with(functools.partial(fn, self))
+
+    def on_end(self, fn: Callable[[], object]) -> None:
+        """Call `fn()` as this run ends, before any waiter resumes, or now if it has ended.
+
+        An exception is logged.
+        """
+        check_callable("fn", fn)
+        if self.state.ended:
+            call_safely(fn)
+        else:
+            self._run.tree.check_thread()
+            self._run.call_on_end(fn)
+
+    @property
+    def is_in_this_thread(self) -> bool:
+        """Whether the calling thread may use it. Any thread may, once the tree has closed."""
+        return self._run.tree.thread in (None, threading.get_ident())
 
     @property
     def observed(self) -> bool:
@@ -381,12 +423,7 @@ class Subagent(Generic[T_co]):
 
         Unlike a wait, this leaves the caller's permit and clocks alone. An exception is logged.
         """
-        check_callable("fn", fn)
-        if self.state.ended:
-            call_safely(fn)
-        else:
-            self._run.tree.check_thread()
-            self._run.call_on_end(fn)
+        self._session.on_end(fn)
 
     def result_nowait(self) -> T_co:
         """Return what the function returned.

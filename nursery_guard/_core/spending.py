@@ -1,4 +1,4 @@
-"""Charges, reservations and expenses of one run."""
+"""Charges, reservations, expenses and savings of one run."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack
@@ -15,19 +15,25 @@ from nursery_guard._accounting.budget import (
     Usage,
     check_fits,
     check_not_used_up,
+    lack_of_room,
 )
 from nursery_guard._accounting.errors import BudgetExhaustedError, DeadlockError
 from nursery_guard._core.run import Run, calling_run
 from nursery_guard._core.throttling import throttled
 from nursery_guard._util.enclosure import already_told
-from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
+from nursery_guard._util.interrupts import (
+    protected,
+    protected_asynccontextmanager,
+    protected_contextmanager,
+)
 from nursery_guard.events import Charged
 
 
 class Expense:
     """One thing that is being paid for, such as a model request. `Session.expense` yields it."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._payer = calling_run()
         self._is_open = True
         self._holds: list[Hold] = []
@@ -37,6 +43,49 @@ class Expense:
     def charged(self) -> Usage:
         """What has been charged inside the block. It can still be read after the block."""
         return self._charged.usage()
+
+    def has_room(self, amount: Usage) -> bool:
+        """Whether this much can be charged inside the block without passing any budget.
+
+        The whole estimate has room, unless the expense was let in only because no other was open.
+        Nothing above the estimate has.
+        """
+        return self._lack_of_room(amount) is None
+
+    def require(self, amount: Usage) -> None:
+        """Refuse the expense, unless it `has_room` for this much.
+
+        Raises:
+            BudgetExhaustedError: It has not. The error names the budget that is short.
+        """
+        refusal = self._lack_of_room(amount)
+        if refusal is not None:
+            self._run.refused("a request", refusal)
+            raise refusal
+
+    def _lack_of_room(self, amount: Usage) -> BudgetExhaustedError | None:
+        run, wanted = self._run, Amount.of(amount.usd, amount.tokens)
+        return lack_of_room(run.covers, self._holds, run.id, wanted)
+
+
+@protected
+class Savings:
+    """What a session keeps back in its budgets for a later expense. `Session.savings` yields it."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._holds = [cover.budget._reserve(NOTHING) for cover in run.covers]
+
+    def keep(self, amount: Usage) -> None:
+        """Keep this much from now on, in place of what was kept before.
+
+        This never waits and is never refused. So to raise the amount, call this inside an expense
+        whose estimate included it.
+        """
+        _check_thread(self._run)
+        kept = Amount.of(amount.usd, amount.tokens)
+        for hold in self._holds:
+            hold.budget._resize(hold, kept)
 
 
 # Tasks that are started inside a block inherit these.
@@ -145,21 +194,34 @@ def reserve(run: Run, estimate: Amount) -> Iterator[None]:
             _reservations.reset(token)
 
 
+@protected_contextmanager
+def savings(run: Run) -> Iterator[Savings]:
+    _check_thread(run)
+    opened = Savings(run)
+    try:
+        yield opened
+    finally:
+        while opened._holds:
+            hold = opened._holds.pop()
+            hold.budget._release(hold)
+
+
 @protected_asynccontextmanager
 async def expense(
-    run: Run, estimate: Callable[[], Amount], overdraw: bool
+    run: Run, estimate: Callable[[], Amount], overdraw: bool, savings: Savings | None
 ) -> AsyncIterator[Expense]:
     _check_thread(run)
     await trio.lowlevel.checkpoint()
     check_outside_expense("begin a second request")
     # Everyone takes budgets in the same order, so no two expenses can wait for each other.
     budgets = sorted((cover.budget for cover in run.covers), key=lambda budget: -budget._number)
-    opened = Expense()
+    own = (*_reservations.get(), *(() if savings is None else savings._holds))
+    opened = Expense(run)
     token = _expense.set(opened)
     enclosure = run.tree.enclosure
     try:
         for budget in budgets:
-            opened._holds.append(await _hold(run, budget, estimate))
+            opened._holds.append(await _hold(run, budget, estimate, own))
         async with AsyncExitStack() as far_hold:
             try:
                 check_not_used_up(run.covers, run.id, hard_only=overdraw)
@@ -179,18 +241,20 @@ async def expense(
         _expense.reset(token)
 
 
-async def _hold(run: Run, budget: Budget, estimate: Callable[[], Amount]) -> Hold:
+async def _hold(
+    run: Run, budget: Budget, estimate: Callable[[], Amount], own: tuple[Hold, ...]
+) -> Hold:
     lot = ParkingLot()
 
     def wake() -> None:
         lot.unpark_all()
 
-    hold = budget._try_expense(estimate(), wake)
+    hold = budget._try_expense(estimate(), own, wake)
     if hold is not None:
         return hold
     try:
         with throttled(run, "budget"):  # this tells observers, who may change things
-            while (hold := budget._try_expense(estimate(), wake)) is None:
+            while (hold := budget._try_expense(estimate(), own, wake)) is None:
                 await lot.park()
         return hold
     finally:

@@ -200,7 +200,7 @@ class QuotaGate(Gate):
             unit="usd",
             used=self._total() / PER_USD,
             limit=self.settings["cap"] / PER_USD,
-            which=f"the quota {self.name!r}",
+            quota=self.name,
         )
 
     def _settle(self, ticket: LeaseTicket) -> None:

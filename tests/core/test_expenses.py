@@ -249,3 +249,67 @@ async def test_the_callers_context_keeps_no_expense_alive():
         kept = weakref.ref(expense)
     del expense
     assert kept() is None
+
+
+@scheduled
+async def test_an_expense_that_goes_alone_has_room_only_for_what_is_left():
+    seen = []
+    async with open_session(
+        id="r", budget=Budget(usd=1, tokens=100), observers=[seen.append]
+    ) as root:
+        root.charge(usd=0.7)
+        async with root.expense(usd=0.5, tokens=10) as expense:
+            assert expense.has_room(Usage(0.3, 10))
+            assert not expense.has_room(Usage(0.31, 10))
+            assert not expense.has_room(Usage(0.3, 11))  # more than it holds
+            expense.require(Usage(0.3, 10))
+            with pytest.raises(
+                BudgetExhaustedError, match=r"0\.7 of 1 dollars.*needs 0\.4"
+            ) as caught:
+                expense.require(Usage(0.4, 0))
+    assert caught.value.budget_of == "r"
+    assert [event.name for event in of_kind(seen, events.Refused)] == ["a request"]
+
+
+@scheduled
+async def test_an_expense_has_room_in_the_reservation_around_it():
+    async with open_session(budget=Budget(usd=1)) as root:
+        with root.reserve(usd=1):
+            async with root.expense(usd=0.5) as expense:
+                assert expense.has_room(Usage(0.5))
+
+
+@scheduled
+async def test_savings_are_room_for_their_owner_alone_and_charges_leave_them():
+    async def spend_all(session):
+        async with session.expense(usd=1) as expense:
+            assert not expense.has_room(Usage(0.76))
+            session.charge(usd=0.75)
+
+    budget = Budget(usd=1)
+    async with open_session(budget=budget) as root:
+        with root.savings() as savings:
+            savings.keep(Usage(usd=0.25))
+            await spawn_subagent(root, spend_all)
+            assert budget.held == Usage(usd=0.25)
+            async with root.expense(usd=1, savings=savings) as expense:
+                assert expense.has_room(Usage(0.25))
+                assert not expense.has_room(Usage(0.26))
+        savings.keep(Usage(usd=0.25))
+        assert budget.held == Usage()
+        with pytest.raises(TypeError, match="savings"):
+            root.expense(savings=0.25)
+
+
+@scheduled
+async def test_a_budget_stop_that_nobody_collects_is_logged_without_a_traceback(log):
+    async def overspend(session):
+        session.charge(usd=1)
+        async with session.expense():
+            pass
+
+    async with open_session(budget=Budget(usd=1)) as root:
+        start_subagent(root, overspend)
+    (record,) = log.records
+    assert (record.levelname, record.exc_info) == ("WARNING", None)
+    assert "1 of 1 dollars" in record.getMessage()

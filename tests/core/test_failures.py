@@ -260,3 +260,17 @@ async def test_a_closed_root_keeps_no_exception_alive(base):
         kept = weakref.ref(error)
     gc.collect(1)
     assert (kept(), root.state) == (None, "cancelled")
+
+
+@scheduled
+async def test_a_run_fails_with_the_translation_of_its_error(log):
+    async def child(session, translate):
+        session.translate_failure(translate)
+        raise ValueError("wrapped")
+
+    async with open_session() as root:
+        with pytest.raises(KeyError, match="child: wrapped"):
+            await spawn_subagent(root, child, lambda it, error: KeyError(f"{it.name}: {error}"))
+        with pytest.raises(ValueError, match="wrapped"):
+            await spawn_subagent(root, child, lambda session, error: 1 / 0)
+    assert [type(error) for error in log.errors()] == [ZeroDivisionError]

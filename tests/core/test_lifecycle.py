@@ -424,3 +424,13 @@ async def test_the_handle_of_an_ended_run_keeps_neither_its_context_nor_its_help
         await trio.sleep(1)
         gc.collect(1)
         assert (ref(), child.state) == (None, "completed")
+
+
+@scheduled
+async def test_a_root_calls_back_as_its_tree_closes():
+    states = []
+    async with open_session() as root:
+        root.on_end(lambda: states.append(root.state))
+        assert not states
+    root.on_end(lambda: states.append("late"))
+    assert states == ["completed", "late"]

@@ -182,3 +182,10 @@ def test_under_asyncio_the_error_names_the_way_out():
         "open_session needs trio: start the program with trio.run, or under asyncio use "
         "nursery_guard.aio.open_session"
     )
+
+
+async def test_a_session_says_which_threads_may_use_it():
+    async with open_session() as root:
+        assert root.is_in_this_thread
+        assert not await trio.to_thread.run_sync(lambda: root.is_in_this_thread)
+    assert await trio.to_thread.run_sync(lambda: root.is_in_this_thread)

@@ -54,6 +54,22 @@ class Guard:
 
 
 @attrs.frozen
+class Call:
+    """A call of any tool, by the name that the program gives it."""
+
+    name: str
+    arguments: dict
+
+
+@attrs.frozen
+class Cut:
+    """A reply that ends after `text`, because of its "length", a "filter" or a broken "stream"."""
+
+    text: str
+    by: str
+
+
+@attrs.frozen
 class Refusal:
     """An answer with status 400, in place of a reply."""
 
@@ -62,7 +78,7 @@ class Refusal:
 
 @contextlib.contextmanager
 def serve(script):
-    """Yield the address. `script(request)` gives a `Refusal`, or a list of texts and calls."""
+    """Yield the address. `script(request)` gives a `Refusal`, a `Cut`, or texts and calls."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -79,7 +95,12 @@ def serve(script):
                 error = {"type": "invalid_request_error", "message": reply.message}
                 return self.send(400, "application/json", json.dumps({"error": error}))
             api = request.path.partition("?")[0].rpartition("/")[2]
-            events = _APIS[api](request, reply)
+            if not isinstance(reply, Cut):
+                events = _APIS[api](request, reply)
+            elif reply.by == "stream":
+                events = _up_to(reply.text, _APIS[api](request, [reply.text]))
+            else:
+                events = _APIS[api](request, [reply.text], reply.by)
             return self.send(200, "text/event-stream", "".join(events))
 
         def send(self, status, kind, text):
@@ -104,11 +125,18 @@ def _event(kind, **fields):
     return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
 
+def _up_to(text, events):
+    for event in events:
+        yield event
+        if text in event:
+            return
+
+
 def _has_calls(reply):
     return any(not isinstance(part, str) for part in reply)
 
 
-def _anthropic_messages(request, reply):
+def _anthropic_messages(request, reply, cut_by=None):
     usage = {"input_tokens": FRESH, "cache_read_input_tokens": CACHED, "output_tokens": 1}
     message = {"id": f"msg_{next(_numbers)}", "type": "message", "role": "assistant"}
     message |= {"model": request.body["model"], "content": [], "usage": usage}
@@ -119,6 +147,8 @@ def _anthropic_messages(request, reply):
         else:
             if isinstance(part, Shell):
                 name, arguments = "Bash", {"command": part.command}
+            elif isinstance(part, Call):
+                name, arguments = part.name, part.arguments
             else:
                 name, arguments = f"mcp__nursery-guard__{part.tool}", part.arguments
             block = {"type": "tool_use", "id": f"toolu_{next(_numbers)}", "name": name, "input": {}}
@@ -127,11 +157,13 @@ def _anthropic_messages(request, reply):
         yield _event("content_block_delta", index=index, delta=delta)
         yield _event("content_block_stop", index=index)
     end = {"stop_reason": "tool_use" if _has_calls(reply) else "end_turn"}
+    if cut_by:
+        end["stop_reason"] = {"length": "max_tokens", "filter": "refusal"}[cut_by]
     yield _event("message_delta", delta=end, usage={"output_tokens": WRITTEN})
     yield _event("message_stop")
 
 
-def _openai_responses(request, reply):
+def _openai_responses(request, reply, cut_by=None):
     id = f"resp_{next(_numbers)}"
     yield _event("response.created", response={"id": id})
     for part in reply:
@@ -149,10 +181,14 @@ def _openai_responses(request, reply):
         yield _event("response.output_item.done", item=item)
     usage = {"input_tokens": FRESH + CACHED, "output_tokens": WRITTEN, "total_tokens": TOKENS}
     usage["input_tokens_details"] = {"cached_tokens": CACHED}
-    yield _event("response.completed", response={"id": id, "usage": usage})
+    response = {"id": id, "usage": usage}
+    if cut_by:
+        reason = {"length": "max_output_tokens", "filter": "content_filter"}[cut_by]
+        response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+    yield _event("response.incomplete" if cut_by else "response.completed", response=response)
 
 
-def _chat_completions(request, reply):
+def _chat_completions(request, reply, cut_by=None):
     def chunk(delta, finish=None, **more):
         choice = {"index": 0, "delta": delta, "finish_reason": finish}
         return f"data: {json.dumps({'id': 'chat', 'choices': [choice], **more})}\n\n"
@@ -163,6 +199,8 @@ def _chat_completions(request, reply):
             continue
         if isinstance(part, Shell):
             name, arguments = "bash", {"command": part.command, "description": "A command"}
+        elif isinstance(part, Call):
+            name, arguments = part.name, part.arguments
         else:
             name, arguments = f"nursery-guard_{part.tool}", part.arguments
         call = {"index": index, "id": f"call_{next(_numbers)}", "type": "function"}
@@ -170,7 +208,10 @@ def _chat_completions(request, reply):
         yield chunk({"tool_calls": [call]})
     usage = {"prompt_tokens": FRESH + CACHED, "completion_tokens": WRITTEN, "total_tokens": TOKENS}
     usage["prompt_tokens_details"] = {"cached_tokens": CACHED}
-    yield chunk({}, "tool_calls" if _has_calls(reply) else "stop", usage=usage)
+    finish = "tool_calls" if _has_calls(reply) else "stop"
+    if cut_by:
+        finish = {"length": "length", "filter": "content_filter"}[cut_by]
+    yield chunk({}, finish, usage=usage)
     yield "data: [DONE]\n\n"
 
 

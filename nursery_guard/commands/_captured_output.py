@@ -36,7 +36,10 @@ def without_escapes(text: str) -> str:
 class CapturedOutput:
     """The start of a program's work and the end of its standard error. Each is a sign of life."""
 
-    def __init__(self, session: Session, keys: Keys) -> None:
+    def __init__(self, session: Session, keys: Keys, stop_at: str | None = None) -> None:
+        """The program is stopped if it writes `stop_at` to standard error."""
+        self._stop_at = stop_at
+        self.saw_stop_text = False
         self._session = session
         self._keys = keys
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -44,8 +47,8 @@ class CapturedOutput:
         self._size = 0
         self._size_last_reported = 0
         self._stderr = b""
-        self.within_limit = trio.CancelScope()
-        """Cancelled when there is too much work to keep."""
+        self.running = trio.CancelScope()
+        """Cancelled to stop the program, as when there is too much work to keep."""
 
     @property
     def overflowed(self) -> bool:
@@ -64,7 +67,7 @@ class CapturedOutput:
         self._work.write(self._decoder.decode(chunk[:room]))
         self._size += len(chunk)
         if self.overflowed:
-            self.within_limit.cancel()
+            self.running.cancel()
         elif 0 < self._size <= _SHORT or self._size > self._size_last_reported * 1.1:
             # Each report is a copy, so only a growing gap between them keeps the cost linear.
             self._size_last_reported = self._size
@@ -76,6 +79,9 @@ class CapturedOutput:
     def take_stderr(self, chunk: bytes) -> None:
         # More than is shown, so that a key or an escape that this cuts in two is never shown.
         self._stderr = (self._stderr + chunk)[-8 * STDERR_TAIL :]
+        if self._stop_at is not None and self._stop_at.encode() in self._stderr:
+            self.saw_stop_text = True
+            self.running.cancel()
         self._session.heartbeat()
 
     def finish(self) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Literal
 
 import attrs
@@ -12,10 +13,14 @@ from nursery_guard import Session, SessionLocal, Usage
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.read_only import undoing_argument
 from nursery_guard._util.text import encodable
+from nursery_guard.agents import access_of
 from nursery_guard.commands._captured_output import CapturedOutput
 from nursery_guard.commands._command import (
+    CommandError,
     check_command,
+    check_env,
     check_words,
     failure,
     inherited,
@@ -26,6 +31,8 @@ from nursery_guard.commands._command import (
 )
 from nursery_guard.commands._dialects import DIALECTS, Dialect
 from nursery_guard.commands._metering import Bill, Meter
+from nursery_guard.commands._restriction import Restriction, read_only_restriction
+from nursery_guard.commands._sign_in import sign_in_variables
 from nursery_guard.config import Price
 from nursery_guard.notices._messages import takes_no_messages
 
@@ -89,15 +96,16 @@ async def run_coding_agent(
         api_key_envs: As for `run_command`.
 
     Returns:
-        The final answer. If the program ends well without one, its partial work, and a sentence
-        that says so and quotes the end of standard error.
+        The final answer. If the program took several turns, it has the answer of each.
 
     Raises:
-        CommandError: As for `run_command`, and when the program reports an error.
+        CommandError: As for `run_command`. Also when the program reports an error, or when its
+            answer is missing or was cut short. The error's `partial` has what it had said.
+        ValueError: It must run read-only, and one of its arguments would undo that.
 
     Example:
         ```python
-        review = functools.partial(run_coding_agent, cli="codex", args=["--sandbox", "read-only"])
+        review = functools.partial(run_coding_agent, cli="codex", read_only=True)
         print(await spawn_subagent(root, review, "Review the last commit."))
         ```
     """
@@ -109,10 +117,15 @@ async def run_coding_agent(
     check_words("args", args)
     program = [cli] if command is None else command
     check_command(program)
+    check_env(env)
+    check_type("read_only", read_only, bool)
+    folder = Path(cwd or ".")
+    restriction = _restriction(session, cli, program, args, folder, read_only)
     api_key_envs = list(api_key_envs)
-    environment = inherited(env, api_key_envs)
+    passed_on = [*env, *sign_in_variables(cli, args, folder)]
+    environment = inherited(passed_on, api_key_envs, cwd) | restriction.variables
     price = (prices or {}).get(session.model or "")
-    output = CapturedOutput(session, Keys(api_key_envs))
+    output = CapturedOutput(session, Keys(api_key_envs), restriction.failure_notice)
 
     def write(text: str) -> None:
         output.take_work(encodable(text).encode())
@@ -129,7 +142,8 @@ async def run_coding_agent(
     rows = _Rows(session, dialect, output)
     if instructions and conversation.id is None:
         prompt = f"{instructions}\n\n{prompt}"
-    words = [*program, *dialect.arguments(args, conversation.id)]
+    words = [*program, *dialect.arguments([*restriction.args, *args], conversation.id)]
+    prompt = dialect.as_text(prompt)
     try:
         returncode = await run_program(session, prompt, words, cwd, environment, output, rows.take)
     finally:
@@ -139,11 +153,34 @@ async def run_coding_agent(
             conversation.id = dialect.conversation_id
         _conversations.get(session)[cli] = conversation
 
-    if output.overflowed or returncode != 0 or dialect.error is not None:
-        raise failure(program, returncode, output, dialect.error)
-    if dialect.answer.strip():
-        return output.clean(encodable(dialect.answer))
-    return f"{work}\n\n{subject(program)} gave no final answer.{quote_stderr(output)}".lstrip()
+    failed = output.overflowed or returncode != 0 or dialect.error is not None
+    if output.saw_stop_text:
+        lost = ", ".join(restriction.variables)
+        fault = f"was stopped, since it cannot be read-only unless it gets {lost}."
+    elif failed and not dialect.hopeless:
+        raise failure(program, returncode, output, work, dialect.error)
+    elif dialect.answer.fault:
+        fault = dialect.answer.fault
+    else:
+        return output.clean(encodable(dialect.answer.text))
+    message = f"{subject(program)} {fault}{quote_stderr(output)}"
+    raise CommandError(message, returncode=returncode, stderr=output.stderr, partial=work)
+
+
+def _restriction(
+    session: Session,
+    cli: str,
+    program: Sequence[str],
+    args: Sequence[str],
+    folder: Path,
+    read_only: bool,
+) -> Restriction:
+    access = access_of(session)
+    if not read_only and access & {"write", "shell"}:
+        return Restriction()
+    if option := undoing_argument(cli, program) or undoing_argument(cli, args):
+        raise ValueError(f"{cli} must run read-only here, and its {option} would undo that")
+    return read_only_restriction(cli, args, folder, network="network" in access)
 
 
 def _warn_of_no_price(session: Session, cli: str) -> None:
@@ -187,3 +224,5 @@ class _Rows:
             return
         if isinstance(row, dict):
             self._dialect.read(row)
+            if self._dialect.hopeless:
+                self._output.running.cancel()

@@ -34,7 +34,7 @@ _warnings = SessionLocal[set[str]]("the warnings about commands", factory=lambda
 
 
 class CommandError(NurseryGuardError):
-    """A program could not start, did not exit with status 0, reported an error or wrote too much.
+    """A program could not start, failed, wrote too much, or gave no whole answer.
 
     The message, which a model may see, names the program but not its arguments, and quotes the last
     600 characters of standard error.
@@ -42,12 +42,16 @@ class CommandError(NurseryGuardError):
     Attributes:
         returncode: The exit status. It is None if the program never ran, and -N after signal N.
         stderr: The last 4,000 characters of standard error.
+        partial: What the program had written, or what a coding agent had said, in this run.
     """
 
-    def __init__(self, message: str, *, returncode: int | None = None, stderr: str = "") -> None:
+    def __init__(
+        self, message: str, *, returncode: int | None = None, stderr: str = "", partial: str = ""
+    ) -> None:
         super().__init__(message)
         self.returncode = returncode
         self.stderr = stderr
+        self.partial = partial
 
 
 @takes_no_messages
@@ -99,8 +103,9 @@ async def run_command(
     check_type("session", session, Session)
     check_type("prompt", prompt, str)
     check_command(command)
+    check_env(env)
     api_key_envs = list(api_key_envs)
-    environment = inherited(env, api_key_envs)
+    environment = inherited(env, api_key_envs, cwd)
     if session.budget is not None:
         warn_once(
             session,
@@ -115,7 +120,7 @@ async def run_command(
     finally:
         text = output.finish()
     if output.overflowed or returncode != 0:
-        raise failure(command, returncode, output)
+        raise failure(command, returncode, output, text)
     if output.stderr.strip() and not text.strip():
         return f"{subject(command)} wrote nothing to standard output.{quote_stderr(output)}"
     return text
@@ -157,8 +162,6 @@ async def run_program(
         raise CommandError("Command agents need process groups, which Windows does not have.")
     levels = depth_left(session)
     environment = environment | {DEPTH_LEFT: str(levels)}
-    if cwd is not None:
-        environment["PWD"] = os.path.abspath(cwd)  # opencode trusts this over its real folder
     grace = GRACE + GRACE_PER_LEVEL * levels
 
     with refusing_messages(session), ExitStack() as our_ends:
@@ -178,7 +181,7 @@ async def run_program(
                 pipes.start_soon(feed, stdin, encodable(prompt).encode())
                 for reader in readers:
                     pipes.start_soon(reader.run)
-                with output.within_limit:
+                with output.running:
                     await guardian.wait()
                     with trio.move_on_after(LINGER):
                         for reader in readers:
@@ -191,16 +194,22 @@ async def run_program(
     return guardian.returncode
 
 
-def inherited(env: Sequence[str], api_key_envs: Sequence[str]) -> dict[str, str]:
-    """Our environment, without the secrets that `env` does not name."""
+def check_env(env: Sequence[str]) -> None:
     is_list = isinstance(env, Sequence) and not isinstance(env, str)
     if not is_list or not all(isinstance(name, str) and "=" not in name for name in env):
         raise TypeError("env must be a list of the names of variables, such as ['GITHUB_TOKEN']")
-    return {
+
+
+def inherited(env: Sequence[str], api_key_envs: Sequence[str], cwd: Folder) -> dict[str, str]:
+    """Our environment, without the secrets that `env` does not name."""
+    environment = {
         name: value
         for name, value in os.environ.items()
         if name in env or not (name in api_key_envs or is_secret(name, value))
     }
+    if cwd is not None:
+        environment["PWD"] = os.path.abspath(cwd)  # opencode trusts this over its real folder
+    return environment
 
 
 def _not_started(command: Sequence[str], cwd: Folder, error: OSError) -> CommandError:
@@ -213,6 +222,7 @@ def failure(
     command: Sequence[str],
     returncode: int | None,
     output: CapturedOutput,
+    partial: str,
     reported: str | None = None,
 ) -> CommandError:
     """The error for a run that went wrong. `reported` is the program's own account of why."""
@@ -227,7 +237,7 @@ def failure(
     else:
         why = quote_stderr(output)
     message = f"{subject(command)} {what}{why}"
-    return CommandError(message, returncode=returncode, stderr=output.stderr)
+    return CommandError(message, returncode=returncode, stderr=output.stderr, partial=partial)
 
 
 def quote_stderr(output: CapturedOutput) -> str:

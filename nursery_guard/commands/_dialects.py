@@ -8,9 +8,13 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nursery_guard.commands._answer import Answer, Cause
 from nursery_guard.commands._metering import Meter, Spending
 
 Row = dict[str, Any]
+
+MAX_BROKEN_STREAMS = 5
+"""In a row. opencode asks again at once and without end, and reports no usage for any of them."""
 
 
 class Dialect(abc.ABC):
@@ -21,13 +25,20 @@ class Dialect(abc.ABC):
         self._meter = meter
         self._paragraph_break = ""
         self.conversation_id: str | None = None
-        self.answer = ""
+        self.answer = Answer()
         self.error: str | None = None
+        self.hopeless = False
+        """The program must be stopped, since it would not stop by itself."""
 
     @staticmethod
     @abc.abstractmethod
     def arguments(args: Sequence[str], resume: str | None) -> list[str]:
         """All that follows the program's name, given the user's own arguments."""
+
+    @staticmethod
+    def as_text(prompt: str) -> str:
+        """The prompt in a form that the program hands to its model."""
+        return prompt
 
     @abc.abstractmethod
     def read(self, row: Row) -> None: ...
@@ -45,13 +56,25 @@ class ClaudeCode(Dialect):
         self._message_id = ""
         """Of the message that is being streamed."""
         self._usage: Row = {}
+        self._last_text_id: str | None = None
+        """Of the last message that had text."""
 
     @staticmethod
     def arguments(args: Sequence[str], resume: str | None) -> list[str]:
         streaming = ["--output-format", "stream-json", "--verbose", "--include-partial-messages"]
         return ["-p", *streaming, *args, *(["--resume", resume] if resume else [])]
 
+    @staticmethod
+    def as_text(prompt: str) -> str:
+        # Claude Code would take it for one of its own commands, such as /login.
+        return f"The request:\n\n{prompt}" if prompt.lstrip().startswith("/") else prompt
+
     def read(self, row: Row) -> None:
+        match row:
+            case {"type": "assistant", "message": {"id": str(id), "content": list(blocks)}}:
+                if not row.get("parent_tool_use_id"):
+                    for block in blocks:
+                        self._read_block(id, block)
         match row:
             case {"type": "system", "subtype": "init", "session_id": str(id)}:
                 self.conversation_id = id
@@ -62,7 +85,30 @@ class ClaudeCode(Dialect):
             case {"type": "result"}:
                 self._read_result(row)
 
+    def _read_block(self, message_id: str, block: object) -> None:
+        """The answer is put together here, since a result row has only its last message."""
+        match block:
+            case {"type": "text", "text": str(text)}:
+                self.answer.add(text, same_message=message_id == self._last_text_id)
+                self._last_text_id = message_id
+            case {"type": "tool_use"}:
+                self.answer.tool_called()
+
+    def _end_message(self, stop_reason: str) -> None:
+        match stop_reason:
+            case "max_tokens" | "model_context_window_exceeded":
+                self.answer.cut(Cause.LENGTH)
+                if self.answer.is_mid_sentence:
+                    self._paragraph_break = ""
+            case "refusal":
+                self.answer.cut(Cause.FILTER)
+            case "end_turn":  # a hook can make it go on, with no result row between
+                self.answer.end_turn()
+
     def _read_event(self, event: object) -> None:
+        match event:
+            case {"type": "message_delta", "delta": {"stop_reason": str(stop_reason)}}:
+                self._end_message(stop_reason)
         match event:
             case {"type": "message_start", "message": {"id": str(id), "usage": dict(usage)}}:
                 self._message_id, self._usage = id, usage
@@ -98,8 +144,12 @@ class ClaudeCode(Dialect):
                 self.error = error
             case {"is_error": True}:
                 self.error = str(row.get("result") or row.get("subtype"))
-            case {"result": str(answer)}:
-                self.answer, self.error = answer, None
+            case {"result": str(text)}:
+                self._end_message(str(row.get("stop_reason")))
+                self.answer.end_turn()
+                if text.strip() not in self.answer.text:  # as with --json-schema
+                    self.answer.add(text)
+                    self.answer.end_turn()
 
 
 class Codex(Dialect):
@@ -115,13 +165,20 @@ class Codex(Dialect):
                 self.conversation_id = id
             case {"type": "item.completed", "item": {"type": "agent_message", "text": str(text)}}:
                 self._write_paragraph(text)
-                self.answer = text
+                self.answer.add(text)
+            case {"type": "item.started" | "item.updated", "item": {"type": kind}}:
+                if kind not in ("agent_message", "reasoning"):
+                    self.answer.tool_called()
+            case {"type": "item.completed", "item": {"type": "file_change"}}:
+                self.answer.tool_called()
             case {"type": "error", "message": str(error)}:
                 self.error = error
+                self.answer.cut(Cause.FILTER if "content_filter" in error else Cause.STREAM)
             case {"type": "turn.failed", "error": {"message": str(error)}}:
                 self.error = error
             case {"type": "turn.completed"}:
                 self.error = None  # any so far was retried
+                self.answer.end_turn()
                 usage = [row.get("usage")]
                 cached = _add_up(usage, "cached_input_tokens")
                 fresh = max(0, _add_up(usage, "input_tokens") - cached)
@@ -134,7 +191,8 @@ class Opencode(Dialect):
 
     def __init__(self, write: Callable[[str], None], meter: Meter) -> None:
         super().__init__(write, meter)
-        self._texts_of_step: list[str] = []
+        self._step_has_calls = False
+        self._broken_in_a_row = 0
 
     @staticmethod
     def arguments(args: Sequence[str], resume: str | None) -> list[str]:
@@ -145,20 +203,42 @@ class Opencode(Dialect):
             case {"sessionID": str(id)} if self.conversation_id is None:
                 self.conversation_id = id
         match row:
+            case {"type": "text", "part": {"metadata": {"compaction_continue": True}}}:
+                self.answer.forget_last_turn()  # it was the summary of the conversation
             case {"type": "text", "part": {"text": str(text)}}:
                 self._write_paragraph(text)
-                self._texts_of_step.append(text)
+                self.answer.add(text)
             case {"type": "step_finish", "part": {"id": str(id)} as step}:
-                self._finish_step(id, step)
+                self._finish_step(step.get("reason"))
+                self._charge_step(id, step)
+            case {"type": "tool_use"}:
+                self._step_has_calls = True
             case {"type": "error", "error": {"data": {"message": str(error)}}}:
                 self.error = error
             case {"type": "error", "error": error}:
                 self.error = str(error)
 
-    def _finish_step(self, id: str, step: Row) -> None:
-        if step.get("reason") != "tool-calls":
-            self.answer, self.error = "\n\n".join(self._texts_of_step), None
-        self._texts_of_step = []
+    def _finish_step(self, reason: object) -> None:
+        is_broken = False
+        # Some providers give "stop" as the reason after calls too.
+        if reason == "tool-calls" or self._step_has_calls:
+            self.answer.tool_called()
+        elif reason == "stop":
+            self.error = None  # any so far was retried
+            self.answer.end_turn()
+        elif reason == "length":
+            self.answer.cut(Cause.LENGTH)
+        elif reason == "content-filter":
+            self.answer.cut(Cause.FILTER)
+        else:
+            self.answer.cut(Cause.STREAM)
+            is_broken = True
+        self._step_has_calls = False
+        self._broken_in_a_row = self._broken_in_a_row + 1 if is_broken else 0
+        if self._broken_in_a_row == MAX_BROKEN_STREAMS:
+            self.hopeless = True
+
+    def _charge_step(self, id: str, step: Row) -> None:
         tokens = step.get("tokens")
         cache = tokens.get("cache") if isinstance(tokens, dict) else None
         spending = Spending(

@@ -1,6 +1,7 @@
 """Real processes on the real clock. No test asserts how long something took."""
 
 import functools
+import json
 import os
 import sys
 from pathlib import Path
@@ -17,7 +18,10 @@ from nursery_guard.commands import (
     _command,
     run_command,
 )
+from nursery_guard.config import Price
 
+PRICES = {"acme/m": Price(input=1, output=4, cached_input=0.5)}
+STREAMS = Path(__file__).with_name("streams")
 VARIABLE = "NURSERY_GUARD_DEPTH_LEFT"
 STUBBORN = "(trap '' TERM; exec sh -c 'echo $$; exec sleep 300') &"
 """Starts a grandchild that ignores TERM, and then prints its pid."""
@@ -60,3 +64,12 @@ def is_alive(pid):
         return sys.platform != "linux" or ") Z " not in Path(f"/proc/{int(pid)}/stat").read_text()
     except (ProcessLookupError, FileNotFoundError):
         return False
+
+
+def rows(cli, name):
+    return [json.loads(row) for row in (STREAMS / f"{cli}-{name}.jsonl").read_text().splitlines()]
+
+
+def codex_says(text):
+    item = {"type": "agent_message", "text": text}
+    return [{"type": "item.completed", "item": item}, {"type": "turn.completed"}]

@@ -1,9 +1,7 @@
 """Streams that the real programs wrote, played back. `tests/real_clients/record.py` makes them."""
 
-import functools
 import json
 import re
-from pathlib import Path
 
 import pytest
 import trio
@@ -21,35 +19,13 @@ from nursery_guard import (
 from nursery_guard.commands import CommandError, _coding_agent, run_coding_agent
 from nursery_guard.commands._dialects import DIALECTS
 from nursery_guard.commands._metering import Bill, Meter, Spending
-from nursery_guard.config import Price
-from tests.commands.programs import is_alive, until
+from tests.commands.programs import PRICES, STREAMS, codex_says, is_alive, rows, until
 from tests.helpers import of_kind
 
-STREAMS = Path(__file__).with_name("streams")
-PRICES = {"acme/m": Price(input=1, output=4, cached_input=0.5)}
 REQUEST_TOKENS = 1050
 REQUEST_USD = {"claude": 0.00386, "codex": 0.00105, "opencode": 0.0022}
 """Codex's is from `PRICES`. The others report their own."""
 each_program = pytest.mark.parametrize("cli", DIALECTS)
-
-
-def rows(cli, name):
-    return [json.loads(row) for row in (STREAMS / f"{cli}-{name}.jsonl").read_text().splitlines()]
-
-
-@pytest.fixture
-def playing(tmp_path):
-    """An agent whose program notes its arguments and input, prints these rows, and does `then`."""
-
-    def agent(cli, rows, then="exit 0", **options):
-        lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
-        (tmp_path / "stream").write_text("\n".join(lines) + "\n")
-        script = f'echo "$@" >args; cat >prompt; cat stream; {then}'
-        command = ["sh", "-c", script, "-"]
-        options = {"cli": cli, "command": command, "cwd": tmp_path, "prices": PRICES} | options
-        return functools.partial(run_coding_agent, **options)
-
-    return agent
 
 
 @each_program
@@ -144,27 +120,29 @@ def test_no_field_of_the_wrong_kind_breaks_a_reader(cli):
 
 
 async def test_an_id_that_could_pass_for_an_option_is_not_used(playing, tmp_path):
-    agent = playing("codex", [{"type": "thread.started", "thread_id": "--yolo"}])
+    started = {"type": "thread.started", "thread_id": "--yolo"}
+    agent = playing("codex", [started, *codex_says("Hi.")])
     async with open_session() as root:
         for _ in range(2):
             await agent(root, "go")
     assert (tmp_path / "args").read_text() == "exec --json\n"
 
 
-async def test_an_end_with_no_answer_shows_the_work_and_the_complaint(playing):
+async def test_an_end_with_no_answer_is_an_error_with_the_work_and_the_complaint(playing):
     agent = playing("opencode", [*rows("opencode", "first")[:4], "Permission rejected."])
     async with open_session() as root:
-        assert await spawn_subagent(root, agent, "go") == (
-            "I will look.\n\nThe command 'sh' gave no final answer. Its standard error ends:\n"
-            "Permission rejected."
-        )
+        with pytest.raises(CommandError) as caught:
+            await spawn_subagent(root, agent, "go")
+    assert caught.value.partial == "I will look."
+    assert str(caught.value) == (
+        "The command 'sh' gave no final answer. Its standard error ends:\nPermission rejected."
+    )
 
 
 async def test_an_answer_holds_no_escape_and_no_key(playing, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "sk-0123456789abcdef")
-    item = {"type": "agent_message", "text": "\x1b[1msk-0123456789abcdef \ud800"}
     async with open_session() as root:
-        agent = playing("codex", [{"type": "item.completed", "item": item}])
+        agent = playing("codex", codex_says("\x1b[1msk-0123456789abcdef \ud800"))
         child = start_subagent(root, agent, "go")
         assert await child.result() == child.partial == r"[API key] \ud800"
 

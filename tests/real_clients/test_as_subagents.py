@@ -7,7 +7,8 @@ import trio
 
 from nursery_guard import Budget, State, open_session, resume_subagent, start_subagent
 from nursery_guard.commands import CommandError, run_coding_agent
-from tests.commands.test_coding_agents import PRICES, REQUEST_USD
+from tests.commands.programs import PRICES
+from tests.commands.test_coding_agents import REQUEST_USD
 from tests.real_clients.model_apis import TOKENS, Shell
 from tests.real_clients.record import tides
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, other_processes, wait_until
@@ -115,7 +116,12 @@ async def test_it_keeps_its_own_permissions_and_works_in_the_given_folder(cli, o
         args = forbidding.get(cli, ["--skip-git-repo-check"])
         with home.opencode_settings() as settings:
             settings["permission"] = {"bash": "ask"}
-        await start_subagent(root, agent(cli, home, args), "Go.", timeout=120).result()
+        refused = start_subagent(root, agent(cli, home, args), "Go.", timeout=120)
+        if cli == "opencode":  # which ends its run at a refusal
+            with pytest.raises(CommandError, match="gave no final answer"):
+                await refused.result()
+        else:
+            await refused.result()
         assert not (home.project / "made").exists()
 
         with home.opencode_settings() as settings:

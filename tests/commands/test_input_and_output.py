@@ -230,7 +230,7 @@ async def test_a_packed_application_is_told_what_a_guardian_needs(
 @pytest.mark.parametrize("variable", ["SOME_API_KEY", "NAMED"])
 async def test_a_key_that_a_program_prints_goes_no_further(variable, monkeypatch):
     monkeypatch.setenv(variable, "sk-0123456789abcdef")
-    run, seen = functools.partial(run_command, api_key_envs=["NAMED"]), []
+    run, seen = functools.partial(run_command, env=[variable], api_key_envs=["NAMED"]), []
     async with open_session(observers=[seen.append]) as root:
         assert await spawn_subagent(root, run, "", sh(f"echo ${variable}")) == "[API key]\n"
         with pytest.raises(CommandError, match=r"\[API key\]"):

@@ -35,7 +35,7 @@ async def test_a_command_inherits_only_the_secrets_that_are_named(monkeypatch):
 
 @pytest.mark.parametrize("env", ["GITHUB_TOKEN", {"A": "b"}, ["A=b"], [1]])
 async def test_env_takes_only_a_list_of_names(env):
-    with pytest.RaisesGroup(pytest.RaisesExc(TypeError, match="list of the names")):
+    with pytest.raises(TypeError, match="list of the names"):
         await run(["true"], env=env)
 
 

@@ -34,6 +34,10 @@ def opencode_says(text, reason="stop"):
 
 CODEX_SAYS_A, CODEX_ENDS = codex_says("A")
 CODEX_CALLS = {"type": "item.started", "item": {"type": "command_execution"}}
+OPENCODE_COMPACTS = [
+    *opencode_says("A summary."),
+    {"type": "text", "part": {"text": "Go on.", "metadata": {"compaction_continue": True}}},
+]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +54,7 @@ CODEX_CALLS = {"type": "item.started", "item": {"type": "command_execution"}}
         ("codex", [CODEX_SAYS_A, CODEX_CALLS, *codex_says("B")], "B"),
         ("opencode", opencode_says("A", "unknown") + opencode_says("B"), "A\n\nB"),
         ("opencode", [{"type": "tool_use"}, *opencode_says("A"), *opencode_says("B")], "B"),
+        ("opencode", [*opencode_says("A"), *OPENCODE_COMPACTS, *opencode_says("B")], "A\n\nB"),
     ],
 )
 async def test_an_answer_has_all_its_pieces_and_no_remark(cli, stream, answer, playing):

@@ -106,6 +106,25 @@ def test_a_slow_task_goes_on_in_its_slot_and_a_notice_comes_once(client, offline
 
 
 @each_client
+@pytest.mark.parametrize(
+    ("lines", "filler"), [(3000, ""), (300, "潮" * 100)], ids=["short lines", "wide characters"]
+)
+def test_the_model_can_read_all_of_a_long_result(client, lines, filler, offline):
+    def steps():
+        page = yield task()
+        id = id_in(page)
+        while more := re.search(r"offset\W+(\d+)", page):
+            page = yield Guard("delegation_read", {"id": id, "offset": int(more[1])})
+
+    model = Steps(steps)
+    home = offline(model)
+    (home.project / "long").write_text("".join(f"L{n:04}{filler}\n" for n in range(lines)))
+    install(client, home, shell_agent("cat long"))
+    converse(client, home)
+    assert len(set(re.findall(r"L\d{4}", "".join(model.seen)))) == lines
+
+
+@each_client
 def test_its_exit_ends_a_deaf_command_and_the_delegation_is_saved(client, offline):
     def steps():
         yield Guard("delegate", {"prompt": "p", "agent": "a"})

@@ -87,6 +87,6 @@ def _read(file: Path) -> str:
 def _parse(parser: Callable[[str], object], text: str) -> Table:
     try:
         table = parser(text)
-    except (ValueError, RecursionError, pyjson5.Json5Exception):
+    except (ValueError, RecursionError, OverflowError, pyjson5.Json5Exception):
         return {}
     return table if isinstance(table, dict) else {}

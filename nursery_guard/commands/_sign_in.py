@@ -74,13 +74,13 @@ def _of_codex(args: Sequence[str]) -> list[str]:
 
 def _of_opencode(args: Sequence[str], folder: Path) -> list[str]:
     settings = opencode_settings(args, folder)
-    models = values_of(args, "-m", "--model")[:1] or [settings.get("model")]
-    if models == [None]:  # opencode then chooses among the providers whose keys it finds
+    chosen = next(iter(values_of(args, "-m", "--model")), settings.get("model"))
+    if chosen is None:  # opencode then chooses among the providers whose keys it finds
         ids = [*_OPENCODE_USUAL_PROVIDERS, *table_at(settings, "provider")]
     else:
         of_agents = table_at(settings, "agent")
+        models = [chosen, settings.get("small_model")]
         models += [table_at(of_agents, name).get("model") for name in of_agents]
-        models.append(settings.get("small_model"))
         ids = [model.partition("/")[0] for model in models if isinstance(model, str)]
     names = []
     for id in ids:

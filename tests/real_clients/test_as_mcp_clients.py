@@ -113,7 +113,7 @@ def test_the_model_can_read_all_of_a_long_result(client, lines, filler, offline)
     def steps():
         page = yield task()
         id = id_in(page)
-        while more := re.search(r"offset\W+(\d+)", page):
+        while more := re.search(r"offset=(\d+)", page):
             page = yield Guard("delegation_read", {"id": id, "offset": int(more[1])})
 
     model = Steps(steps)

@@ -6,7 +6,6 @@ requests. So the far end gets a stand-in, which holds only a key.
 
 import inspect
 import uuid
-import weakref
 from typing import Any, NoReturn
 
 from nursery_guard import Budget
@@ -56,17 +55,22 @@ def find_at_home(key: str, *limits: Any) -> NoReturn:
 
 # At the far end
 
-_budget_keys: weakref.WeakKeyDictionary[Budget, str] = weakref.WeakKeyDictionary()
-
 
 def reduce_far_original(original: object) -> Any:
-    """Of what the far end has made itself, only a new budget can move home."""
+    """Of what the far end has made itself, only a new budget can move home.
+
+    The object that is left here turns into a stand-in, or it would go on saying "unspent".
+    """
     if not isinstance(original, Budget):
         raise TypeError("home would get only a copy, so make it there with portal.call")
     if original.spent.usd or original.spent.tokens:
         raise TypeError("a tree in this process has spent from it, so it cannot move home")
-    key = _budget_keys.setdefault(original, uuid.uuid4().hex)
-    return find_at_home, (key, original.usd, original.tokens, original.hard)
+    if original._stoppers:
+        raise TypeError("a tree in this process is using it, so it cannot move home")
+    moved = _MovedBudget(original.usd, original.tokens, original.hard)
+    left_here: Any = original
+    left_here.__class__, left_here.__dict__ = _MovedBudget, moved.__dict__
+    return moved.__reduce__()
 
 
 class AtHome:
@@ -87,6 +91,19 @@ class AtHome:
         if name in self._methods:
             return MethodAtHome(self, name)
         raise AttributeError(_advice(self, name))
+
+
+class _MovedBudget(AtHome):
+    """A budget that this process made. Its limits never change, so they can still be read here."""
+
+    def __init__(self, usd: float | None, tokens: int | None, hard: bool) -> None:
+        super().__init__(uuid.uuid4().hex, "Budget", [])
+        self.usd = usd
+        self.tokens = tokens
+        self.hard = hard
+
+    def __reduce__(self) -> Any:
+        return find_at_home, (self._key, self.usd, self.tokens, self.hard)
 
 
 class MethodAtHome:

@@ -17,6 +17,7 @@ from nursery_guard import (
     SessionLocal,
     State,
     events,
+    open_session,
     spawn_subagent,
     start_subagent,
 )
@@ -239,6 +240,32 @@ async def test_a_budget_in_use_crosses_as_itself_and_is_read_only_at_home(place)
             await spawn_subagent(root, place.put(agent), [root.budget, threading.Lock()])
     assert budget is root.budget
     assert "a Budget at home>, so use its 'spent' there" in advice
+
+
+async def test_a_budget_made_there_is_a_stand_in_once_it_has_moved_home(place):
+    def agent(portal):
+        budget = Budget(usd=2)
+        assert not budget.used_up
+        portal.spawn(in_thread(lambda portal: portal.charge(usd=2)), budget=budget)
+        for name in ("spent", "held", "used_up"):
+            with pytest.raises(AttributeError, match=f"use its '{name}' there"):
+                getattr(budget, name)
+        return budget.usd, portal.call(lambda _: budget.spent.usd)
+
+    async with tree() as root:
+        assert await spawn_subagent(root, place.put(agent)) == (2, 2)
+
+
+async def test_a_budget_that_a_tree_there_is_using_stays_there(place):
+    async def agent(portal):
+        async with open_session(budget=Budget(usd=2)) as inner:
+            with pytest.raises(UnpicklableError, match="is using it"):
+                await portal.call(lambda _, budget: None, inner.budget)
+            inner.charge(usd=1)
+        return inner.budget.spent.usd
+
+    async with tree() as root:
+        assert await spawn_subagent(root, place.put(agent)) == 1
 
 
 async def test_a_capacity_is_the_one_at_home(place):

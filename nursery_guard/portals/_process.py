@@ -64,6 +64,31 @@ def _take_frames(buffer: bytearray) -> list[bytes]:
 
 # At home
 
+_private_fds: set[int] = set()
+"""The ends of links that are open here. In a fork they would hide a death from the other end."""
+_forking = threading.RLock()
+
+
+def _disown_links() -> None:
+    """Keep each number taken, since the fork's copy of its owner may yet close it."""
+    if _private_fds:
+        with open(os.devnull, "rb") as nothing:
+            for fd in _private_fds:
+                os.dup2(nothing.fileno(), fd, inheritable=False)
+        _private_fds.clear()
+    _forking.release()
+
+
+os.register_at_fork(
+    before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_disown_links
+)
+
+
+def _keep_from_forks(owner: contextlib.ExitStack, *fds: int) -> None:
+    """Call this after `owner` has been told to close them, so that they are forgotten first."""
+    _private_fds.update(fds)
+    owner.callback(_private_fds.difference_update, fds)
+
 
 @protected
 class _Process:
@@ -75,13 +100,16 @@ class _Process:
 
     async def open(self) -> None:
         with contextlib.ExitStack() as far_ends:
-            home_socket, far_socket = socket.socketpair()
-            far_ends.enter_context(far_socket)
-            trio_socket = self._home_ends.enter_context(trio.socket.from_stdlib_socket(home_socket))
-            self._stream = trio.SocketStream(trio_socket)
-            far_lifeline, home_lifeline = os.pipe()
-            far_ends.callback(os.close, far_lifeline)
-            self._home_ends.callback(os.close, home_lifeline)
+            with _forking:
+                home_socket, far_socket = socket.socketpair()
+                far_ends.enter_context(far_socket)
+                trio_socket = trio.socket.from_stdlib_socket(home_socket)
+                self._stream = trio.SocketStream(self._home_ends.enter_context(trio_socket))
+                far_lifeline, home_lifeline = os.pipe()
+                far_ends.callback(os.close, far_lifeline)
+                self._home_ends.callback(os.close, home_lifeline)
+                _keep_from_forks(far_ends, far_socket.fileno(), far_lifeline)
+                _keep_from_forks(self._home_ends, trio_socket.fileno(), home_lifeline)
             self._process = await run_blocking(self._start, far_socket.fileno(), far_lifeline)
 
     def _start(self, link: int, lifeline: int) -> subprocess.Popen[bytes]:

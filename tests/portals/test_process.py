@@ -150,6 +150,7 @@ async def test_a_thread_that_outlives_the_function_does_not_hold_the_slot_for_ev
 
 
 PROGRAM = """
+import warnings
 import os, re, signal, sys, time, trio
 from nursery_guard import open_session, spawn_subagent
 from nursery_guard.portals import in_process
@@ -173,6 +174,18 @@ def polite(portal):
 
 def hold_the_gil(portal):
     print(os.getpid(), flush=True)
+    re.match("(a+)+b", "a" * 100)
+
+def fork_at_home(portal):
+    def fork(session):
+        with warnings.catch_warnings(action="ignore"):  # about forking with threads
+            pid = os.fork()
+        if pid == 0:
+            time.sleep(100)
+            os._exit(0)
+        return pid
+
+    print(os.getpid(), portal.call(fork), flush=True)
     re.match("(a+)+b", "a" * 100)
 
 async def main():
@@ -226,6 +239,21 @@ def test_when_home_dies_so_does_a_process_that_holds_the_gil(tmp_path):
     except AssertionError:
         os.kill(pid, signal.SIGKILL)
         raise
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread must notice")
+def test_a_fork_of_home_does_not_keep_a_process_alive(tmp_path):
+    with program(tmp_path, "fork_at_home") as home:
+        pid, fork = map(int, home.stdout.readline().split())
+        home.kill()
+    try:
+        wait_until_gone(pid)
+    except AssertionError:
+        os.kill(pid, signal.SIGKILL)
+        raise
+    finally:
+        os.kill(fork, signal.SIGKILL)
 
 
 @pytest.mark.integration

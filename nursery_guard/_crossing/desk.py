@@ -27,6 +27,7 @@ from nursery_guard import SessionClosedError, SubagentCancelledError
 from nursery_guard._crossing.line import current_line
 from nursery_guard._crossing.messages import Kind, Message, Send
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
+from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 
@@ -131,6 +132,7 @@ class Desk:
         for variable, value in message.variables.items():
             variable.set(value)
         current_line.set(None)
+        far_session.set(None)
 
     def _run_post(self, message: Message) -> None:
         def run() -> None:

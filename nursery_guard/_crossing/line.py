@@ -5,21 +5,26 @@ Invariants:
 - A call is always seen out: a cancelled caller withdraws its errand, and still takes the reply.
   So nothing takes effect at home without the far code hearing of it.
 - A block that home has entered is always left, and the far code waits for that too.
+- A report never waits for home, and unread reports take bounded room.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar, copy_context
 from typing import Any
 
+import attrs
 import trio
 
 from nursery_guard import SessionClosedError
 from nursery_guard._crossing.callers import Caller
-from nursery_guard._crossing.messages import BODY, Kind, Message, Send
+from nursery_guard._crossing.messages import BODY, Kind, Message, Report, Send
 from nursery_guard._crossing.outcomes import Outcome, cancel_unless_interrupted
 from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 
@@ -35,10 +40,72 @@ _blocks: ContextVar[tuple[int, ...]] = ContextVar("blocks", default=())
 _numbers = itertools.count(BODY + 1)
 
 
+MOST_UNREAD = 128
+"""How many reports of one line may wait for home, before later ones are merged into them."""
+
+
+@attrs.define(eq=False)
+class _Unread:
+    topic: Hashable
+    report: Report
+
+
+class _Backlog:
+    """The reports that a home in this process has yet to read.
+
+    Between processes there is none, since the link itself makes a fast sender wait.
+    """
+
+    def __init__(self) -> None:
+        # Reentrant, since a signal handler may report too. Home never takes `_sending`: a send
+        # gives up the GIL, so home would wait behind every busy thread, once for each report.
+        self._sending = threading.RLock()
+        self._lock = threading.RLock()
+        self._count = 0
+        self._latest: dict[Hashable, _Unread] = {}
+
+    def add(self, report: Report, send: Callable[[Callable[[Any], None]], None]) -> None:
+        topic = report.topic, _blocks.get()
+        with self._sending:
+            with self._lock:
+                unread = self._latest.get(topic)
+                if unread is not None and self._count >= MOST_UNREAD:
+                    unread.report = unread.report.merge(report)
+                    return
+                unread = self._latest[topic] = _Unread(topic, report)
+                self._count += 1
+            try:
+                send(functools.partial(self._read, unread))
+            except SessionClosedError:
+                self.seal()  # nothing may be merged into a report that will never be read
+                raise
+
+    def seal(self) -> None:
+        """Keep later reports from overtaking the call that is about to be sent."""
+        with self._lock:
+            self._latest.clear()
+
+    def _read(self, unread: _Unread, desk: Any) -> None:
+        with self._lock:
+            self._count -= 1
+            if self._latest.get(unread.topic) is unread:
+                del self._latest[unread.topic]
+        unread.report(desk)
+
+
 class Line:
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, shares_memory: bool = True) -> None:
         self.send = send
+        self.shares_memory = shares_memory
         self._callers: dict[int, Caller] = {}
+        self._backlog = _Backlog()
+        self._carries_context = True
+
+    def without_context(self) -> Line:
+        """The same line, but no variables cross it, and its calls are outside every block."""
+        line = copy.copy(self)
+        line._carries_context = False
+        return line
 
     @staticmethod
     def to_thread(token: trio.lowlevel.TrioToken, receive: Send) -> Line:
@@ -61,9 +128,16 @@ class Line:
         else:
             caller.deliver(message)
 
-    def post(self, fn: Callable[[Any], object]) -> None:
-        """Have home call `fn(desk)`, in order with everything else."""
-        self.send(Message(Kind.POST, BODY, fn, copy_context(), _blocks.get()))
+    def post(self, report: Report) -> None:
+        """Have home call `report(desk)`, in order with the calls."""
+        if self.shares_memory:
+            self._backlog.add(report, self._send_post)
+        else:
+            self._send_post(report)
+
+    def _send_post(self, fn: Callable[[Any], None]) -> None:
+        variables = copy_context() if self._carries_context else {}
+        self.send(Message(Kind.POST, BODY, fn, variables, _blocks.get()))
 
     async def exchange(self, caller: Caller, request: Request) -> Outcome:
         """Have home run the request. A cancel meanwhile is left in `caller.cancel`."""
@@ -95,7 +169,8 @@ class Line:
 
             raised = caller.cancel
             if raised is None:
-                variables = {**entered.variables, _blocks: (*_blocks.get(), number)}
+                variables = dict(entered.variables) if self._carries_context else {}
+                variables[_blocks] = (*_blocks.get(), number)
                 try:
                     with caller.interruptible(), _setting(variables):
                         yield entered.payload
@@ -119,7 +194,11 @@ class Line:
         number = next(_numbers)
         self._callers[number] = caller
         try:
-            self.send(Message(Kind.CALL, number, request, copy_context(), _blocks.get()))
+            call = Message(Kind.CALL, number, request)
+            if self._carries_context:
+                call.variables, call.blocks = copy_context(), _blocks.get()
+            self._backlog.seal()
+            self.send(call)
             yield number
         finally:
             del self._callers[number]

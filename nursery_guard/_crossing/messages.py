@@ -1,9 +1,9 @@
 """All that passes between a far end and home."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol, Self
 
 import attrs
 
@@ -29,6 +29,8 @@ class Kind(enum.Enum):
     """An errand has entered its context manager. The payload is what that gave."""
     STOP = enum.auto()
     """Cancel the far code inside a block, or its whole function."""
+    USED_UP = enum.auto()
+    """A hard budget over the tree that the far code has opened is used up."""
 
     # Only between processes
     START = enum.auto()
@@ -54,3 +56,16 @@ class Message:
 
 
 Send = Callable[[Message], None]
+
+
+class Report(Protocol):
+    """The payload of a `POST`."""
+
+    @property
+    def topic(self) -> Hashable:
+        """Reports on one topic can be merged."""
+
+    def merge(self, later: Self) -> Self:
+        """One report with the effect of both."""
+
+    def __call__(self, desk: Any) -> None: ...

@@ -8,18 +8,20 @@ from typing import Any, TypeVar, overload
 import trio
 
 import nursery_guard
-from nursery_guard._crossing.asyncio_link import FarLoop, current_loop
+from nursery_guard._crossing.asyncio_link import current_loop
 from nursery_guard._crossing.blocks import Block
 from nursery_guard._crossing.callers import AsyncioCaller
 from nursery_guard._crossing.desk import Desk, Errand, call_at_home
 from nursery_guard._crossing.line import Line, current_line
 from nursery_guard._util.checks import check_callable
+from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 from nursery_guard.aio._host_loop import hosting
 from nursery_guard.aio._trio_thread import line_to_shared_thread, under_shared_thread
 from nursery_guard.portals import Portal
 from nursery_guard.portals._home_calls import SessionDesk
 from nursery_guard.portals._local import OnAsyncio
+from nursery_guard.portals._nested_trees import PortalEnclosure, set_current_portal
 
 T = TypeVar("T")
 
@@ -86,10 +88,10 @@ async def run(trio_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         **kwargs: Its keyword arguments.
     """
     check_callable("trio_fn", trio_fn)
-    with _way_home() as (line, far_loop):
+    with _way_home() as (line, arrive):
 
         async def request(_: Errand) -> Any:
-            current_loop.set(far_loop)
+            arrive()
             return await call_at_home(trio_fn, *args, **kwargs)
 
         return await line.call(AsyncioCaller(), request)
@@ -97,10 +99,10 @@ async def run(trio_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 @protected_asynccontextmanager
 async def _hold(make_manager: Callable[[], Any], block: type[Block]) -> AsyncIterator[Any]:
-    with _way_home() as (line, far_loop):
+    with _way_home() as (line, arrive):
 
         async def request(errand: Errand) -> bool:
-            current_loop.set(far_loop)
+            arrive()
             return await block(errand).hold(make_manager())
 
         async with line.enter(AsyncioCaller, request) as value:
@@ -114,18 +116,28 @@ class _RootBlock(Block):
         desk = SessionDesk(value, OnAsyncio())
         line = Line.to_thread(trio.lowlevel.current_trio_token(), desk.receive)
         desk.send = line.receive
-        return Portal(line, desk.identity), desk
+        portal = Portal(line, desk.identity)
+        set_current_portal(portal, line)  # the block takes on this context
+        return portal, desk
 
 
 @protected_contextmanager
-def _way_home() -> Iterator[tuple[Line, FarLoop]]:
+def _way_home() -> Iterator[tuple[Line, Callable[[], None]]]:
+    """Yield the line to trio, and a function for the request to call once it is there."""
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("nursery_guard.aio is for asyncio code. In trio, do without it")
     with hosting(asyncio.get_running_loop()) as far_loop:
+        around = far_session.get()
+
+        def arrive() -> None:
+            current_loop.set(far_loop)
+            if isinstance(around, PortalEnclosure) and not around.shares_memory:
+                far_session.set(around)  # this process's trio thread is still far from home
+
         line = current_line.get()
         if line is not None and not under_shared_thread.get():
             # Some other trio run started this code, and its sessions are in this context.
-            yield line, far_loop
+            yield line, arrive
         else:
             with line_to_shared_thread() as line:
-                yield line, far_loop
+                yield line, arrive

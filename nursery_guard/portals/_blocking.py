@@ -76,7 +76,7 @@ class BlockingPortal:
     def spawn(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> T: ...
     def spawn(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """Run `fn(portal, *args)` as a subagent and return its value, as `Portal.spawn` does."""
-        return _drive(self._portal.spawn(fn, *args, **options))
+        return _drive_outside_trio(self._portal.spawn(fn, *args, **options))
 
     @overload
     def start(
@@ -86,7 +86,7 @@ class BlockingPortal:
     def start(self, fn: Callable[..., T], /, *args: Any, **options: Any) -> BlockingHandle[T]: ...
     def start(self, fn: Callable[..., Any], /, *args: Any, **options: Any) -> BlockingHandle[Any]:
         """Start `fn(portal, *args)` as a subagent in the background, as `Portal.start` does."""
-        return BlockingHandle(self, _drive(self._portal.start(fn, *args, **options)))
+        return BlockingHandle(self, _drive_outside_trio(self._portal.start(fn, *args, **options)))
 
     @overload
     def call(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
@@ -94,7 +94,7 @@ class BlockingPortal:
     def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run `fn(session, *args, **kwargs)` at home, as `Portal.call` does."""
-        return _drive(self._portal.call(fn, *args, **kwargs))
+        return _drive_outside_trio(self._portal.call(fn, *args, **kwargs))
 
     def enter(
         self,
@@ -107,7 +107,7 @@ class BlockingPortal:
 
         Another thread is inside the block only if it runs in a copy of the block's context.
         """
-        return _Driven(self._portal.enter(fn, *args, **kwargs))
+        return Driven(self._portal.enter(fn, *args, **kwargs), _drive_outside_trio)
 
     def _raise_if_cancelled(self) -> None:
         ThreadCaller(self._body).raise_if_cancelled()
@@ -140,32 +140,40 @@ class BlockingHandle(Generic[T_co]):
 
     def wait(self) -> None:
         """Return once it has ended, however it ended."""
-        _drive(self._handle.wait())
+        _drive_outside_trio(self._handle.wait())
 
     def result(self) -> T_co:
         """Wait, then return its value or raise, as `Handle.result` does."""
-        return _drive(self._handle.result())
+        return _drive_outside_trio(self._handle.result())
 
 
-class _Driven(Generic[T]):
-    def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
+class Driven(Generic[T]):
+    """An async context manager whose waits all block the thread, for a plain `with`."""
+
+    def __init__(self, manager: AbstractAsyncContextManager[T], run: Callable[..., Any]) -> None:
         self._manager = manager
+        self._run = run
 
     def __enter__(self) -> T:
-        return _drive(self._manager.__aenter__())
+        value: T = self._run(self._manager.__aenter__())
+        return value
 
-    def __exit__(self, *exc_info: Any) -> bool | None:
-        return _drive(self._manager.__aexit__(*exc_info))
+    def __exit__(self, *exc_info: Any) -> bool:
+        return bool(self._run(self._manager.__aexit__(*exc_info)))
 
 
-def _drive(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a coroutine whose waits all block the thread, and which therefore never yields."""
+def _drive_outside_trio(coroutine: Coroutine[Any, Any, T]) -> T:
     if trio.lowlevel.in_trio_run():
         coroutine.close()
         raise RuntimeError(
             "a BlockingPortal would block this trio thread. At home, use the session itself. "
             "Anywhere else, go through trio.to_thread.run_sync"
         )
+    return drive(coroutine)
+
+
+def drive(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine whose waits all block the thread, and which therefore never yields."""
     try:
         coroutine.send(None)
     except StopIteration as end:

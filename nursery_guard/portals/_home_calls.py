@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import abc
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from decimal import Decimal
 from typing import Any
 
 import attrs
@@ -16,7 +17,9 @@ import trio
 from nursery_guard import Session, SessionClosedError, Subagent, spawn_subagent, start_subagent
 from nursery_guard._crossing.blocks import Block
 from nursery_guard._crossing.desk import Desk, Errand, call_at_home
+from nursery_guard._crossing.messages import Message
 from nursery_guard._util.checks import check_callable
+from nursery_guard._util.enclosure import already_told, far_session
 from nursery_guard._util.interrupts import call_user, protected
 
 Function = Callable[..., Any]
@@ -80,6 +83,9 @@ class Child:
 class SessionDesk(Desk):
     """The desk that serves the portal of one session."""
 
+    stand_in: Session
+    """Once the far code has opened a tree: the root that takes that tree's charges."""
+
     def __init__(self, session: Session, place: Place) -> None:
         super().__init__()
         self.session = session
@@ -92,6 +98,16 @@ class SessionDesk(Desk):
     def closed_error(self) -> Exception:
         name, id = self.identity.name, self.identity.id
         return SessionClosedError(f"The function of session {name!r} ({id}) has ended.")
+
+    def _take_on_context(self, message: Message) -> None:
+        """A session of a tree that the far code has opened belongs to that code's thread."""
+        if message.variables.get(far_session) is None:
+            message.variables = {
+                variable: value
+                for variable, value in message.variables.items()
+                if not isinstance(value, Session)
+            }
+        super()._take_on_context(message)
 
     def place(self, fn: Function) -> Placed:
         return fn if isinstance(fn, Placed) else Placed(self._place, fn)
@@ -108,19 +124,62 @@ class SessionDesk(Desk):
         return self._children[reference] if isinstance(reference, int) else reference
 
 
-# One-way
+# One-way: each is a `Report`
 
 
-def heartbeat(partial: object, desk: SessionDesk) -> None:
-    desk.session.heartbeat(partial)
+@attrs.frozen
+class Heartbeat:
+    partial: object
+    topic = "heartbeat"
+
+    def merge(self, later: Heartbeat) -> Heartbeat:
+        return self if later.partial is ... else later
+
+    def __call__(self, desk: SessionDesk) -> None:
+        desk.session.heartbeat(self.partial)
 
 
-def charge(usd: float, tokens: int, model: str | None, desk: SessionDesk) -> None:
-    desk.session.charge(usd, tokens, model=model)
+@attrs.frozen
+class Charge:
+    usd: Decimal
+    """Not a float, so that merged charges add up exactly."""
+    tokens: int
+    model: str | None
+    nested: bool = False
+    """Whether it comes from a tree that the far code has opened."""
+    told: tuple[object, ...] = ()
+    """That tree's observers."""
+
+    @staticmethod
+    def of(usd: float, tokens: int, model: str | None, **options: Any) -> Charge:
+        return Charge(Decimal(str(usd)), int(tokens), model, **options)
+
+    @property
+    def topic(self) -> Hashable:
+        return self.model, self.nested, *map(id, self.told)
+
+    def merge(self, later: Charge) -> Charge:
+        return attrs.evolve(self, usd=self.usd + later.usd, tokens=self.tokens + later.tokens)
+
+    def __call__(self, desk: SessionDesk) -> None:
+        already_told.set(self.told)
+        payer = desk.stand_in if self.nested else desk.session
+        payer.charge(float(self.usd), self.tokens, model=self.model)
 
 
-def cancel(child: Child, desk: SessionDesk) -> None:
-    desk.find(child).cancel()
+@attrs.frozen
+class Cancel:
+    child: Child
+
+    @property
+    def topic(self) -> Hashable:
+        return self.child
+
+    def merge(self, later: Cancel) -> Cancel:
+        return self
+
+    def __call__(self, desk: SessionDesk) -> None:
+        desk.find(self.child).cancel()
 
 
 # With a reply

@@ -21,6 +21,7 @@ from nursery_guard._util.blocking import ClockHold
 from nursery_guard._util.logs import logger
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
 from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionDesk
+from nursery_guard.portals._nested_trees import set_current_portal
 from nursery_guard.portals._portal import Portal
 
 T = TypeVar("T")
@@ -91,7 +92,9 @@ class OnAsyncio(Place):
             )
 
         def body(line: Line) -> Any:
-            return fn(Portal(line, desk.identity), *args)
+            portal = Portal(line, desk.identity)
+            set_current_portal(portal, line)
+            return fn(portal, *args)
 
         with ClockHold():
             return await far_loop.run(body, desk, Family)
@@ -186,5 +189,6 @@ class _ThreadLink:
         current_line.set(self._line)
         forget_async_library()
         portal = BlockingPortal(self._line, self._desk.identity, self._body)
+        set_current_portal(portal, self._line)
         outcome = run_plain(self._fn, self._args, portal)
         self._token.run_sync_soon(self._finish, outcome)

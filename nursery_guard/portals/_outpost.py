@@ -17,6 +17,7 @@ from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
 from nursery_guard.portals._home_calls import Arguments, Function, Identity
+from nursery_guard.portals._nested_trees import set_current_portal
 from nursery_guard.portals._pickling import Envelope, decode, encode
 from nursery_guard.portals._portal import Portal
 from nursery_guard.portals._remote import ping_interval
@@ -31,7 +32,7 @@ class Outpost:
         self._write = write
         self._max_silence = max_silence
         self._give_up = give_up
-        self._line = Line(lambda message: write(encode(message)))
+        self._line = Line(lambda message: write(encode(message)), shares_memory=False)
         self._job: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
         self._silence = 0.0
         self._loading = False
@@ -69,14 +70,17 @@ class Outpost:
             return trio.run(self._run_async, identity, fn, args)
         body = ThreadCaller()
         self._attach(body)
-        return run_plain(fn, args, BlockingPortal(self._line, identity, body))
+        portal = BlockingPortal(self._line, identity, body)
+        set_current_portal(portal, self._line)
+        return run_plain(fn, args, portal)
 
     async def _run_async(self, identity: Identity, fn: Function, args: Arguments) -> Outcome:
-        body = TrioCaller()
+        body, portal = TrioCaller(), Portal(self._line, identity)
+        set_current_portal(portal, self._line)
         if self._attach(body):
             with body.interruptible():
                 try:
-                    return Outcome(await fn(Portal(self._line, identity), *args))
+                    return Outcome(await fn(portal, *args))
                 except RuntimeError as error:
                     advise_on_asyncio(error, "For asyncio code, call asyncio.run in a plain one.")
                     raise

@@ -29,6 +29,9 @@ class Portal:
     out, so it unwinds only once its work at home has stopped. If it took effect all the same, it
     returns, and the cancel arrives at the next `await`.
 
+    If heartbeats and charges come faster than home reads them, they are merged: the latest
+    `partial` stands, and the charges add up.
+
     Once the subagent has been told to stop, work at home runs only as far as its first
     checkpoint. Once its function has ended, calls raise `SessionClosedError`.
     """
@@ -73,7 +76,7 @@ class Portal:
             partial: Work so far, which becomes the `partial` of the subagent's handle.
         """
         with contextlib.suppress(SessionClosedError):
-            self._line.post(functools.partial(_home_calls.heartbeat, partial))
+            self._line.post(_home_calls.Heartbeat(partial))
 
     def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
         """Record spending, without waiting for home. It counts after a cancel, too.
@@ -91,7 +94,7 @@ class Portal:
         check_amount(usd, tokens)  # home would refuse it too, but could not raise in the caller
         if model is not None:
             check_text("model", model)
-        self._line.post(functools.partial(_home_calls.charge, usd, tokens, model))
+        self._line.post(_home_calls.Charge.of(usd, tokens, model))
 
     @overload
     async def spawn(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> T: ...
@@ -224,7 +227,7 @@ class Handle(Generic[T_co]):
         The slot comes free once its cleanup is done, so `wait()` before replacing it.
         """
         with contextlib.suppress(SessionClosedError):
-            self._portal._line.post(functools.partial(_home_calls.cancel, self._child))
+            self._portal._line.post(_home_calls.Cancel(self._child))
 
     async def wait(self) -> None:
         """Return once it has ended, however it ended. Cancelling this leaves it running."""

@@ -9,10 +9,11 @@ import functools
 import os
 import queue
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import trio
 
+from nursery_guard._crossing.line import MOST_UNREAD
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
@@ -122,11 +123,26 @@ class _ActorTransport:
 # In the actor
 
 
+def _give_up() -> NoReturn:
+    os._exit(1)
+
+
 class SubagentActor:
     def __init__(self, max_silence: float) -> None:
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._outpost = Outpost(self._outbox.put, max_silence, lambda: os._exit(1))
+        self._max_silence = max_silence
+        self._outbox: queue.Queue[bytes] = queue.Queue(MOST_UNREAD)
+        self._outpost = Outpost(self._write, max_silence, _give_up)
         threading.Thread(target=self._outpost.run, name="subagent", daemon=True).start()
+
+    def _write(self, frame: bytes) -> None:
+        """Code that reports faster than home reads must wait, as it does at a full socket.
+
+        The wait is counted in steps, so that a pause of this process is not held against home.
+        """
+        for _ in range(10):
+            with contextlib.suppress(queue.Full):
+                return self._outbox.put(frame, timeout=self._max_silence / 10)
+        _give_up()
 
     def put(self, frames: list[bytes]) -> None:
         for frame in frames:

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
+from nursery_guard import BudgetExhaustedError, aio, open_session, spawn_subagent, start_subagent
 from nursery_guard.portals import Cancelled
 
 
@@ -92,3 +93,39 @@ def spin(portal):
         portal.heartbeat(os.getpid())
     while True:
         pass
+
+
+async def in_own_trio(fn, *args):
+    """Run a trio function in this place, away from home."""
+    if trio.lowlevel.in_trio_task():
+        return await fn(*args)
+    if asyncio._get_running_loop() is not None:
+        return await asyncio.to_thread(trio.run, fn, *args)
+    return trio.run(fn, *args)
+
+
+async def pay(session):
+    session.charge(usd=1, tokens=10)
+
+
+async def spend_in_a_tree(budget=None, observers=()):
+    async with open_session(id="inner", budget=budget, observers=observers) as inner:
+        try:
+            for _ in range(40):
+                await spawn_subagent(inner, pay)
+        except BudgetExhaustedError as refusal:
+            return refusal
+
+
+async def spend_in_an_aio_tree(budget=None):
+    with contextlib.suppress(BudgetExhaustedError):
+        async with aio.open_session(budget=budget) as inner:
+            for _ in range(40):
+                await inner.spawn(pay)
+
+
+async def pay_and_hang():
+    async with open_session() as inner:
+        child = start_subagent(inner, sleep)
+        await pay(inner)
+        await child.result()

@@ -1,0 +1,194 @@
+"""A tree that far code opens for itself, and the portal through which its spending goes home.
+
+At home an empty tree stands in for the far one. So the rules for a nested tree are the core's
+alone, and they hold through any number of places.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any
+
+import trio
+
+from nursery_guard import (
+    Budget,
+    BudgetExhaustedError,
+    Session,
+    State,
+    Subagent,
+    open_session,
+    start_subagent,
+)
+from nursery_guard._crossing.blocks import Block
+from nursery_guard._crossing.callers import ThreadCaller, TrioCaller
+from nursery_guard._crossing.desk import Errand
+from nursery_guard._crossing.line import Line
+from nursery_guard._crossing.messages import Kind, Message
+from nursery_guard._crossing.visit import Visit
+from nursery_guard._util.enclosure import far_session
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard.portals import _home_calls
+from nursery_guard.portals._blocking import BlockingPortal, Driven, drive
+from nursery_guard.portals._portal import Portal
+from nursery_guard.portals._references import AtHome
+
+# At the far end
+
+
+def current_portal() -> Portal | BlockingPortal | None:
+    """The portal of the session in which this far code runs.
+
+    It is None at home, and inside a tree that the far code has opened for itself.
+    """
+    session = far_session.get()
+    return session.portal if isinstance(session, PortalEnclosure) else None
+
+
+def set_current_portal(portal: Portal | BlockingPortal, line: Line) -> None:
+    far_session.set(PortalEnclosure(portal, line))
+
+
+class PortalEnclosure:
+    """The `FarSession` and the `Enclosure` of the trees that one portal's code opens.
+
+    A start and a reservation are plain calls, so they block the far tree until home has answered.
+    """
+
+    def __init__(self, portal: Portal | BlockingPortal, line: Line) -> None:
+        self.portal = portal
+        self.shares_memory = line.shares_memory
+        self._callers_line = line
+        self._line = line.without_context()  # the far tree's context means nothing at home
+
+    @protected_asynccontextmanager
+    async def enclose(self, stop_spending: Callable[[], None]) -> AsyncIterator[PortalEnclosure]:
+        async with self._callers_line.enter(lambda: _TreeCaller(stop_spending), _stand_in):
+            yield self
+
+    def includes(self, budget: object) -> bool:
+        if not isinstance(budget, Budget if self.shares_memory else AtHome):
+            return False
+        return bool(self._ask(functools.partial(_includes, budget)))
+
+    def check(self, spawner_id: str) -> None:
+        refusal = self._ask(_refusal)
+        if refusal is not None:
+            refusal.spawner_id = spawner_id
+            raise refusal
+
+    def charge(self, usd: float, tokens: int, model: str | None, told: tuple[object, ...]) -> None:
+        told = told if self.shares_memory else ()  # no observer is in two processes
+        self._line.post(_home_calls.Charge.of(usd, tokens, model, nested=True, told=told))
+
+    def reserve(self, usd: float, tokens: int) -> AbstractContextManager[object]:
+        request = functools.partial(_home_calls.enter, Session.reserve, (usd, tokens), {})
+        return Driven(self._line.enter(ThreadCaller, request), drive)
+
+    def expense(
+        self, usd: float, tokens: int, overdraw: bool
+    ) -> AbstractAsyncContextManager[object]:
+        options = {"overdraw": overdraw}
+        request = functools.partial(_home_calls.enter, _expense, (usd, tokens), options)
+        return self._line.enter(TrioCaller, request)
+
+    def _ask(self, request: Callable[[Errand], Any]) -> Any:
+        return drive(self._line.call(ThreadCaller(), request))
+
+
+class _TreeCaller(TrioCaller):
+    def __init__(self, stop_spending: Callable[[], None]) -> None:
+        super().__init__()
+        self._stop_spending = stop_spending
+
+    def deliver(self, reply: Message) -> None:
+        if reply.kind is Kind.USED_UP:
+            with contextlib.suppress(trio.RunFinishedError):
+                self._token.run_sync_soon(self._stop_spending)
+            return
+        if reply.kind is Kind.REPLY:  # home has let go, even if the tree is still open
+            self.interrupt()
+        super().deliver(reply)
+
+
+# At home
+
+
+@protected
+class _TreeBlock(Block):
+    def start(self, visit: Visit) -> None:
+        super().start(visit)
+        self._errand.inside = None  # calls from the far tree belong to the session itself
+
+    def cancel(self) -> None:
+        """A thread hears of a stop only when it calls home, so tell its tree in every case."""
+        self._errand.desk.send(Message(Kind.STOP, self._errand.request.number))
+
+    insist = cancel
+
+
+async def _stand_in(errand: Errand) -> bool:
+    return await _TreeBlock(errand).hold(_open_stand_in(errand))
+
+
+@protected_asynccontextmanager
+async def _open_stand_in(errand: Errand) -> AsyncIterator[None]:
+    """Its one idle subagent is there to be cancelled by a hard budget."""
+
+    def report() -> None:
+        if not leaving and tree.state is not State.STOPPING:
+            errand.desk.send(Message(Kind.USED_UP, errand.request.number))
+
+    leaving = False
+    async with open_session() as tree:
+        errand.desk.stand_in = tree
+        with contextlib.suppress(BudgetExhaustedError):  # the far tree can start nothing either
+            start_subagent(tree, _idle).on_end(report)
+        try:
+            yield
+        finally:
+            leaving = True
+            for idler in tree.children:
+                await _dismiss(idler)
+
+
+async def _refusal(_: Errand) -> BudgetExhaustedError | None:
+    """The shield gets a true answer for a session that a hard budget has just stopped."""
+    with trio.CancelScope(shield=True):
+        async with open_session() as tree:
+            try:
+                await _dismiss(start_subagent(tree, _idle))
+            except BudgetExhaustedError as refusal:
+                return refusal
+    return None
+
+
+async def _includes(budget: Any, _: Errand) -> bool:
+    # Either error means that the budget is the far tree's own, or is no budget.
+    with trio.CancelScope(shield=True), contextlib.suppress(RuntimeError, TypeError):
+        async with open_session() as without, open_session(budget=budget) as given:
+            return given.budgets == without.budgets
+    return False
+
+
+@protected_asynccontextmanager
+async def _expense(session: Session, *args: Any, **options: Any) -> AsyncIterator[None]:
+    """The `Expense` stays here, since it cannot be pickled."""
+    async with session.expense(*args, **options):
+        yield
+
+
+async def _idle(_: Session) -> None:
+    await trio.sleep_forever()
+
+
+async def _dismiss(idler: Subagent[None]) -> None:
+    """Unlike `Subagent.wait`, this leaves the enclosing session its permit."""
+    ended = trio.Event()
+    idler.on_end(ended.set)
+    idler.cancel()
+    with trio.CancelScope(shield=True):
+        await ended.wait()

@@ -16,6 +16,7 @@ from nursery_guard.agents import Agent, AgentFn, presets
 from nursery_guard.commands import run_coding_agent, run_command
 from nursery_guard.config import AgentConfig, Config, ConfigError
 from nursery_guard.config._config import key_variables
+from nursery_guard.config._named_tables import is_read_only
 from nursery_guard.events import Event
 from nursery_guard.loop import ModelLoop
 from nursery_guard.loop._routes import Transport
@@ -83,6 +84,7 @@ def open_host(
     *,
     model: str | None = None,
     base_url: str | None = None,
+    api_key_env: str | None = None,
     workspace: _Path | None = None,
     tools: Iterable[Tool] = (),
     store: _Path | None = None,
@@ -102,6 +104,9 @@ def open_host(
         config: The settings.
         model: The root's model, and that of each agent that names none.
         base_url: An OpenAI-compatible server. Without it, the provider's `base_url` applies.
+        api_key_env: The environment variable with the key for `base_url`, or else for the server
+            of `model`. `OPENAI_API_KEY` goes only to OpenAI or to `OPENAI_BASE_URL`, unless it is
+            named here.
         workspace: A folder that models with `read` access may list, read and search, and in
             which commands run. With None, models read no files and commands run here.
         tools: More tools to offer.
@@ -131,9 +136,12 @@ def open_host(
     if model is not None:
         check_text("model", model)
     _check_agents(config, model)
-    file_tools = [] if workspace is None else workspace_tools(workspace)
+    file_tools = (
+        [] if workspace is None else workspace_tools(workspace, allow=config.workspace_allow)
+    )
     uses_models = model is not None or not all(map(_is_program, config.agents.values()))
     all_tools = [*file_tools, *tools] if uses_models else list(tools)
+    keys = [*key_variables(config), *filter(None, [api_key_env])]
     root_id = new_root_id() if id is None else id
     project = None if workspace is None else project_name(workspace)
     root_store = Store(store, project=project, session=root_id)
@@ -147,9 +155,15 @@ def open_host(
         ):
             toolset = Toolset(root, config=config, store=root_store, tools=all_tools)
             new_loop = partial(
-                ModelLoop, toolset, model, base_url, transport=transport, quota=quota
+                ModelLoop,
+                toolset,
+                model,
+                base_url,
+                api_key_env=api_key_env,
+                transport=transport,
+                quota=quota,
             )
-            maker = _AgentMaker(config, model, workspace, new_loop)
+            maker = _AgentMaker(config, model, workspace, keys, new_loop)
             toolset.agents.add(*(maker.configured() if config.agents else maker.usual(all_tools)))
             yield Host(root, toolset, new_loop() if model else None, recap=id is not None)
 
@@ -180,6 +194,7 @@ class _AgentMaker:
     _config: Config
     _model: str | None
     _workspace: _Path | None
+    _key_variables: list[str]
     _new_loop: Callable[..., ModelLoop]
 
     def usual(self, tools: list[Tool]) -> list[Agent]:
@@ -195,6 +210,7 @@ class _AgentMaker:
                 agent.description,
                 self._function_of(agent),
                 access=agent.access,
+                delegates=agent.delegates,
                 model=agent.model if _is_program(agent) else agent.model or self._model,
                 timeout=agent.timeout,
                 budget=agent.budget,
@@ -209,8 +225,10 @@ class _AgentMaker:
                 instructions=agent.instructions,
                 command=agent.command,
                 cwd=self._workspace,
+                env=agent.env,
+                read_only=is_read_only(agent),
                 prices=self._config.prices,
-                api_key_envs=key_variables(self._config),
+                api_key_envs=self._key_variables,
             )
         if agent.command:
             return partial(self._run_command, agent)
@@ -223,7 +241,11 @@ class _AgentMaker:
     async def _run_command(self, agent: AgentConfig, session: Session, prompt: str) -> str:
         assert agent.command is not None
         text = f"{agent.instructions}\n\n{prompt}" if agent.instructions else prompt
-        keys = key_variables(self._config)
         return await run_command(
-            session, text, agent.command, cwd=self._workspace, api_key_envs=keys
+            session,
+            text,
+            agent.command,
+            cwd=self._workspace,
+            env=agent.env,
+            api_key_envs=self._key_variables,
         )

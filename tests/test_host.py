@@ -52,6 +52,43 @@ async def test_a_model_delegates_to_an_agent_that_reads_the_workspace(tmp_path):
     assert [event.name for event in of_kind(seen, events.Admitted)] == ["explore"]
 
 
+async def test_a_coordinator_starts_the_writer_that_it_names_and_the_writer_starts_nothing():
+    agents = {
+        "lead": AgentConfig(access={"read"}, delegates=("writer",)),
+        "writer": AgentConfig(access={"read", "write"}, delegates=()),
+    }
+    model = ScriptedModel(
+        {"Lead": [Call("task", task("Write", "writer")), "Led."], "Write": ["Ok."]}
+    )
+    async with open_host(Config(agents=agents), model="m", transport=model) as host:
+        await host.toolset.call(host.root, "task", task("Lead", "lead"))
+    _, writer, lead = model.requests
+    assert "Ok." in lead.last
+    assert '"task"' not in json.dumps(writer.body.get("tools"))
+
+
+async def test_the_config_allows_a_file_that_would_be_withheld(tmp_path):
+    (tmp_path / ".gitignore").write_text("*.log\n")
+    for name in ("a.log", "b.log"):
+        (tmp_path / name).write_text("High at noon.")
+    config = Config(workspace_allow=("a.log",))
+    async with open_host(config, model="m", workspace=".", transport=ScriptedModel([])) as host:
+        allowed = await host.toolset.call(host.root, "read_file", {"path": "a.log"})
+        withheld = await host.toolset.call(host.root, "read_file", {"path": "b.log"})
+    assert ("noon" in allowed.text, "noon" in withheld.text) == (True, False)
+
+
+@pytest.mark.parametrize("cli", [None, "claude"])
+async def test_a_program_gets_only_the_secrets_that_its_env_names(cli, tmp_path, monkeypatch):
+    for name in ("WANTED_TOKEN", "OTHER_TOKEN", "ACME_LOGIN"):
+        monkeypatch.setenv(name, "made-up")
+    script = 'echo "$WANTED_TOKEN,$OTHER_TOKEN,$ACME_LOGIN" >got'
+    config = with_agent(command=("sh", "-c", script, "sh"), cli=cli, env=("WANTED_TOKEN",))
+    async with open_host(config, api_key_env="ACME_LOGIN") as host:
+        await host.toolset.call(host.root, "task", task("Go", "a"))
+    assert (tmp_path / "got").read_text() == "made-up,,\n"
+
+
 async def look_up(session):
     """Look something up."""
     return "found"

@@ -2,13 +2,16 @@
 
 import argparse
 import math
+import os
 from collections.abc import Iterator, Mapping
 
 import attrs
 
 from nursery_guard._cli.common import UsageError, add_agents_option, agents_from, warn
+from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price
+from nursery_guard.config._error import without_secrets
 from nursery_guard.config._load import load_tables
 from nursery_guard.config._structure import ConfigFindings, Key, dotted
 from nursery_guard.config._tables import Tables
@@ -25,6 +28,9 @@ def main(args: argparse.Namespace) -> int:
     if args.file is None and not args.agents:
         raise UsageError("there is nothing to check: give a config file, or --agents")
     tables, found = (Tables(), ConfigFindings()) if args.file is None else load_tables(args.file)
+    Keys(
+        filter(None, (each.api_key_env for each in tables.providers.values()))
+    )  # to hide these too
     warn(found.warnings)
     agents, agent_files = agents_from(args, tables)
     sources = found.sources | agent_files
@@ -32,8 +38,8 @@ def main(args: argparse.Namespace) -> int:
     for key, value in _settings(attrs.evolve(tables, agents=dict(agents))):
         rows.append((dotted(key), value, sources.get(key[:2], "default")))
     names, values = (max(len(row[column]) for row in rows) for column in (0, 1))
-    for name, value, source in rows:
-        print(f"{name:<{names}}  {value:<{values}}  {source}")
+    lines = (f"{name:<{names}}  {value:<{values}}  {source}" for name, value, source in rows)
+    print(without_secrets("\n".join(lines)))
     return 0
 
 
@@ -48,6 +54,8 @@ def _settings(tables: Tables) -> _Rows:
             else:
                 yield (table, name), _shown(value, " s" if table == "clocks" else "")
     yield from _quota(tables)
+    if tables.workspace.allow:
+        yield ("workspace", "allow"), _short(", ".join(tables.workspace.allow))
     for name, agent in tables.agents.items():
         yield from _agent(("agents", name), agent)
     for name, model in tables.models.items():
@@ -64,7 +72,7 @@ def _quota(tables: Tables) -> _Rows:
     scheme, is_url, _ = (quota.store or "").partition("://")
     store = f"a {scheme}:// URL" if is_url else printable(quota.store or "this process")
     yield ("quota", "store"), store
-    yield ("quota", "name"), one_line(quota.name, 60)
+    yield ("quota", "name"), _short(quota.name)
     yield ("quota", "usd"), _shown(quota.usd)
     yield ("quota", "lease"), _shown(quota.lease, " s")
     for name, rate in tables.rates.items():
@@ -80,10 +88,12 @@ def _agent(at: Key, agent: AgentConfig) -> _Rows:
         "cli": agent.cli,
         "command": agent.command and "set",
         "args": agent.args and "set",
+        "env": ", ".join(name if name in os.environ else "(not set)" for name in agent.env),
+        "delegates": agent.delegates is not None and (", ".join(agent.delegates) or "none"),
         "max_turns": agent.max_turns,
         "timeout": agent.timeout and _shown(agent.timeout, " s"),
     }
-    yield from (((*at, name), one_line(str(text), 60)) for name, text in settings.items() if text)
+    yield from (((*at, name), _short(str(text))) for name, text in settings.items() if text)
     budget = agent.budget()
     if budget is not None:
         for name in ("usd", "tokens", "hard"):
@@ -93,7 +103,14 @@ def _agent(at: Key, agent: AgentConfig) -> _Rows:
 
 def _params(at: Key, params: Mapping[str, object]) -> _Rows:
     for name, value in params.items():
-        yield (*at, "params", name), _shown(value) if isinstance(value, int | float) else "set"
+        if isinstance(value, int | float) and not is_secret(name, str(value)):
+            yield (*at, "params", name), _shown(value)
+        else:
+            yield (*at, "params", name), "set"
+
+
+def _short(text: str) -> str:
+    return one_line(without_secrets(text), 60)  # a secret that was cut would not be found
 
 
 def _price(price: Price) -> str:

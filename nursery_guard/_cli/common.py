@@ -12,9 +12,11 @@ import attrs
 from rich.console import Console
 from rich.text import Text
 
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 from nursery_guard.config import AgentConfig, Config, load_config
 from nursery_guard.config._agent_folders import read_agents
+from nursery_guard.config._error import without_secrets
 from nursery_guard.config._foreign import RAISE_BREADTH
 from nursery_guard.config._nesting import within_depth_left
 from nursery_guard.config._structure import Key, dotted
@@ -29,11 +31,17 @@ class UsageError(Exception):
 
 
 def show(lines: Iterable[Text], file: TextIO | None = None) -> None:
-    Console(soft_wrap=True, file=file).print(Text("\n").join(lines))
+    text = Text("\n").join(lines)
+    hidden = without_secrets(text.plain)
+    Console(soft_wrap=True, file=file).print(text if hidden == text.plain else Text(hidden))
 
 
 def print_result(text: str) -> None:
-    """A model's text: exact in a pipe, and with nothing that a terminal would act on."""
+    """A model's text: exact in a pipe, and with nothing that a terminal would act on.
+
+    Only the environment's secrets are hidden. A URL with a password may be a model's own example.
+    """
+    text = Keys().hide(text)
     if sys.stdout.isatty():
         text = text.replace("\r\n", "\n").removesuffix("\n")
         print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text))
@@ -43,7 +51,7 @@ def print_result(text: str) -> None:
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"nursery-guard: warning: {warning}", file=sys.stderr)
+        print(f"nursery-guard: warning: {without_secrets(warning)}", file=sys.stderr)
 
 
 def refuse_to_overwrite(option: str, output: str | None, source: str | None) -> None:
@@ -73,7 +81,7 @@ def add_agents_option(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATH",
-        help="an agent in Markdown, or a folder of them, such as .claude/agents (may be repeated)",
+        help="a file or folder of agents, such as .claude/agents or opencode.json (repeatable)",
     )
 
 
@@ -85,7 +93,7 @@ def agents_from(
     sources: dict[Key, str] = {}
     models = {*settings.models, *settings.prices, getattr(args, "model", None) or ""}
     for path in getattr(args, "agents", ()):
-        more, found = read_agents(path, models)
+        more, found = read_agents(path, models, agents)
         warn(found.warnings)
         warn(
             f"{source}: replaces {dotted(key)}, which was given before"
@@ -94,6 +102,12 @@ def agents_from(
         )
         agents |= more
         sources |= found.sources
+    warn(
+        f"{dotted(('agents', name))}: may start {dotted((other,))}, but no agent has that name"
+        for name, agent in agents.items()
+        for other in agent.delegates or ()
+        if other not in agents
+    )
     return agents, sources
 
 

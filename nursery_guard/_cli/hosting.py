@@ -36,6 +36,9 @@ def add_hosting_options(
     add_trace_options(parser)
     parser.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server")
     parser.add_argument(
+        "--api-key-env", metavar="NAME", help="the environment variable with that server's key"
+    )
+    parser.add_argument(
         "--workspace",
         default=".",
         metavar="DIR",
@@ -63,6 +66,7 @@ async def open_host(
         config,
         model=args.model,
         base_url=args.base_url,
+        api_key_env=args.api_key_env,
         workspace=args.workspace,
         store=args.store,
         id=args.session,
@@ -85,6 +89,9 @@ def _check_options(args: argparse.Namespace) -> None:
     fault = None if args.base_url is None else url_fault(args.base_url)
     if fault:
         raise UsageError(f"--base-url {fault}")
+    variable = args.api_key_env
+    if variable is not None and not (variable.isascii() and variable.isidentifier()):
+        raise UsageError("--api-key-env must be the name of an environment variable, not a key")
     for path in args.agents:
         refuse_to_overwrite("--trace", args.trace, path)
 

@@ -1,44 +1,49 @@
-"""From a Markdown file, or a folder of them, to agents by name."""
+"""From an agent's file, or a folder of them, to agents by name."""
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import attrs
 
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import one_line, printable
-from nursery_guard.config._agent_file import AgentFile
+from nursery_guard.config._agent_definition import AgentDefinition
+from nursery_guard.config._agent_formats import definitions_in, is_agent_file
 from nursery_guard.config._error import ConfigError
-from nursery_guard.config._load import read_settings_text
 from nursery_guard.config._named_tables import AgentConfig
 from nursery_guard.config._structure import ConfigFindings
 
 MAX_FILES = 2000
-_ALIAS = re.compile(r"[A-Za-z]+(?:\[\w+\])?")  # such as sonnet or opus[1m]
+# Such as sonnet, opus[1m], Copilot's "Claude Sonnet 4.5" or opencode's {env:MODEL}.
+_ALIAS = re.compile(r"[A-Za-z]+(?:\[\w+\])?|[^ {]*+[ {].*")
 
 
 def load_agents(
     path: str | os.PathLike[str], *, models: Container[str] = ()
 ) -> dict[str, AgentConfig]:
-    """Read agents from Markdown, as in `.claude/agents` or `.opencode/agents`.
+    """Read the agents of Claude Code, opencode, Cursor, Gemini CLI, Copilot or Codex.
 
-    An agent's name is its `name` key, or else its file's path below the folder, without `.md`.
-    The body is its instructions. Its access comes from `tools`, `disallowedTools`, `permission`,
-    `permissions` and `permissionMode: plan`, and without those it has all access. A kind of
-    access that depends on `ask`, or on a rule for some paths or commands, is withheld with a
-    warning. Unknown keys, disabled agents, hidden files and a folder's README are skipped.
-    Warnings are logged.
+    An agent is a Markdown file with front matter, a TOML file as in `.codex/agents`, or an entry in
+    the `agent` section of an `opencode.json`. Its name is its `name` key, or else its file's path
+    below the folder, without the suffix.
 
-    A model that is one bare word, such as `sonnet`, is taken for another tool's alias. The agent
-    then has no model, so it runs on the host's.
+    Its `access` and `delegates` come from its restrictions, and without any it has all access. A
+    kind of access that depends on `ask`, a hook, or a rule for some paths or commands is withheld.
+    A restriction that is not understood leaves no more than `read`. Each of these draws a warning,
+    as does an unknown tool, and warnings are logged. Other keys, disabled agents, hidden files and
+    a folder's files without front matter are skipped.
+
+    A model that is one bare word or has a space, such as `sonnet`, is taken for another tool's
+    alias. The agent then has no model, so it runs on the host's.
 
     Args:
-        path: A file, or a folder with up to 2,000 `.md` files at any depth. A file may have
-            1,000,000 bytes, and its front matter 50,000 characters and 50 levels.
-        models: Bare words that your server does know as models.
+        path: A file, or a folder with up to 2,000 such files at any depth. A file may have
+            1,000,000 bytes, and its front matter 50,000 characters and 50 levels. A JSON file
+            may have 200 agents, and 1,000 rules that hold for all of them.
+        models: Aliases that your server does know as models.
 
     Returns:
         Each agent under its name.
@@ -58,22 +63,32 @@ def load_agents(
 
 
 def read_agents(
-    path: str | os.PathLike[str], models: Container[str]
+    path: str | os.PathLike[str],
+    models: Container[str],
+    earlier: Mapping[str, AgentConfig] | None = None,
 ) -> tuple[dict[str, AgentConfig], ConfigFindings]:
-    """Do as `load_agents` does, but give the warnings and each agent's file as findings."""
+    """Do as `load_agents` does, but give the warnings and each agent's file as findings.
+
+    The patterns in a rule about starting agents also match the `earlier` agents.
+    """
     top, found = Path(path).expanduser(), ConfigFindings()
     agents: dict[str, AgentConfig] = {}
+    definitions: dict[str, AgentDefinition] = {}
     for file in _files(top, found):
         in_file = ConfigFindings()
-        for name, agent in _read_file(file, top, in_file):
+        for name, definition in _agents_in(file, top, in_file):
             if name in agents:
-                earlier = found.sources["agents", name]
-                in_file.warnings.append(f"replaces the agent of the same name in {earlier}")
-            agents[name], found.sources["agents", name] = agent, printable(str(file))
-        found.faults += [f"{file}: {fault}" for fault in in_file.faults]
-        found.warnings += [f"{file}: {warning}" for warning in in_file.warnings]
+                other_file = found.sources["agents", name]
+                in_file.warnings.append(f"replaces the agent of the same name in {other_file}")
+            agents[name], definitions[name] = definition.agent(), definition
+            found.sources["agents", name] = printable(str(file))
+        found.take(in_file, str(file))
     if found.faults:
         raise ConfigError(map(printable, found.faults))
+    known = {**(earlier or {}), **agents}
+    for name, agent in agents.items():
+        within_access = {other: each.access <= agent.access for other, each in known.items()}
+        agents[name] = attrs.evolve(agent, delegates=definitions[name].delegates(within_access))
     if not agents:
         found.warnings.append(f"{top}: there is no agent here")
     found.warnings += [f"{top}: {warning}" for warning in _drop_aliases(agents, models)]
@@ -98,33 +113,25 @@ def _files(top: Path, found: ConfigFindings) -> list[Path]:
             if not name.startswith(".") and os.path.realpath(Path(folder, name)) not in seen
         )
         visible = (Path(folder, name) for name in names if not name.startswith("."))
-        files += (file for file in visible if file.suffix.lower() == ".md" and not file.is_fifo())
+        files += (file for file in visible if is_agent_file(file) and not file.is_fifo())
         if len(files) > MAX_FILES:
-            found.faults.append(f"{top}: holds more than the limit of {MAX_FILES:,} .md files")
+            found.faults.append(f"{top}: holds more than the limit of {MAX_FILES:,} agent files")
             return []
     return sorted(files)
 
 
-def _read_file(file: Path, top: Path, found: ConfigFindings) -> Iterator[tuple[str, AgentConfig]]:
-    """The file's agent, if it has one."""
-    from nursery_guard.config._front_matter import split_front_matter  # PyYAML is slow to import
-
+def _agents_in(
+    file: Path, top: Path, found: ConfigFindings
+) -> Iterator[tuple[str, AgentDefinition]]:
+    """The definitions in a file that are to be used, each with its name."""
     try:
-        keys, body = split_front_matter(read_settings_text(file))
+        for default_name, definition in definitions_in(file, top, found):
+            if not definition.is_for_models:
+                found.warnings.append("is skipped, as it is remote or only a person may start it")
+            elif not definition.is_disabled:
+                yield definition.name() or default_name, definition
     except ValueError as error:
         found.faults.append(str(error))
-        return
-    if keys is None:
-        if not body.strip():
-            found.warnings.append("is empty, and is skipped")
-            return
-        if file != top and (file.stem.isupper() or file.stem.lower() == "readme"):
-            return
-        found.warnings.append("does not begin with front matter, so the agent has all access")
-    content = AgentFile(keys or {}, body, found)
-    if not content.is_disabled:
-        by_path = file.stem if file == top else file.relative_to(top).with_suffix("").as_posix()
-        yield content.name() or by_path, content.agent()
 
 
 def _drop_aliases(agents: dict[str, AgentConfig], models: Container[str]) -> list[str]:

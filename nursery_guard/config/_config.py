@@ -63,6 +63,8 @@ class Config:
     """Addresses and key variables, by the part of a model's name before the first slash."""
     rates: Mapping[str, Rate] = MappingProxyType({})
     """What providers allow, by model or by provider."""
+    workspace_allow: tuple[str, ...] = _DEFAULT.workspace.allow
+    """Patterns of files that models may read although git ignores them or they may hold secrets."""
     warnings: tuple[str, ...] = attrs.field(default=(), eq=False)
     """What was ignored or changed in the file, a line each."""
     _capacity: CapacityTable = attrs.field(default=_DEFAULT.capacity, alias="_capacity")

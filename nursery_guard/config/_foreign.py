@@ -7,7 +7,7 @@ from nursery_guard import Limits
 from nursery_guard._util.checks import MAX_DEPTH
 from nursery_guard.config import _values as v
 from nursery_guard.config._structure import EMPTY, ConfigFindings, Key, dotted, suggestion
-from nursery_guard.config._syntax import parse_json, repeated_keys
+from nursery_guard.config._syntax import MAX_KEYS, parse_json
 
 RAISE_BREADTH = "to use them all, raise the breadth, as with --breadth"
 
@@ -52,11 +52,8 @@ def translate(text: str, found: ConfigFindings) -> dict[str, Any]:
     """The document that our own file would hold for the same settings."""
     document = parse_json(text)
     _check_section(document.get(_SECTION, {}), found)
-    found.warnings.extend(
-        f"{dotted(key)}: is written more than once, and only the last counts"
-        for key in repeated_keys(text)
-        if any(key[: len(known)] == known[: len(key)] for known in _KEYS)
-    )
+    if document.get("agent"):
+        found.warnings.append("agent: is read only if the file is also given as --agents")
     ours: dict[str, Any] = {}
     for key, (kind, (table, name)) in _KEYS.items():
         holder = document.get(key[0]) if len(key) > 1 else document
@@ -114,6 +111,9 @@ def _check_section(section: object, found: ConfigFindings) -> None:
     if not isinstance(section, dict):
         found.faults.append(f"{_SECTION}: must be an object, not {v.kind_of(section)}")
         return
+    tables = [value for value in section.values() if isinstance(value, dict)]
+    if len(section) + sum(map(len, tables)) > MAX_KEYS:
+        raise ValueError(f"{_SECTION}: has more than the limit of {MAX_KEYS:,} keys")
     known = [key[1] for key in _KEYS if key[0] == _SECTION]
     found.warnings.extend(
         f"{dotted((_SECTION, name))}: unknown key, ignored{suggestion(name, known)}"

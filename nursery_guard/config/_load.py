@@ -28,7 +28,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
 
     The suffix decides the format. With another suffix, a file that begins with `{` or a `/`
     comment is JSON. It may be UTF-8, UTF-16 or UTF-32, with any line ends. It may have 1,000,000
-    bytes and 50 levels of nesting, and a table's name 10,000 characters.
+    bytes and 50 levels of nesting. TOML, or JSON's `background_task`, may have 30,000 keys, and a
+    table's name 10,000 characters.
 
     Args:
         path: The file. Nothing is searched for.
@@ -57,6 +58,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         prices=MappingProxyType(tables.prices),
         providers=MappingProxyType(tables.providers),
         rates=MappingProxyType(rates),
+        workspace_allow=tables.workspace.allow,
         warnings=tuple(found.warnings),
         _capacity=tables.capacity,
         _budget=tables.budget,
@@ -82,9 +84,16 @@ def load_tables(path: str | os.PathLike[str]) -> tuple[Tables, ConfigFindings]:
 
 def _without_effect(tables: Tables) -> Iterator[str]:
     for name, agent in tables.agents.items():
-        for key in ("params", "fallback_models", "max_turns"):
-            if (agent.command or agent.cli) and getattr(agent, key):
-                yield f"{dotted(('agents', name, key))}: ignored, as a program has its own loop"
+        if agent.command or agent.cli:
+            keys, reason = ["params", "fallback_models", "max_turns"], "a program has its own loop"
+            if agent.delegates is not None:
+                at = dotted(("agents", name, "delegates"))
+                yield f"{at}: does not bind the subagents that a program starts by itself"
+        else:
+            keys, reason = ["env"], "only a command or a cli has an environment"
+        for key in keys:
+            if getattr(agent, key):
+                yield f"{dotted(('agents', name, key))}: ignored, as {reason}"
 
 
 def _with_whole_store_path(tables: Tables, file: Path) -> Tables:

@@ -1,8 +1,15 @@
-"""The tables that a file may hold many of, each under a name: agents, models, prices, providers."""
+"""The tables that a file may hold many of, each under a name: agents, models, prices, providers.
+
+A field that a key may have been pasted into is left out of the `repr`.
+"""
+
+from collections.abc import Sequence
+from pathlib import PurePath
 
 import attrs
 
 from nursery_guard import Budget
+from nursery_guard._util.read_only import undoing_argument
 from nursery_guard.config import _values as v
 
 
@@ -27,13 +34,13 @@ def _budget_table(budget: Budget | BudgetTable | None) -> BudgetTable:
 
 @attrs.frozen
 class AgentConfig:
-    """One agent: an `[agents.NAME]` table, or a Markdown file.
+    """One agent: an `[agents.NAME]` table, or what `load_agents` reads.
 
     An agent with a `command` or a `cli` is another program. Any other agent is a model loop.
     In Python, give `budget=Budget(usd=1)` to set the limits that `budget()` copies.
 
     Raises:
-        ValueError: It has `args` without `cli`.
+        ValueError: It has `args` without `cli`, or `args` that would let a read-only `cli` write.
     """
 
     description: v.Text = ""
@@ -42,7 +49,7 @@ class AgentConfig:
     """What it may touch, of `read`, `write`, `shell` and `network`."""
     model: v.Model = None
     """Its model, as `provider/name`. For a program, it only picks the pool and the price."""
-    command: v.Command = None
+    command: v.Command = attrs.field(default=None, repr=False)
     """A program and its arguments. It reads the prompt, and prints the answer.
 
     Beside `cli`, it replaces that program's name, as with a whole path or a sandbox in front.
@@ -51,9 +58,13 @@ class AgentConfig:
     """Its standing instructions."""
     cli: v.Cli = attrs.field(default=None, kw_only=True)
     """The coding agent to start: `claude`, `codex` or `opencode`."""
-    args: v.Arguments = attrs.field(default=(), kw_only=True)
+    args: v.Arguments = attrs.field(default=(), kw_only=True, repr=False)
     """Further arguments for the `cli`."""
-    params: v.Params = attrs.field(factory=dict, kw_only=True, hash=False)
+    env: v.Variables = attrs.field(default=(), kw_only=True)
+    """The variables that its program inherits although they look like secrets."""
+    delegates: v.AgentNames = attrs.field(default=None, kw_only=True)
+    """The agents that it may start, whatever their access. None is those within its own access."""
+    params: v.Params = attrs.field(factory=dict, kw_only=True, hash=False, repr=False)
     """Fields for each of its requests, such as `temperature`. They override the model's."""
     fallback_models: v.Models = attrs.field(default=(), kw_only=True)
     """The models to go on with, in order, when its own fails for good."""
@@ -66,6 +77,13 @@ class AgentConfig:
     def __attrs_post_init__(self) -> None:
         if self.args and not self.cli:
             raise ValueError("args are for a cli; a command's arguments go in its own list")
+        if self.cli and is_read_only(self):
+            option = undoing_argument(self.cli, [*_own_arguments(self), *self.args])
+            if option:
+                raise ValueError(
+                    f"{option} would let this read-only agent write; "
+                    'remove it, or add "write" or "shell" to its access'
+                )
 
     def budget(self) -> Budget | None:
         """Make a budget for one subagent of this kind and all that it starts.
@@ -76,11 +94,22 @@ class AgentConfig:
         return self._budget.new_budget()
 
 
+def is_read_only(agent: AgentConfig) -> bool:
+    return {"write", "shell"}.isdisjoint(agent.access)
+
+
+def _own_arguments(agent: AgentConfig) -> Sequence[str]:
+    """The words of `command` after the `cli`. Those before it belong to a sandbox."""
+    words = agent.command or ()
+    names = [PurePath(word).stem for word in words]
+    return words[names.index(agent.cli) + 1 :] if agent.cli in names else ()
+
+
 @attrs.frozen(kw_only=True)
 class ModelConfig:
     """One `[models.NAME]` table: what holds for a model, whichever agent uses it."""
 
-    params: v.Params = attrs.field(factory=dict, hash=False)
+    params: v.Params = attrs.field(factory=dict, hash=False, repr=False)
     """Fields that go into each request as they are, such as `temperature`."""
     context: v.OptionalCount = None
     """Its context window in tokens, or None if that is not known."""
@@ -104,7 +133,7 @@ class Price:
 class Provider:
     """Where a provider's API is, and which environment variable holds its key."""
 
-    base_url: v.Url = None
+    base_url: v.Url = attrs.field(default=None, repr=False)
     """The address of its OpenAI-compatible API."""
     api_key_env: v.Variable = None
     """The name of the variable. None sends no key."""

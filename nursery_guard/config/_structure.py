@@ -38,6 +38,11 @@ class ConfigFindings:
     sources: dict[Key, str] = attrs.Factory(dict)
     """For each setting that the file decides, the key that did."""
 
+    def take(self, other: "ConfigFindings", place: str) -> None:
+        """Add the faults and warnings that were found in one place, each after its name."""
+        self.faults += [f"{place}: {fault}" for fault in other.faults]
+        self.warnings += [f"{place}: {warning}" for warning in other.warnings]
+
     def structure(self, value: object, kind: type[T], at: Key) -> T | None:
         """The value as that kind, or None once its faults have been noted."""
         try:

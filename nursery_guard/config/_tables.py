@@ -66,6 +66,11 @@ class QuotaTable:
 
 
 @attrs.frozen
+class WorkspaceTable:
+    allow: v.Patterns = ()
+
+
+@attrs.frozen
 class Tables:
     limits: LimitsTable = LimitsTable()
     capacity: CapacityTable = CapacityTable()
@@ -73,6 +78,7 @@ class Tables:
     budget: BudgetTable = attrs.Factory(BudgetTable)
     loop: LoopTable = LoopTable()
     quota: QuotaTable = QuotaTable()
+    workspace: WorkspaceTable = WorkspaceTable()
     rates: dict[v.Name, RateTable] = attrs.Factory(dict)
     agents: dict[v.Name, AgentConfig] = attrs.Factory(dict)
     models: dict[v.Name, ModelConfig] = attrs.Factory(dict)

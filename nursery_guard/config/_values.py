@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from nursery_guard._util.checks import ACCESS, MAX_DEPTH, url_fault
 from nursery_guard._util.extras import MissingExtraError
-from nursery_guard._util.text import one_line
+from nursery_guard._util.text import one_line, printable
 from nursery_guard.quota import open_quota
 
 _LARGEST = 10**18
@@ -45,7 +45,8 @@ def number(
                 return value
             if value == int(value):
                 return int(value)
-        shown = f'"{one_line(value, 12)}"' if isinstance(value, str) else kind_of(value)
+        is_short = isinstance(value, str) and len(value) <= 12  # longer text could be a key
+        shown = f'"{printable(value)}"' if is_short else kind_of(value)
         raise ValueError(f"must be {wanted}, not {shown}")
 
     return read
@@ -115,6 +116,14 @@ def _models(value: object) -> tuple[str, ...]:
     return tuple(map(_name, _words(value, '["acme/small"]')))
 
 
+def _agent_names(value: object) -> tuple[str, ...]:
+    return tuple(map(_name, _words(value, '["reader"]')))
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    return tuple(map(_name, _words(value, '["build/report.txt"]')))
+
+
 def _params(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"must be a table of keys and values, not {kind_of(value)}")
@@ -155,6 +164,10 @@ def _variable(value: object) -> str:
     return name
 
 
+def _variables(value: object) -> tuple[str, ...]:
+    return tuple(map(_variable, _words(value, '["GITHUB_TOKEN"]')))
+
+
 _COUNT = "an integer of at least 1"
 _SECONDS = "a number of seconds above 0"
 _ABOVE_ZERO = math.ulp(0)
@@ -185,7 +198,10 @@ Command = Annotated[tuple[str, ...] | None, _command]
 Arguments = Annotated[tuple[str, ...], _arguments]
 Cli = Annotated[Literal["claude", "codex", "opencode"] | None, _cli]
 Models = Annotated[tuple[str, ...], _models]
+AgentNames = Annotated[tuple[str, ...] | None, _agent_names]
+Patterns = Annotated[tuple[str, ...], _patterns]
 Params = Annotated[Mapping[str, Any], _params]
 QuotaStore = Annotated[str | None, _quota_store]
 Url = Annotated[str | None, _url]
 Variable = Annotated[str | None, _variable]
+Variables = Annotated[tuple[str, ...], _variables]

@@ -107,3 +107,36 @@ def test_it_shows_the_quota_without_the_stores_password(run, tmp_path):
     assert rows(out)["quota.store"] == ["a redis:// URL", "quota.store"]
     assert rows(out)["rates.acme.concurrent"] == ["2", "rates.acme"]
     assert "hush" not in out
+
+
+def test_no_secret_is_printed_wherever_it_was_pasted(run, tmp_path, monkeypatch):
+    key = "hush-" * 15
+    monkeypatch.setenv("ACME_LOGIN", key)
+    file = tmp_path / "c.toml"
+    file.write_text(f"""
+        providers.acme.api_key_env = "ACME_LOGIN"
+        agents.a = {{ model = "{key}", delegates = ["{key}"], params.password = 271828 }}
+        agents.b = {{ command = ["x"], model = "https://me:hush@example.org", env = ["hush_1"] }}
+    """)
+    status, out, err = run("check", file)
+    assert (status, rows(out)["agents.a.params.password"][0]) == (0, "set")
+    assert "no agent has that name" in err
+    assert "hush" not in out + err
+
+    file.write_text(f'"{key}" = 1\n"redis://:hush@example.org" = 2\nbudget.usd = "{key}"')
+    status, _, err = run("check", file)
+    assert (status, len(err.splitlines())) == (1, 3)
+    assert "hush" not in err
+
+
+def test_it_shows_what_is_let_through_and_who_may_start_whom(run, tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text("""
+        workspace.allow = ["build/"]
+        agents.a = { command = ["x"], env = ["PATH"] }
+        agents.b.delegates = ["a"]
+        agents.c.delegates = []
+    """)
+    _, out, err = run("check", file)
+    names = ("workspace.allow", "agents.a.env", "agents.b.delegates", "agents.c.delegates")
+    assert ([rows(out)[name][0] for name in names], err) == (["build/", "PATH", "a", "none"], "")

@@ -124,6 +124,19 @@ def test_a_bad_option_leaves_the_traces_file_as_it_is(tmp_path, more):
     assert (tmp_path / "old.md").read_text() == "kept"
 
 
+def test_the_server_gets_the_key_that_the_flag_names(monkeypatch):
+    monkeypatch.setenv("ACME_LOGIN", "made-up-acme-key")
+    model = ScriptedModel(["Fine."])
+    assert run(model, "Go", "--api-key-env", "ACME_LOGIN") == 0
+    assert model.requests[0].headers["authorization"] == "Bearer made-up-acme-key"
+
+
+def test_a_key_in_place_of_its_variables_name_is_refused_and_not_printed(capfd):
+    assert run(ScriptedModel([]), "Go", "--api-key-env", "sk-hush") == 1
+    said = capfd.readouterr().err
+    assert ("must be the name of an environment variable" in said, "hush" in said) == (True, False)
+
+
 def test_a_prompt_never_overrides_a_flag(capfd):
     assert run(ScriptedModel(["Fine."]), "Use 12 subagents and 7 monitors", "--breadth", "2") == 0
     said = capfd.readouterr().err

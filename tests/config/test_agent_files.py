@@ -32,6 +32,7 @@ def test_a_folder_gives_the_agents_of_both_tools():
             access={"read", "network"},
             instructions="You review tide tables for Zoë.\n\n---\n\nReport each wrong row.",
             max_turns=12,
+            delegates=(),
         ),
         "team/scribe": AgentConfig(
             "Writes the harbour's notices.",
@@ -70,7 +71,7 @@ def rules(*triples):
         ("tools:\n  - Read\n  - Agent(bash, edit)", "read"),
         ("tools: []", ""),
         ("tools:", ""),
-        ("tools: mcp__files__read, TodoWrite", ""),
+        ("tools: TodoWrite", ""),
         ("tools: *", ALL),
         ("tools: ['*']", ALL),
         ("disallowedTools: Write, Edit", "read shell network"),
@@ -130,7 +131,7 @@ def test_access_with_conditions_is_withheld_with_a_warning(agent, caplog, front,
         ('description: "He said "go" twice"', 'He said "go" twice'),
         ("description: [beta] `Finds` bugs", "[beta] `Finds` bugs"),
         ("description: *Very* careful", "*Very* careful"),
-        ("description: First\n<example>\nuser: hello", "First\n<example>"),
+        ("description: First\n<example>\nuser: hello", "First\n<example>\nuser: hello"),
         ("# note\ndescription: no # of rows\nhooks: {{broken", "no"),
         ("{description: 2026-13-45}", "2026-13-45"),
         ("description: !!python/name:os.system ''", ""),
@@ -182,15 +183,18 @@ def test_what_is_no_agent_is_skipped(tmp_path, caplog):
 
 
 def test_a_bare_file_an_empty_file_and_a_repeated_name_draw_warnings(tmp_path, caplog):
-    write(tmp_path, {"a.md": "Only a body.", "b.md": "---\nname: a\n---\nLater.", "c.md": "\n"})
+    write(tmp_path, {"a.md": "---\n---", "b.md": "---\nname: a\n---\nLater.", "c.md": "\n"})
+    write(tmp_path, {"d.md": "Only a body."})
     assert load_agents(tmp_path) == {
         "a": AgentConfig(access=set(ALL.split()), instructions="Later.")
     }
     assert [message.removeprefix(f"{tmp_path}/") for message in caplog.messages] == [
-        "a.md: does not begin with front matter, so the agent has all access",
         f"b.md: replaces the agent of the same name in {tmp_path / 'a.md'}",
         "c.md: is empty, and is skipped",
+        "d.md: does not begin with front matter, and is skipped",
     ]
+    assert load_agents(tmp_path / "d.md")["d"].instructions == "Only a body."
+    assert caplog.messages[-1].endswith("so the agent has all access")
 
 
 @pytest.mark.parametrize(

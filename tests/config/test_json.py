@@ -123,30 +123,15 @@ def test_a_file_with_nothing_for_us_gives_the_defaults_and_says_so(load):
     assert "the defaults apply" in config.warnings[0]
 
 
-@pytest.mark.parametrize(
-    ("text", "key"),
-    [
-        ('{"maxSubagents": 9, "maxSubagents": 3, "maxSubagents": 2}', "maxSubagents"),
-        (r"{maxSubagents /* } */ : 9, 'max\u0053ubagents': 2}", "maxSubagents"),
-        ('{"background_task": {}, "background_task": {"maxDescendants": 2}}', "background_task"),
-        (
-            '{"maxSubagents": 2, "background_task": {"modelConcurrency": {"a": 1, "a": 2}}}',
-            "background_task.modelConcurrency.a",
-        ),
-    ],
-)
-def test_a_key_written_twice_draws_a_warning(load, text, key):
-    config = load(text, "c.json")
-    assert config.limits.live == 2
-    assert config.warnings == (
-        f"c.json: {key}: is written more than once, and only the last counts",
-    )
+def test_of_a_key_written_twice_the_last_counts_as_in_the_tools_that_own_the_file(load):
+    assert load('{"maxSubagents": 9, "maxSubagents": 2}', "c.json").limits.live == 2
 
 
-def test_a_repeat_in_what_we_do_not_read_draws_none(load):
-    text = """{
-        // "maxSubagents": 9,
-        "a": "\\"maxSubagents\\": 9", "a": [{"maxSubagents": 9, "maxSubagents": 9}],
-        "experimental": {"b": 1, "b": 2}, "maxSubagents": 2
-    }"""
-    assert load(text, "c.json").warnings == ()
+def test_a_section_of_agents_is_not_passed_over_in_silence(load):
+    (warning,) = load('{"subagent_depth": 1, "agent": {"a": {}}}', "opencode.json").warnings
+    assert "--agents" in warning
+
+
+def test_a_section_with_too_many_keys_is_refused(faults):
+    text = json.dumps(section(modelConcurrency=dict.fromkeys(range(30_000), -1)))
+    assert faults(text, "c.json") == ["background_task: has more than the limit of 30,000 keys"]

@@ -240,3 +240,36 @@ async def test_an_unlimited_first_heartbeat_does_not_fall_back_to_stale_after(lo
     assert config.first_heartbeat == math.inf
     async with config.open_session() as root:
         assert await spawn_subagent(root, sleep, 1000, "done") == "done"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        'args = ["--sandbox", "workspace-write"]',
+        'command = ["jail", "-s", "x", "/opt/codex", "--sandbox=danger-full-access"]',
+    ],
+)
+def test_arguments_that_undo_read_only_are_a_fault(load, faults, setting):
+    agent = f'[agents.a]\ncli = "codex"\n{setting}\n'
+    (fault,) = faults(agent + 'access = ["read", "network"]')
+    assert fault.startswith("agents.a: --sandbox would let this read-only agent write")
+    assert load(agent + 'access = ["write"]').agents["a"].cli == "codex"
+
+
+def test_env_takes_names_and_is_for_programs(load, faults):
+    (fault,) = faults('agents.a = { command = ["x"], env = ["TOKEN=hush"] }')
+    assert (
+        fault == "agents.a.env: must be the name of an environment variable, never the key itself"
+    )
+    (warning,) = load('agents.a.env = ["TOKEN"]').warnings
+    assert "agents.a.env: ignored" in warning
+
+
+def test_a_configs_repr_leaves_out_what_may_hold_a_key(load):
+    config = load("""
+        agents.a = { cli = "claude", command = ["hush"], args = ["hush"] }
+        agents.b.params.key = "hush"
+        models.m.params.key = "hush"
+        providers.p.base_url = "https://example.org/?key=hush"
+    """)
+    assert "hush" not in repr(config)

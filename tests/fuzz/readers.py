@@ -53,7 +53,19 @@ def jsonc(data, folder):
 
 
 def agent(data, folder):
-    (path := folder / "a.md").write_bytes(data)
+    _agents(data, folder / "a.md")
+
+
+def codex_agent(data, folder):
+    _agents(data, folder / "a.toml")
+
+
+def opencode_agents(data, folder):
+    _agents(data, folder / "opencode.json")
+
+
+def _agents(data, path):
+    path.write_bytes(data)
     try:
         agents, found = read_agents(path, ())
     except ConfigError as error:
@@ -62,7 +74,14 @@ def agent(data, folder):
     else:
         lines = found.warnings
         for name, each in agents.items():
-            Agent(name, each.description, print, access=each.access, model=each.model)
+            Agent(
+                name,
+                each.description,
+                print,
+                access=each.access,
+                model=each.model,
+                delegates=each.delegates,
+            )
             json.dumps(each.params, allow_nan=False)
     assert all(line.isprintable() and len(line) < 1000 for line in lines)
 
@@ -126,6 +145,8 @@ SAMPLES = {
     toml: [_sample("fuzz/every-table.toml")],
     jsonc: [_sample("config/other-tool.jsonc")],
     agent: [_sample(f"config/agents/{name}.md") for name in ("reviewer", "team/scribe")],
+    codex_agent: [_sample("fuzz/codex-agent.toml")],
+    opencode_agents: [_sample("fuzz/opencode-agents.jsonc")],
     plan: [_sample("plan/plan.md")],
     delegation: [_sample(f"{folder}/calm-teal-heron.md") for folder in _DELEGATIONS],
     notices: [f"Before\n{_NOTICE}\nbetween\n{Notice(type='all-complete')}"],

@@ -1,21 +1,23 @@
-"""One agent in Markdown, as Claude Code and opencode keep them."""
+"""One agent, from the keys with which another agent tool defines it."""
 
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
 
 from nursery_guard._util.text import one_line
 from nursery_guard.config._named_tables import AgentConfig
-from nursery_guard.config._permissions import read_access
+from nursery_guard.config._restrictions import ANY, Rule, read_rules, unknown_restrictions
+from nursery_guard.config._rights import access_from, delegates_from
 from nursery_guard.config._structure import ConfigFindings
 
 T = TypeVar("T")
 
 _UNSET = ("", "null", "~")
+_EFFORT = ("reasoningEffort", "reasoning_effort", "model_reasoning_effort")
 # Their key, and the request's field.
 _SAMPLING = {
     "temperature": "temperature",
@@ -32,30 +34,62 @@ _SAMPLING = {
 
 
 @attrs.frozen
-class AgentFile:
-    """A file's front matter, in which every value is text, a list or a dict, and its body."""
+class AgentDefinition:
+    """An agent's keys, in which every value is text, a list or a dict, and its instructions."""
 
     _keys: Mapping[str, Any]
     _body: str
     _found: ConfigFindings
+    _earlier_rules: Sequence[Rule] = ()
+    """Those that hold unless the keys override them."""
 
     @property
     def is_disabled(self) -> bool:
-        return any(self._keys.get(key) in ("true", "True") for key in ("disable", "disabled"))
+        return self._says("disable", "true") or self._says("disabled", "true")
+
+    @property
+    def is_for_models(self) -> bool:
+        """Copilot keeps some agents for people to start, and some of Gemini CLI's are servers."""
+        return not (
+            self._says("disable-model-invocation", "true")
+            or self._says("infer", "false")
+            or self._says("kind", "remote")
+        )
 
     def name(self) -> str | None:
         return self._read(["name"], _name)
 
     def agent(self) -> AgentConfig:
+        """The agent without its `delegates`, which depend on the other agents."""
+        model, *other_models = self._read(["model"], _first_and_other_models) or [None]
+        minutes = self._read(["timeout_mins"], _above_zero)
         return AgentConfig(
             description=self._read(["description"], _description) or "",
             access=self._access(),
-            model=self._read(["model"], _model),
+            model=model,
             instructions=self._body.strip(),
             params=self._params(),
-            fallback_models=self._read(["fallback_models"], _models) or (),
+            fallback_models=(
+                *filter(None, other_models),
+                *(self._read(["fallback_models"], _models) or ()),
+            ),
             max_turns=self._read(["maxTurns", "max_turns", "steps", "maxSteps"], _count),
+            timeout=minutes and minutes * 60,
         )
+
+    def delegates(self, within_access: Mapping[str, bool]) -> tuple[str, ...] | None:
+        """Call this only if `agent` found no fault. The argument is as for `delegates_from`."""
+        return delegates_from(self._rules(), self._listed_agents(), within_access)
+
+    def _says(self, key: str, word: str) -> bool:
+        return str(self._keys.get(key)).lower() == word
+
+    def _rules(self) -> list[Rule]:
+        return [*self._earlier_rules, *read_rules(self._keys)]
+
+    def _listed_agents(self) -> list[str] | None:
+        names = self._read(["delegates", "agents"], _names)
+        return None if names is None or ANY in names else names
 
     def _read(self, spellings: Iterable[str], convert: Callable[[Any], T]) -> T | None:
         """The value of the first of these keys that is set. None if that is a fault, too."""
@@ -69,17 +103,13 @@ class AgentFile:
         return None
 
     def _access(self) -> frozenset[str]:
+        self._listed_agents()  # for its faults
         try:
-            access, withheld = read_access(self._keys)
+            access, warnings = access_from(self._rules(), unknown_restrictions(self._keys))
         except ValueError as error:
             self._found.faults.append(str(error))
             return frozenset()
-        if withheld:
-            self._found.warnings.append(
-                f"the agent gets no {' or '.join(withheld)} access, since "
-                '"ask" and rules for single paths or commands cannot be enforced here; '
-                "to give it, allow those tools outright"
-            )
+        self._found.warnings += warnings
         return access
 
     def _params(self) -> dict[str, Any]:
@@ -90,20 +120,24 @@ class AgentFile:
                 number = part._read([key], _number)
                 if number is not None:
                     params[field] = number
-            effort = part._read(["reasoningEffort", "reasoning_effort"], _name)
+            effort = part._read(_EFFORT, _name)
             if effort is not None:
                 params["reasoning_effort"] = effort
         return params
 
-    def _part(self, key: str) -> "AgentFile":
+    def _part(self, key: str) -> "AgentDefinition":
         value = self._keys.get(key)
-        return AgentFile(value if isinstance(value, dict) else {}, "", self._found)
+        return AgentDefinition(value if isinstance(value, dict) else {}, "", self._found)
 
 
 def _name(value: object) -> str:
     if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
         raise ValueError("must be one line of text")
     return value.strip()
+
+
+def _names(value: object) -> list[str]:
+    return list(map(_name, value if isinstance(value, list) else _name(value).split(",")))
 
 
 def _description(value: object) -> str:
@@ -123,6 +157,10 @@ def _models(value: object) -> tuple[str, ...]:
     return tuple(filter(None, map(_model, names)))
 
 
+def _first_and_other_models(value: object) -> Sequence[str | None]:
+    return _models(value) if isinstance(value, list) else [_model(value)]
+
+
 def _number(value: object) -> float:
     if not isinstance(value, str):
         raise ValueError("must be a number")
@@ -130,6 +168,13 @@ def _number(value: object) -> float:
         if math.isfinite(float(value)):
             return int(value) if value.lstrip("-").isdigit() else float(value)
     raise ValueError(f'must be a number, not "{one_line(value, 12)}"')
+
+
+def _above_zero(value: object) -> float:
+    number = _number(value)
+    if number <= 0:
+        raise ValueError("must be a number above 0")
+    return number
 
 
 def _count(value: object) -> int:

@@ -10,7 +10,7 @@ from nursery_guard._util.text import describe
 from nursery_guard.events import Requested
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._failures import Failure, FailureKind
-from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._stream import OUT_OF_ROOM, TOO_LONG, Stream
 from nursery_guard.loop._usage import Tokens, estimated_tokens
@@ -21,7 +21,7 @@ from nursery_guard.loop._usage import Tokens, estimated_tokens
 class Attempt:
     request: ChatRequest
     route: Route
-    work: Work
+    partial: PartialOutput
     number: int
     estimated_input: int
     first_patience: float
@@ -55,9 +55,9 @@ class Attempt:
             raise
         finally:
             if self._has_content() and not self.request.is_summary:
-                self.work.report(stream)
+                self.partial.report(stream)
             tokens, usd = self._charge()
-            if self.work.session.observed:
+            if self.partial.session.observed:
                 self._emit(sent_at, tokens, usd, raised)
 
     def _receive(self, chunk: object) -> None:
@@ -67,7 +67,7 @@ class Attempt:
             self._silence.cancel()
         elif self.stream.size > before:  # an empty chunk shows only that a proxy is alive
             self._silence.relative_deadline = self.patience
-            self.work.progress(None if self.request.is_summary else self.stream)
+            self.partial.progress(None if self.request.is_summary else self.stream)
 
     def _has_content(self) -> bool:
         return self.stream.size > 0 or self.stream.failure is None
@@ -81,11 +81,11 @@ class Attempt:
         else:
             return Tokens(), 0
         usd = tokens.usd(self.route.price) if stream.usd is None else stream.usd
-        self.work.charge(usd, tokens.input + tokens.output, self.route.model)
+        self.partial.charge(usd, tokens.input + tokens.output, self.route.model)
         return tokens, usd
 
     def _emit(self, sent_at: float, tokens: Tokens, usd: float, raised: str | None) -> None:
-        session, failure = self.work.session, self.failure
+        session, failure = self.partial.session, self.failure
         status, why = self.stream.status, raised
         if failure is not None:
             status, why = failure.status or status, raised or failure.why
@@ -102,6 +102,6 @@ class Attempt:
             cached_tokens=tokens.cached,
             output_tokens=tokens.output,
             usd=usd,
-            error=None if why is None else self.work.fit_to_show(why),
+            error=None if why is None else self.partial.fit_to_show(why),
         )
         session.emit(event)

@@ -32,7 +32,7 @@ _SUMMARISE = (
 
 
 @attrs.frozen
-class Window:
+class ContextFitter:
     """One model's view of a conversation."""
 
     conversation: Conversation

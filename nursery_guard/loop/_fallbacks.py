@@ -8,7 +8,7 @@ from nursery_guard import Session
 from nursery_guard._util.logs import logger
 from nursery_guard.events import FellBack
 from nursery_guard.loop._body import ChatRequest
-from nursery_guard.loop._context import Window
+from nursery_guard.loop._context import ContextFitter
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._requests import FailedForGood
@@ -21,24 +21,24 @@ class Models:
     session: Session
     left: list[str]
     """The model in use, and then its fallbacks."""
-    open_window: Callable[[str, bool], Awaitable[Window]]
+    open_fitter: Callable[[str, bool], Awaitable[ContextFitter]]
     """Takes a model, and whether it has a fallback. Raises if it has no address or key."""
-    _window: Window | None = None
+    _fitter: ContextFitter | None = None
 
     @property
     def origin(self) -> object:
         """That of the model which gave the last reply."""
-        assert self._window is not None
-        return self._window.requester.route.origin
+        assert self._fitter is not None
+        return self._fitter.requester.route.origin
 
     async def reply(self, frame: ChatRequest) -> ModelTurn:
         """Raises the last model's `ProviderError` if they all fail."""
         while True:
             has_fallback = len(self.left) > 1
             try:
-                if self._window is None:
-                    self._window = await self.open_window(self.left[0], has_fallback)
-                return await self._window.reply(frame)
+                if self._fitter is None:
+                    self._fitter = await self.open_fitter(self.left[0], has_fallback)
+                return await self._fitter.reply(frame)
             except FailedForGood as failed:
                 error = failed.error
             except ProviderError as raised:
@@ -51,7 +51,7 @@ class Models:
 
     def _fall_back(self, error: ProviderError) -> None:
         previous = self.left.pop(0)
-        self._window = None
+        self._fitter = None
         logger.info("going on with %s: %s", self.left[0], error)
         if self.session.observed:
             event = FellBack(

@@ -26,7 +26,7 @@ from nursery_guard.config import ModelConfig
 from nursery_guard.config._config import key_variables
 from nursery_guard.loop._completion import Completion
 from nursery_guard.loop._connections import client_of
-from nursery_guard.loop._context import Window
+from nursery_guard.loop._context import ContextFitter
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._endpoints import Endpoints
 from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
@@ -34,7 +34,7 @@ from nursery_guard.loop._failures import REFUSALS
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._outages import health_of
 from nursery_guard.loop._output_type import OutputType
-from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._requests import Requester
 from nursery_guard.loop._routes import Receive, Route, Transport
 from nursery_guard.loop._turns import Turns
@@ -216,18 +216,18 @@ class ModelLoop:
                 f"this loop is already running for session {session.id}: "
                 "give the second prompt a subagent of its own"
             )
-        work = Work(session, Keys(self._key_variables))
+        partial = PartialOutput(session, Keys(self._key_variables))
         models = Models(
             session,
             list(dict.fromkeys([model, *self._fallback_models])),
-            functools.partial(self._open_window, conversation, work, params),
+            functools.partial(self._open_fitter, conversation, partial, params),
         )
         turns = Turns(
             session=session,
             toolset=self._toolset,
             conversation=conversation,
             models=models,
-            keys=work.keys,
+            keys=partial.keys,
             system_prompt=self._system_prompt(session, instructions, parser),
             max_turns=self._max_turns or self._toolset.config.max_turns,
             output=parser,
@@ -238,7 +238,7 @@ class ModelLoop:
             conversation.begin(prompt)
             answer = await turns.take()
         except LoopError as error:
-            error.partial = work.partial
+            error.partial = partial.text
             if _may_be_the_prompts_fault(error):
                 conversation.withdraw_prompts()
             raise
@@ -250,7 +250,7 @@ class ModelLoop:
             value=answer.value,
             text=answer.text,
             messages=[system, *conversation.messages(models.origin)],
-            usage=work.usage,
+            usage=partial.usage,
             stop=answer.stop,
         )
 
@@ -263,15 +263,15 @@ class ModelLoop:
             parts.append(output.instructions)
         return encodable("\n\n".join(filter(None, parts)))
 
-    async def _open_window(
+    async def _open_fitter(
         self,
         conversation: Conversation,
-        work: Work,
+        partial: PartialOutput,
         params: Mapping[str, Any],
         model: str,
         has_fallback: bool,
-    ) -> Window:
-        session = work.session
+    ) -> ContextFitter:
+        session = partial.session
         route = await self._route(session, model, params)
         if route.price is None:
             warn_of_no_price(session, model)
@@ -280,11 +280,11 @@ class ModelLoop:
             config=self._toolset.config,
             quota=self._quota,
             route=route,
-            work=work,
+            partial=partial,
             health=health_of(route, session),
             has_fallback=has_fallback,
         )
-        return Window(conversation, self._toolset, requester)
+        return ContextFitter(conversation, self._toolset, requester)
 
     async def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
         transport: Transport

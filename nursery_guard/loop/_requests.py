@@ -19,7 +19,7 @@ from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
 from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard.loop._outages import Health
-from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._usage import CHARACTERS_PER_TOKEN, Tokens
 from nursery_guard.quota import Quota
@@ -44,7 +44,7 @@ class Requester:
     config: Config
     quota: Quota | None
     route: Route
-    work: Work
+    partial: PartialOutput
     health: Health
     has_fallback: bool
     characters_per_token: float = CHARACTERS_PER_TOKEN
@@ -52,7 +52,7 @@ class Requester:
 
     @property
     def keys(self) -> Keys:
-        return self.work.keys
+        return self.partial.keys
 
     async def ask(self, request: ChatRequest) -> ModelTurn:
         """Cancelling this charges for what has come, and keeps it as partial work.
@@ -79,7 +79,7 @@ class Requester:
         finally:
             self.health.stop_retrying(place)
         self.health.mark_up()
-        self.work.settle()
+        self.partial.settle()
         return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
 
     async def _attempt(
@@ -91,7 +91,7 @@ class Requester:
         attempt = Attempt(
             request=request,
             route=self.route,
-            work=self.work,
+            partial=self.partial,
             number=number,
             estimated_input=estimate.input,
             first_patience=self._patience(first=True),
@@ -119,7 +119,7 @@ class Requester:
         That clock is to ring first, unless there is a fallback to go on with.
         """
         must_be_first = self.has_fallback and self.session.parent is not None
-        if must_be_first and self.work.has_begun:  # its first_heartbeat is spent
+        if must_be_first and self.partial.has_begun:  # its first_heartbeat is spent
             first = False
         seconds = (first and self.config.first_heartbeat) or self.config.stale_after
         if seconds is None or seconds == math.inf:
@@ -149,17 +149,17 @@ class Requester:
 
     def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
         tries = f" after {attempts} attempts" if attempts > 1 else ""
-        message = f"{self.route.model} failed{tries}: {self.work.fit_to_show(failure.why)}"
+        message = f"{self.route.model} failed{tries}: {self.partial.fit_to_show(failure.why)}"
         if failure.status == HTTPStatus.UNAUTHORIZED and self.route.key_advice:
             message = f"{message.rstrip('.')}. {self.route.key_advice}"
         if failure.kind in OUTAGES:
             self.health.mark_down(message)
-        code = None if failure.code is None else self.work.fit_to_show(failure.code)
+        code = None if failure.code is None else self.partial.fit_to_show(failure.code)
         return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
 
     async def _wait_to_retry(self, failure: Failure, count: int, place: PlaceInLine) -> None:
         logger.info(
-            "%s will be asked again: %s", self.route.model, self.work.fit_to_show(failure.why)
+            "%s will be asked again: %s", self.route.model, self.partial.fit_to_show(failure.why)
         )
         if failure.kind is FailureKind.RATE_LIMIT:  # the gate does the waiting
             return

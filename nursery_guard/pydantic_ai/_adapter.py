@@ -15,7 +15,7 @@ from nursery_guard.agents import Agent
 from nursery_guard.config._config import key_variables
 from nursery_guard.loop import LoopError
 from nursery_guard.loop._loop import FORGOTTEN
-from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.pydantic_ai._gated_model import Gateway
 from nursery_guard.pydantic_ai._history import KeptMessages
 from nursery_guard.pydantic_ai._model_facts import name_of
@@ -108,20 +108,22 @@ def as_agent(
         instructions = toolset.instructions(session)
         if session.run > 1 and not history.messages:
             instructions = f"{instructions}\n\n{FORGOTTEN}"
-        work = Work(session, Keys(key_variables(toolset.config)))
+        partial = PartialOutput(session, Keys(key_variables(toolset.config)))
         steering = Steering(
             session=session,
             toolset=toolset,
             history=history,
-            keys=work.keys,
+            keys=partial.keys,
             max_turns=max_turns or toolset.config.max_turns,
         )
-        rounds = Rounds(agent, deps, instructions, steering, Gateway(toolset.config, quota, work))
+        rounds = Rounds(
+            agent, deps, instructions, steering, Gateway(toolset.config, quota, partial)
+        )
         with history.in_use(session):
             try:
                 return await steering.answer(prompt, rounds.play)
             except LoopError as error:
-                error.partial = work.partial
+                error.partial = partial.text
                 raise
 
     return Agent(

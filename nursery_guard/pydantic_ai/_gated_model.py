@@ -24,7 +24,7 @@ from nursery_guard.config import Config
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._loop import warn_of_no_price
 from nursery_guard.loop._outages import Health
-from nursery_guard.loop._partial_work import Work
+from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._routes import Receive, Route
 from nursery_guard.portals import Portal, on_asyncio
@@ -46,7 +46,7 @@ class Gateway:
 
     config: Config
     quota: Quota | None
-    work: Work
+    partial: PartialOutput
 
     async def ask(self, session: Session, route: Route, request: ChatRequest) -> None:
         if route.price is None:
@@ -56,7 +56,7 @@ class Gateway:
             config=self.config,
             quota=self.quota,
             route=route,
-            work=self.work,
+            partial=self.partial,
             health=Health(),
             has_fallback=False,
         )
@@ -82,7 +82,7 @@ class GatedModel(WrapperModel):
             settings["max_retries"] = 0  # or the client would hide its 429s from the gate
         price, is_configured = price_of(model, self._gateway.config.prices)
         exchange = _Exchange(
-            session=self._gateway.work.session,
+            session=self._gateway.partial.session,
             model=model,
             messages=messages,
             settings=settings,

@@ -15,10 +15,10 @@ REPORT_EVERY = 1
 
 
 @attrs.define
-class Work:
+class PartialOutput:
     session: Session
     keys: Keys
-    partial: str = ""
+    text: str = ""
     usage: Usage = attrs.Factory(Usage)
     has_begun: bool = False
     """Whether any content has come, and so whether the session has had a heartbeat."""
@@ -42,11 +42,11 @@ class Work:
         hide = self.keys.hide if whole else self.keys.hide_in_unfinished
         text = encodable(hide(stream.text()))
         if text.strip() or whole:
-            self.partial = "\n\n".join(filter(str.strip, (self._settled, text)))
-        self.session.heartbeat(self.partial or ...)
+            self.text = "\n\n".join(filter(str.strip, (self._settled, text)))
+        self.session.heartbeat(self.text or ...)
 
     def settle(self) -> None:
-        self._settled = self.partial
+        self._settled = self.text
 
     def fit_to_show(self, servers_words: str) -> str:
         return one_line(self.keys.hide_in_error(servers_words), 300)

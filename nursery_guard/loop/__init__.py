@@ -1,7 +1,6 @@
 """A model loop for servers that speak OpenAI's chat completions."""
 
 from nursery_guard._util.exports import publish
-from nursery_guard.loop._completion import Completion
 from nursery_guard.loop._errors import (
     ContextError,
     LoopError,
@@ -10,7 +9,7 @@ from nursery_guard.loop._errors import (
     RepetitionError,
     TurnLimitError,
 )
-from nursery_guard.loop._loop import ModelLoop
+from nursery_guard.loop._loop import Completion, ModelLoop
 
 __all__ = [
     "Completion",

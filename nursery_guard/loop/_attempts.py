@@ -9,6 +9,7 @@ from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.events import Requested
 from nursery_guard.loop._body import ChatRequest
+from nursery_guard.loop._cut_prompts import why_prompt_was_cut
 from nursery_guard.loop._failures import Failure, FailureKind
 from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._routes import Route
@@ -28,17 +29,26 @@ class Attempt:
     """The seconds of silence that are allowed before the first content."""
     patience: float
     """The same, after it."""
-    stream: Stream = attrs.Factory(Stream)
+    stream: Stream = attrs.field(init=False)
+    cut_prompt: Failure | None = None
+    """Set at the end, if the server has read only a part of the request."""
     _queued_at: float = attrs.Factory(trio.current_time)
     _silence: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
+    def __attrs_post_init__(self) -> None:
+        self.stream = Stream(may_quote_tag=any("think>" in text for text in self.request.texts()))
+
     @property
     def failure(self) -> Failure | None:
-        """Local servers give a full context window the same finish_reason as `max_tokens`."""
-        failure, tokens = self.stream.failure, self.stream.tokens
+        """Why there is no turn to take. The turn policy deals with calls that were cut off."""
+        failure, tokens = self.cut_prompt or self.stream.failure, self.stream.tokens
+        if failure is not TOO_LONG:
+            return failure
+        # Local servers give a full context window the same finish_reason as `max_tokens`.
         used = 0 if tokens is None else tokens.input + tokens.output
-        is_full = used >= (self.route.context or math.inf) - 1
-        return OUT_OF_ROOM if failure is TOO_LONG and is_full else failure
+        if used >= (self.route.context or math.inf) - 1:
+            return OUT_OF_ROOM
+        return None if self.stream.are_calls_cut else TOO_LONG
 
     async def send(self) -> None:
         """However this ends, what has come is charged for, and kept as partial work."""
@@ -50,6 +60,7 @@ class Attempt:
             if self._silence.cancelled_caught and stream.fault is None:
                 seconds = self.patience if stream.size else self.first_patience
                 stream.fault = Failure(FailureKind.SILENCE, f"it sent nothing for {seconds:g} s")
+            self._check_for_a_cut_prompt()
         except BaseException as error:
             raised = "cancelled" if isinstance(error, trio.Cancelled) else describe(error)
             raise
@@ -68,6 +79,14 @@ class Attempt:
         elif self.stream.size > before:  # an empty chunk shows only that a proxy is alive
             self._silence.relative_deadline = self.patience
             self.partial.progress(None if self.request.is_summary else self.stream)
+
+    def _check_for_a_cut_prompt(self) -> None:
+        tokens = self.stream.tokens
+        if not self.request.is_exact or tokens is None:
+            return
+        if self.stream.counts_whole_input and tokens.cached < tokens.input:
+            why = why_prompt_was_cut(self.request.texts(), tokens.input)
+            self.cut_prompt = None if why is None else Failure(FailureKind.OVERFLOW, why)
 
     def _has_content(self) -> bool:
         return self.stream.size > 0 or self.stream.failure is None

@@ -1,6 +1,7 @@
 """What is asked of a model, and how that looks as a request's JSON."""
 
 import json
+import re
 from typing import Any
 
 import attrs
@@ -8,6 +9,7 @@ import attrs
 from nursery_guard.loop._routes import Route
 
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_THINKING_END = re.compile("</(?:think|thinking|thought)>")
 _ABOUT_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
@@ -23,12 +25,25 @@ class ChatRequest:
     is_summary: bool = False
     overdraw: bool = False
     """It may go though a soft budget is used up."""
+    is_exact: bool = True
+    """False for a stand-in, which gives only the size of a request that pydantic-ai will make."""
 
     def around(self, messages: list[dict[str, Any]]) -> "ChatRequest":
         return attrs.evolve(self, messages=messages)
 
     def all_messages(self) -> list[dict[str, Any]]:
         return [{"role": "system", "content": self.system_prompt}, *self.messages]
+
+    def texts(self) -> list[str]:
+        """What any server must read: the messages, without the reasoning in them."""
+        texts = [self.system_prompt]
+        for message in self.messages:
+            if message.get("role") != "assistant":
+                texts.append(message["content"])
+            elif isinstance(message["content"], str):
+                texts.append(_THINKING_END.split(message["content"])[-1])
+            texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
+        return texts
 
     def size(self) -> int:
         return len(_to_json([self.all_messages(), self.tools or None]))

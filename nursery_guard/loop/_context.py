@@ -64,9 +64,13 @@ class ContextFitter:
                 f"{route.model} has a context of {route.context:,} tokens, and the prompt, "
                 f"instructions and tools alone take about {estimated_tokens(fixed):,}."
             )
-        tokens = min(route.context * _FULL, route.context - (route.max_output or 0))
-        tokens = max(tokens, route.context / 2)  # max_tokens is often set as high as it will go
-        await self._compact(frame, int(tokens * self.requester.characters_per_token) - fixed)
+        await self._compact(frame, self._room(frame, route.context))
+
+    def _room(self, frame: ChatRequest, context: int) -> int:
+        """The characters of conversation that fit a window of that many tokens."""
+        tokens = min(context * _FULL, context - (self.requester.route.max_output or 0))
+        tokens = max(tokens, context / 2)  # max_tokens is often set as high as it will go
+        return int(tokens * self.requester.characters_per_token) - self._fixed_size(frame)
 
     async def _ask_until_it_fits(self, frame: ChatRequest) -> ModelTurn:
         origin = self.requester.route.origin
@@ -78,6 +82,11 @@ class ContextFitter:
                     raise
                 error = failed.error
             room = int(self._size() * _AFTER_OVERFLOW)
+            context = self.requester.route.context  # a server that cuts a prompt shows its own
+            if context is not None:
+                if estimated_tokens(self._fixed_size(frame)) > context:
+                    break
+                room = min(room, self._room(frame, context))
             if overflows == MOST_OVERFLOWS or not await self._compact(frame, room):
                 break
         raise ContextError(error.message, error.status, error.code)

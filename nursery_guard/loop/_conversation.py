@@ -35,6 +35,8 @@ class ModelTurn:
     """Equal for all models that may see one another's own fields."""
     own_fields: dict[str, Any] = attrs.Factory(dict)
     """Those that the server added, such as reasoning, and its `content` if that held reasoning."""
+    are_calls_cut: bool = False
+    """The length limit ended this turn, so its calls may be incomplete."""
 
     def message(self, origin: object) -> dict[str, Any]:
         at_home = origin == self.origin

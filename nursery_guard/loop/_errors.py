@@ -6,7 +6,7 @@ from nursery_guard import NurseryGuardError
 class LoopError(NurseryGuardError):
     """The loop stopped without an answer.
 
-    This class itself is raised when a budget is used up, or when the model says nothing at all.
+    This class itself is raised when a budget is used up, or when the answer is empty twice.
     """
 
     partial: str = ""

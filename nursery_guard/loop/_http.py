@@ -24,8 +24,6 @@ MOST_BYTES_AT_ONCE = 4 * 2**20
 MOST_ERROR_BYTES = 64 * 2**10
 _GRACE = 0.5
 """Seconds to wait after the last event for the body's end, which lets its connection be reused."""
-_KEEP_ALIVE = 4
-"""Seconds. vLLM and llama.cpp close an idle connection at 5, and a request sent then is lost."""
 
 _ssl_context = functools.cache(httpx2.create_ssl_context)
 
@@ -40,12 +38,12 @@ class _TooLarge(_Refused):
 
 
 class HttpClient:
-    def __init__(self) -> None:
+    def __init__(self, keep_alive: float) -> None:
         self._client = httpx2.AsyncClient(
             verify=_ssl_context(),
             timeout=httpx2.Timeout(None, connect=30),
             limits=httpx2.Limits(
-                max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE
+                max_connections=None, max_keepalive_connections=None, keepalive_expiry=keep_alive
             ),
             follow_redirects=True,
             event_hooks={"response": [_bound_body, _stay_at_origin]},

@@ -5,11 +5,12 @@ import functools
 import json
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
+import attrs
 import trio
 
-from nursery_guard import Session, SessionLocal
+from nursery_guard import Session, SessionLocal, Usage
 from nursery_guard._util.checks import (
     check_callable,
     check_limit,
@@ -24,8 +25,8 @@ from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.config import ModelConfig
 from nursery_guard.config._config import key_variables
-from nursery_guard.loop._completion import Completion
-from nursery_guard.loop._connections import client_of
+from nursery_guard.loop._chat_rounds import ChatRounds
+from nursery_guard.loop._connections import connections_of
 from nursery_guard.loop._context import ContextFitter
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._endpoints import Endpoints
@@ -37,18 +38,37 @@ from nursery_guard.loop._output_type import OutputType
 from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._requests import Requester
 from nursery_guard.loop._routes import Receive, Route, Transport
-from nursery_guard.loop._turns import Turns
+from nursery_guard.loop._steering import Steering, Stop
+from nursery_guard.loop._turn_policy import FORGOTTEN, TurnPolicy
 from nursery_guard.quota import Quota
 from nursery_guard.tools import Toolset
 
 T = TypeVar("T")
-
+T_co = TypeVar("T_co", covariant=True)
 
 _NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 _NO_SETTINGS = ModelConfig()
-FORGOTTEN = "This task is being continued, but your earlier conversation is no longer kept."
 
 _unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
+
+
+@attrs.frozen(kw_only=True)
+class Completion(Generic[T_co]):
+    """The result of `ModelLoop.complete`."""
+
+    value: T_co
+    """The answer as an instance of the `output` type. With no such type, it is `text`."""
+    text: str
+    """The model's last message, without its reasoning."""
+    messages: list[dict[str, Any]] = attrs.field(repr=False)
+    """The transcript in the chat completions format, from the system prompt to the answer.
+
+    It is what the model last saw: earlier runs of the session are in it, and so is any compaction.
+    """
+    usage: Usage
+    """What this call's own requests cost. Subagents are in `session.statistics().subtree`."""
+    stop: Stop
+    """`"done"`, or `"budget"` if a budget ran out and the model was told to answer at once."""
 
 
 @protected
@@ -56,7 +76,7 @@ class ModelLoop:
     """Runs a model with the tools of one tree until it has an answer.
 
     Its other settings come from `toolset.config`. A tree may have many loops. They share their
-    connections, which close with the tree, and what they know of models that are down.
+    connections, which close after four idle seconds, and what they know of models that are down.
 
     Args:
         toolset: The tools to offer. Each session gets those that it has the access for.
@@ -222,21 +242,20 @@ class ModelLoop:
             list(dict.fromkeys([model, *self._fallback_models])),
             functools.partial(self._open_fitter, conversation, partial, params),
         )
-        turns = Turns(
+        steering = Steering(
             session=session,
             toolset=self._toolset,
-            conversation=conversation,
-            models=models,
             keys=partial.keys,
-            system_prompt=self._system_prompt(session, instructions, parser),
-            max_turns=self._max_turns or self._toolset.config.max_turns,
+            policy=TurnPolicy(self._max_turns or self._toolset.config.max_turns),
             output=parser,
         )
+        system_prompt = self._system_prompt(session, instructions, parser)
+        rounds = ChatRounds(steering, conversation, models, system_prompt)
 
         self._is_running.set(session, True)  # from another thread, this raises before any change
         try:
             conversation.begin(prompt)
-            answer = await turns.take()
+            answer = await steering.answer(rounds)
         except LoopError as error:
             error.partial = partial.text
             if _may_be_the_prompts_fault(error):
@@ -245,7 +264,7 @@ class ModelLoop:
         finally:
             self._is_running.set(session, False)
 
-        system = {"role": "system", "content": turns.system_prompt}
+        system = {"role": "system", "content": system_prompt}
         return Completion(
             value=answer.value,
             text=answer.text,
@@ -290,8 +309,9 @@ class ModelLoop:
         transport: Transport
         if self._transport is None:
             endpoint = self._endpoints.endpoint_of(model)
-            client = await client_of(session)
-            url, transport = endpoint.url, functools.partial(client.post, endpoint)
+            connections = connections_of(session)
+            await connections.open()  # now, or its time would count as the server's silence
+            url, transport = endpoint.url, functools.partial(connections.post, endpoint)
             key_advice = endpoint.key_advice
         else:
             url, transport = None, functools.partial(_call_transport, self._transport)

@@ -109,7 +109,9 @@ class Requester:
                 return attempt, place.rate_limited(failure.retry_after)
 
         reported = attempt.stream.tokens
-        if reported is not None:
+        if reported is not None and attempt.cut_prompt:
+            self.route = attrs.evolve(self.route, context=reported.input)
+        elif reported is not None:
             self.characters_per_token = min(max(size / reported.input, 1), CHARACTERS_PER_TOKEN)
         return attempt, True
 

@@ -1,4 +1,8 @@
-"""Server-sent events. httpx2's own reader cannot be left early without warnings from trio."""
+"""Server-sent events, as model servers really send them.
+
+httpx2's `EventSource` refuses a stream with the wrong content type. It drops in silence an event
+after a byte order mark, a last event with no blank line after it, and an `error:` line.
+"""
 
 import codecs
 
@@ -10,6 +14,7 @@ class EventSplitter:
         self._line = bytearray()
         self._data = bytearray()
         self._is_json: bool | None = None
+        self._is_after_cr = False
 
     @property
     def pending(self) -> int:
@@ -24,9 +29,12 @@ class EventSplitter:
             return []
 
         events = []
-        *line_ends, rest = piece.split(b"\n")
+        if self._is_after_cr:  # a CRLF may be split between two pieces
+            piece = piece.removeprefix(b"\n")
+        self._is_after_cr = piece.endswith(b"\r")
+        *line_ends, rest = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n").split(b"\n")
         for line_end in line_ends:
-            line = (self._line + line_end).removeprefix(codecs.BOM_UTF8).rstrip(b"\r")
+            line = (self._line + line_end).removeprefix(codecs.BOM_UTF8)
             self._line.clear()
             if line.startswith(b"data:"):
                 self._data += line.removeprefix(b"data:") + b"\n"

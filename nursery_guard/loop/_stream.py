@@ -57,11 +57,14 @@ class _CallPieces:
 
 
 class Stream:
-    def __init__(self) -> None:
+    def __init__(self, *, may_quote_tag: bool) -> None:
+        self._may_quote_tag = may_quote_tag
         self.size = 0
         """The characters that the model has produced, its reasoning included."""
         self.status: int | None = None
         self.tokens: Tokens | None = None
+        self.counts_whole_input = True
+        """False if the server may have left the cached part out of `tokens.input`."""
         self.usd: float | None = None
         self.fault: Failure | None = None
         """Once this is set, no more is read."""
@@ -98,6 +101,8 @@ class Stream:
         usage = chunk.get("usage")
         if isinstance(usage, dict):
             self.tokens = reported_tokens(usage) or self.tokens
+            if usage.get("cache_read_input_tokens") or usage.get("cache_creation_input_tokens"):
+                self.counts_whole_input = False
             usd = reported_usd(usage)
             self.usd = self.usd if usd is None else usd
         error = chunk if chunk.get("object") == "error" else chunk.get("error")
@@ -105,6 +110,8 @@ class Stream:
             self.fault = Failure.reported(error)
             return
         self.status = 200
+        if chunk.get("start_over"):  # a transport that tries several models has gone to the next
+            self._words.clear()
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):  # with `n` in the params, only the first choice is used
                 self._add_choice(choice)
@@ -181,21 +188,27 @@ class Stream:
         reason = self._finish_reason
         if reason in _WANTS_CALLS and not self._calls:
             return Failure(FailureKind.SERVER, "it stopped to call a tool, but no call arrived")
-        if reason in _FINISHED:
-            return None
-        known = self.fault or _UNFINISHED.get(reason)
-        return known or Failure(
-            FailureKind.SERVER, f"it stopped in the middle of the answer: {reason}"
-        )
+        failure = failure_of_finish(reason)
+        return None if failure is None else self.fault or failure
 
     def text(self) -> str:
         """What the model has said so far, without its reasoning."""
-        return without_thinking("".join(self._words))
+        # A server that sends reasoning apart has taken it out of the content.
+        is_apart = any(
+            value and key.startswith("reasoning")
+            for fields in self._own_fields
+            for key, value in fields.items()
+        )
+        return without_thinking("".join(self._words), may_quote_tag=self._may_quote_tag or is_apart)
+
+    @property
+    def are_calls_cut(self) -> bool:
+        return bool(self._calls) and self.failure is TOO_LONG
 
     def turn(self, origin: object, clean: Callable[[str], str]) -> ModelTurn:
         """The whole reply, with each text in it passed through `clean`."""
         content = "".join(self._words)
-        text = without_thinking(content)
+        text = self.text()
         own_fields = join_fields(self._own_fields, clean)
         if self._parts:
             own_fields["content"] = join_items(self._parts, clean)
@@ -210,7 +223,15 @@ class Stream:
             )
             for call in self._calls
         )
-        return ModelTurn(clean(text), calls, origin, own_fields)
+        return ModelTurn(clean(text), calls, origin, own_fields, self.are_calls_cut)
+
+
+def failure_of_finish(reason: str) -> Failure | None:
+    """What a `finish_reason`, in lower case, says is wrong with its reply."""
+    if reason in _FINISHED:
+        return None
+    unknown = Failure(FailureKind.SERVER, f"it stopped in the middle of the answer: {reason}")
+    return _UNFINISHED.get(reason, unknown)
 
 
 def _text(value: object) -> str:

@@ -14,13 +14,13 @@ from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
 from nursery_guard.config._config import key_variables
 from nursery_guard.loop import LoopError
-from nursery_guard.loop._loop import FORGOTTEN
 from nursery_guard.loop._partial_output import PartialOutput
+from nursery_guard.loop._steering import Steering
+from nursery_guard.loop._turn_policy import FORGOTTEN, TurnPolicy
+from nursery_guard.pydantic_ai._agent_rounds import AgentRounds
 from nursery_guard.pydantic_ai._gated_model import Gateway
 from nursery_guard.pydantic_ai._history import KeptMessages
 from nursery_guard.pydantic_ai._model_facts import name_of
-from nursery_guard.pydantic_ai._round import Rounds
-from nursery_guard.pydantic_ai._steering import Steering
 from nursery_guard.quota import Quota
 from nursery_guard.tools import Toolset
 
@@ -52,8 +52,9 @@ def as_agent(
     `FallbackModel` counts as one model, as dear as its dearest, and the replies that it rejects
     go uncharged. To gate and charge each model apart, use the `ModelFallback` capability instead.
 
-    Notices and messages reach the model between turns, and it answers only once its background
-    work has ended. The next run for the same session continues the conversation.
+    Its turns follow a `ModelLoop`'s rules too. Notices and messages reach the model between turns,
+    and it answers only once its background work has ended. A model that repeats itself is stopped.
+    The next run for the same session continues the conversation.
 
     Args:
         agent: The pydantic-ai agent. An output that is not text is returned as JSON.
@@ -72,9 +73,10 @@ def as_agent(
 
     Returns:
         An agent to add to `toolset.agents`. Its `run(session, prompt)` serves the root too. That
-        raises `TurnLimitError` after `max_turns`, `LoopError` if a budget allows no answer, and
-        pydantic-ai's own errors as they are. Cancelling it closes the request, charges for what
-        has come, and sees foreground tasks out.
+        raises a `LoopError` as a `ModelLoop` does, such as a `ProviderError` for an answer that a
+        length limit or a filter has cut, and pydantic-ai's own errors as they are. Both have what
+        the model had said in `partial`. Cancelling it closes the request, charges for what has
+        come, and sees foreground tasks out.
 
     Raises:
         ValueError: Neither this call nor the pydantic-ai agent gives a name.
@@ -112,18 +114,16 @@ def as_agent(
         steering = Steering(
             session=session,
             toolset=toolset,
-            history=history,
             keys=partial.keys,
-            max_turns=max_turns or toolset.config.max_turns,
+            policy=TurnPolicy(max_turns or toolset.config.max_turns),
         )
-        rounds = Rounds(
-            agent, deps, instructions, steering, Gateway(toolset.config, quota, partial)
-        )
+        gateway = Gateway(toolset.config, quota, partial)
+        rounds = AgentRounds(agent, deps, instructions, history, steering, gateway)
         with history.in_use(session):
             try:
-                return await steering.answer(prompt, rounds.play)
-            except LoopError as error:
-                error.partial = partial.text
+                return await rounds.answer(prompt)
+            except (LoopError, *rounds.model_errors) as error:
+                error.partial = partial.text  # type: ignore[union-attr]
                 raise
 
     return Agent(

@@ -18,6 +18,8 @@ from nursery_guard.loop._failures import ATTEMPTS, Failure
 
 Chunk = dict[str, Any]
 
+START_OVER: Chunk = {"start_over": True}
+
 
 def request_like(
     messages: list[ai.ModelMessage], parameters: ModelRequestParameters, overdraw: bool
@@ -29,7 +31,14 @@ def request_like(
         for tool in (*parameters.function_tools, *parameters.output_tools)
     ]
     texts = [{"content": _text_of(part)} for message in messages for part in message.parts]
-    return ChatRequest(instructions, tools, texts, overdraw=overdraw)
+    return ChatRequest(instructions, tools, texts, overdraw=overdraw, is_exact=False)
+
+
+def texts_to_read(messages: list[ai.ModelMessage]) -> list[str]:
+    """What any server must read of those messages."""
+    kinds = (ai.UserPromptPart, ai.TextPart, ai.ToolCallPart, ai.ToolReturnPart)
+    parts = [part for message in messages for part in message.parts]
+    return [_text_of(part) for part in parts if isinstance(part, kinds)]
 
 
 def _text_of(part: object) -> str:
@@ -65,7 +74,7 @@ def _growth(text: str, is_said: bool) -> Chunk:
 
 
 def last_chunk(usage: ai.RequestUsage, usd: float | None) -> Chunk:
-    """The reason is always "stop", since pydantic-ai has its own rules for any other."""
+    """The reason is always "stop", since the agent's own fallbacks must judge any other first."""
     return {
         "choices": [{"finish_reason": "stop"}],
         "usage": {

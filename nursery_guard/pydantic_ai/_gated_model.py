@@ -30,12 +30,12 @@ from nursery_guard.loop._routes import Receive, Route
 from nursery_guard.portals import Portal, on_asyncio
 from nursery_guard.pydantic_ai import _chunks
 from nursery_guard.pydantic_ai._model_facts import (
-    can_stream,
     cost_of,
     name_of,
     price_of,
     takes_max_retries,
 )
+from nursery_guard.pydantic_ai._reporting_model import reporting
 from nursery_guard.quota import Quota
 
 
@@ -47,6 +47,8 @@ class Gateway:
     config: Config
     quota: Quota | None
     partial: PartialOutput
+    unstreamed: set[str] = attrs.Factory(set)
+    """The models whose streams cannot be trusted to be whole. Only the asyncio loop uses it."""
 
     async def ask(self, session: Session, route: Route, request: ChatRequest) -> None:
         if route.price is None:
@@ -88,6 +90,7 @@ class GatedModel(WrapperModel):
             settings=settings,
             parameters=model_request_parameters,
             reports_cost=not is_configured,
+            unstreamed=self._gateway.unstreamed,
         )
         route = Route(
             model=name,
@@ -135,6 +138,7 @@ class _Exchange:
     settings: ai.ModelSettings
     parameters: ModelRequestParameters
     reports_cost: bool
+    unstreamed: set[str]
 
     response: ai.ModelResponse | None = None
     error: Exception | None = None
@@ -150,16 +154,9 @@ class _Exchange:
             for chunk in chunks:
                 await portal.call(_pass_on, receive, chunk)
 
-        request = (self.messages, self.settings, self.parameters)
+        model = reporting(self.model, report, self.unstreamed)
         try:
-            if can_stream(self.model):
-                async with self.model.request_stream(*request) as stream:
-                    async for event in stream:
-                        await report(*_chunks.chunks_of_event(event))
-                response = stream.get()
-            else:
-                response = await self.model.request(*request)
-                await report(*_chunks.chunks_of_parts(response.parts))
+            response = await model.request(self.messages, self.settings, self.parameters)
         except (ai.ModelAPIError, ai.FallbackExceptionGroup) as error:
             self.error = error
             await report(_chunks.chunk_of_error(error))

@@ -1,5 +1,6 @@
 """What is known of a pydantic-ai model before it is asked."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -31,10 +32,18 @@ def can_stream(model: Model) -> bool:
         # A stream would go straight past such a wrapper.
         return not overrides_only_request and can_stream(model.wrapped)
     if isinstance(model, FallbackModel):
-        return all(map(can_stream, model.models))
+        return False  # it would accept a streamed reply without applying its rules
     if isinstance(model, FunctionModel):
         return model.stream_function is not None
     return type(model).request_stream is not Model.request_stream
+
+
+def speaks_chat_completions(model: Model) -> bool:
+    """Whether it uses OpenAI's chat API, as the clients for Ollama and most gateways do."""
+    if isinstance(model, WrapperModel):
+        return speaks_chat_completions(model.wrapped)
+    module = sys.modules.get("pydantic_ai.models.openai")  # an import would need `openai`
+    return module is not None and isinstance(model, module.OpenAIChatModel)
 
 
 def takes_max_retries(model: Model) -> bool:

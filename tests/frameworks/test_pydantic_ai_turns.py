@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import random
 import signal
 import threading
@@ -207,8 +208,10 @@ async def test_after_max_turns_a_last_turn_without_tools_gives_the_partial_work(
 
 @pytest.mark.integration
 async def test_the_agents_own_tools_count_against_max_turns_even_past_fifty():
-    async def spin() -> str:
-        return "again"
+    turns = itertools.count()
+
+    async def spin() -> int:
+        return next(turns)
 
     script = Script(top=[ai.ToolCallPart("spin")])
     async with open_tree() as tree:

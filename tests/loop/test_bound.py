@@ -8,7 +8,7 @@ import pytest
 
 from nursery_guard import Limits
 from nursery_guard.config import Config, ModelConfig
-from nursery_guard.loop import ContextError, LoopError, ProviderError, TurnLimitError, _turns
+from nursery_guard.loop import ContextError, LoopError, ProviderError, TurnLimitError, _turn_policy
 from nursery_guard.quota import _pace
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import PROJECT
@@ -40,8 +40,8 @@ async def test_runs():
 
 
 async def test_replies_in_a_run(monkeypatch, autojump_clock):
-    most_free, free, max_turns = _turns.MOST_FREE_TURNS, 5, 3
-    monkeypatch.setattr(_turns, "MOST_FREE_TURNS", free)
+    most_free, free, max_turns = _turn_policy.MOST_FREE_TURNS, 5, 3
+    monkeypatch.setattr(_turn_policy, "MOST_FREE_TURNS", free)
 
     def script(request):
         if request.prompt == "Slow":

@@ -208,3 +208,25 @@ async def test_text_that_the_server_finds_dense_is_compacted_sooner():
 
     config = Config(models={"acme/big": ModelConfig(context=2 * WINDOW)})
     assert await answer(ScriptedModel(script), config=config, tools=[page]) == "ok"
+
+
+async def test_a_server_that_cuts_the_prompt_in_silence_gets_one_that_fits_its_window():
+    def script(request):
+        tokens = len(json.dumps([request.messages, request.body["tools"]])) // 4
+        if len(request.messages) == 2:
+            return [Call("page", {"number": n, "length": 19_000}) for n in range(8)]
+        return Reply("guess" if tokens > 4096 else "ok", usage=(min(tokens, 4096), 5))
+
+    model = ScriptedModel(script)
+    assert await answer(model, tools=[page]) == "ok"
+    assert len(model.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "cache",
+    [{"cache_read_input_tokens": 30_000}, {"prompt_tokens_details": {"cached_tokens": 30_000}}],
+)
+async def test_a_count_that_leaves_out_the_cache_is_no_cut(cache):
+    usage = {"prompt_tokens": 3000, "completion_tokens": 5, **cache}
+    async with tree(in_turn([chunk("stop", content="ok") | {"usage": usage}])) as (root, loop):
+        assert await loop.run(root, "word " * 30_000) == "ok"

@@ -8,7 +8,7 @@ import trio
 
 from nursery_guard import Budget, Limits, Usage, events, spawn_subagent
 from nursery_guard.config import Config, Price
-from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError, _turns
+from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError, _steering, _turn_policy
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import of_kind, scheduled
 from tests.loop import answer, task, task_id, tree
@@ -39,11 +39,13 @@ async def test_waiting_for_notices_costs_no_turns():
 
 
 @scheduled(count=1)
-async def test_a_blank_reply_to_a_late_notice_does_not_replace_the_answer():
+async def test_blank_replies_to_a_late_notice_leave_the_earlier_answer_as_partial_work():
     model = ScriptedModel(
-        {"Lead": [task("Job", background=True), "Mine.", ""], "Job": [Reply("x", delay=1)]}
+        {"Lead": [task("Job", background=True), "Mine.", "", ""], "Job": [Reply("x", delay=1)]}
     )
-    assert await answer(model) == "Mine."
+    with pytest.raises(LoopError, match="empty answer") as caught:
+        await answer(model)
+    assert caught.value.partial == "Mine."
     assert "give the whole answer" in model.requests[-1].last
 
 
@@ -54,6 +56,17 @@ async def test_a_last_turn_has_the_results_of_earlier_notices_too():
     model = ScriptedModel({"Lead": lead, **jobs})
     assert await answer(model, budget=Budget(tokens=100_000)) == "Summed up."
     assert all(letter * 200 in model.requests[-1].last for letter in "ab")
+
+
+@scheduled(count=1)
+async def test_a_last_turn_names_the_results_that_it_cannot_bring(monkeypatch):
+    monkeypatch.setattr(_steering, "MOST_UNREAD_RESULTS", 1)
+    lead = [[task(job, background=True) for job in "AB"], "Waiting.", "Waiting.", "Summed up."]
+    jobs = {"A": [Reply("a", delay=1)], "B": [Reply("b", delay=9, usage=(99_999, 1))]}
+    model = ScriptedModel({"Lead": lead, **jobs})
+    await answer(model, budget=Budget(tokens=100_000))
+    last = model.requests[-1]
+    assert f"not read these: {task_id(last.messages[3]['content'])}." in last.last
 
 
 @scheduled(count=1)
@@ -241,7 +254,7 @@ async def test_a_poll_that_really_waits_is_not_counted():
 async def test_no_way_of_polling_makes_requests_without_end(
     timeout, free, monkeypatch, autojump_clock
 ):
-    monkeypatch.setattr(_turns, "MOST_FREE_TURNS", 7)
+    monkeypatch.setattr(_turn_policy, "MOST_FREE_TURNS", 7)
     model = polling(timeout)
     with pytest.raises(TurnLimitError):
         await answer(model, loop={"max_turns": 4})

@@ -92,6 +92,28 @@ async def test_reasoning_is_never_the_answer(content, text):
     assert await answer(in_turn([chunk("stop", content=content)])) == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Do not merge. See below.\n\n```\n</think>\n```\n\nThe rest is fine.",
+        "Do not merge. It ends each turn with:\n\n</think>\n\nThe rest is fine.",
+        "Do not merge. It writes `Done.</think> Yes` there.",
+        'Do not merge. It writes "Done.</think> Yes" there.',
+        "Do not merge.\n</think> is left in the output.",
+    ],
+)
+async def test_an_answer_that_quotes_the_closing_tag_keeps_its_start(text):
+    assert await answer(in_turn([chunk("stop", content=text)])) == text
+
+
+@pytest.mark.parametrize(("prompt", "reasoning"), [("Is </think> used?", None), ("Go", "Hm.")])
+async def test_a_tag_is_quoted_if_the_model_read_one_or_its_reasoning_came_apart(prompt, reasoning):
+    text = "Do not merge.\n</think>\nThe rest is fine."
+    transport = in_turn([chunk("stop", content=text, reasoning_content=reasoning)])
+    async with tree(transport) as (root, loop):
+        assert await loop.run(root, prompt) == text
+
+
 async def test_the_turn_that_joins_a_broken_run_to_the_next_has_the_servers_fields():
     transport = in_turn([chunk(reasoning_content="hm"), *CALL], [{"error": {"code": 401}}])
     async with tree(transport) as (root, loop):

@@ -60,14 +60,12 @@ async def test_calls_are_told_apart_however_they_are_labelled(pieces):
 @pytest.mark.parametrize(
     ("chunks", "attempts", "words"),
     [
-        ([chunk("length")], 1, "limit on length"),
         ([chunk("content_filter")], 1, "content filter"),
         ([chunk("content_filter"), chunk("stop")], 1, "content filter"),
         ([chunk("stop"), {"choices": [{"finish_reason": "content_filter"}]}], 1, "content filter"),
         ([chunk("error")], 5, "in the middle"),
         ([{"error": {"message": "overloaded"}}, chunk("stop")], 5, "overloaded"),
         ([{"error": {"code": 429, "type": "insufficient_quota"}}], 1, "insufficient_quota"),
-        ([chunk("MAX_TOKENS")], 1, "limit on length"),
         ([chunk("insufficient_system_resource")], 5, "middle of the answer: insufficient_system"),
         ([{"choices": [{"error": {"code": 502, "message": "gone"}}]}], 5, "HTTP 502: gone"),
         ([{"object": "error", "code": 400, "message": "bad"}], 1, "HTTP 400: bad"),
@@ -84,6 +82,14 @@ async def test_a_reply_that_is_not_whole_is_no_answer(chunks, attempts, words, a
     with pytest.raises(ProviderError, match=words) as caught:
         await answer(transport)
     assert (len(transport.bodies), caught.value.partial) == (attempts, "Half")
+
+
+@pytest.mark.parametrize("reason", ["length", "MAX_TOKENS"])
+async def test_an_answer_that_the_length_limit_cut_is_not_asked_for_again(reason):
+    transport = sending(chunk(reason, content="Half"))
+    with pytest.raises(ProviderError, match="limit on length") as caught:
+        await answer(transport)
+    assert (len(transport.bodies), caught.value.partial) == (1, "Half")
 
 
 async def test_a_failure_after_the_finish_loses_nothing():

@@ -199,7 +199,6 @@ async def test_a_prompt_that_is_tried_again_is_not_sent_twice():
     [
         (["", "Late."], "Late."),
         (["<think>Hm.</think>", "Late."], "Late."),
-        ([Reply("Early.", [Call("nap")]), "", " "], "Early."),
         (["", Call("nap"), "", "Late."], "Late."),
     ],
 )

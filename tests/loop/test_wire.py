@@ -11,13 +11,14 @@ import pytest
 import trio
 
 from nursery_guard import events
-from nursery_guard.loop import ModelLoop, ProviderError, _failures, _http
+from nursery_guard.loop import ModelLoop, ProviderError, _connections, _failures, _http
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 from tests.loop import answer, chunk, tree
 
 OK = json.dumps(chunk("stop", content="é ok"), ensure_ascii=False).encode()
 EVENTS = b"data: %b\n\ndata: [DONE]\n\n" % OK
+TWO_LINES = EVENTS.replace(b'"delta"', b'\ndata: "delta"')
 
 
 @pytest.fixture(autouse=True)
@@ -62,14 +63,25 @@ async def server(*responses):
         nursery.cancel_scope.cancel()
 
 
-async def test_the_loops_of_a_tree_share_a_connection_which_closes_with_the_tree():
+async def test_the_loops_of_a_tree_share_a_connection_which_closes_when_idle(monkeypatch):
     async with server(response(b"busy", status=500)) as seen:
         async with tree(url=seen.url) as (root, loop):
             await loop.run(root, "One")
             await ModelLoop(Toolset(root), "other", seen.url).run(root, "Two")
             assert (len(seen.heads), seen.connections, seen.hung_up.is_set()) == (3, 1, False)
+            monkeypatch.setattr(_connections, "KEEP_ALIVE", 0.01)
+            await loop.run(root, "Three")
         with trio.fail_after(30):
             await seen.hung_up.wait()
+
+
+async def test_a_tree_opens_a_connection_again_and_is_not_observed_for_it(monkeypatch):
+    monkeypatch.setattr(_connections, "KEEP_ALIVE", 0)
+    async with server() as seen, tree(url=seen.url) as (root, loop):
+        await loop.run(root, "One")
+        await seen.hung_up.wait()
+        assert await loop.run(root, "Two") == "é ok"
+        assert not root.observed
 
 
 async def test_a_connection_that_the_server_closed_while_it_was_idle_costs_no_attempt():
@@ -90,14 +102,27 @@ WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]
     [
         response(*(bytes([byte]) for byte in EVENTS)),
         response(b"\xef\xbb\xbf" + EVENTS.replace(b"\n", b"\r\n")),
+        response(EVENTS.replace(b"\n", b"\r")),
+        response(*(bytes([byte]) for byte in TWO_LINES.replace(b"\n", b"\r\n"))),
         response(b": waiting\n\nevent: chunk\nid: 1\ndata:" + OK),
-        response(EVENTS.replace(b'"delta"', b'\ndata: "delta"')),
+        response(TWO_LINES),
         response(gzip.compress(EVENTS), content_encoding="gzip"),
         response(EVENTS, content_type="application/json"),
         response(b"\n\n", json.dumps(WHOLE, indent=2).encode()),
         response(EVENTS, endless=b": still here\n\n"),
     ],
-    ids=["bytewise", "CRLF", "loose", "two lines", "gzip", "mislabelled", "no stream", "no end"],
+    ids=[
+        "bytewise",
+        "CRLF",
+        "CR",
+        "split CRLF",
+        "loose",
+        "two lines",
+        "gzip",
+        "mislabelled",
+        "no stream",
+        "no end",
+    ],
 )
 async def test_a_reply_is_read_however_it_is_framed(reply, monkeypatch):
     monkeypatch.setattr(_http, "_GRACE", 0.01)

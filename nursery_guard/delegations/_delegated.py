@@ -1,4 +1,4 @@
-"""A delegation as a `Job`: through its keeper while it has one, or else through its file."""
+"""A delegation as a `Job`: through its writer while it has one, or else through its file."""
 
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -12,7 +12,7 @@ from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.ids import parent_id
 from nursery_guard._util.logs import logger
 from nursery_guard.delegations._jobs import Job, Report
-from nursery_guard.delegations._keeper import Keeper
+from nursery_guard.delegations._writer import DelegationWriter
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._outcome import text_of
 from nursery_guard.store import Delegation, Status, Store
@@ -25,29 +25,29 @@ class Delegated(Job):
     """One reader's view of a delegation."""
 
     def __init__(
-        self, store: Store, record: Delegation, body: str, keeper: Keeper | None = None
+        self, store: Store, record: Delegation, body: str, writer: DelegationWriter | None = None
     ) -> None:
         self.id, self.agent = record.id, record.agent
         self.record, self.body = record, body
         """As they were when it was found, and after `wait` as they are at its end."""
-        self._store, self._keeper = store, keeper
-        self._ended = record.status.ended if keeper is None else keeper.announced.is_set()
+        self._store, self._writer = store, writer
+        self._ended = record.status.ended if writer is None else writer.announced.is_set()
 
     @property
     def runs(self) -> Sequence[Subagent[Any]]:
-        return () if self._keeper is None else (self._keeper.child,)
+        return () if self._writer is None else (self._writer.child,)
 
     @property
     def ended(self) -> bool:
         return self._ended
 
     def age(self) -> float:
-        if self._keeper is None:
+        if self._writer is None:
             return max(0, (datetime.now(UTC) - self.record.started).total_seconds())
-        return trio.current_time() - self._keeper.began
+        return trio.current_time() - self._writer.began
 
     def partial(self) -> str:
-        return self.body if self._keeper is None else text_of(self._keeper.child.partial)
+        return self.body if self._writer is None else text_of(self._writer.child.partial)
 
     def report(self) -> Report:
         record = self.record
@@ -57,9 +57,9 @@ class Delegated(Job):
         return Report(self.body, fault.replace(f"({record.session})", f"({self.id})"))
 
     async def wait_until_saved(self) -> None:
-        if self._keeper is not None:
-            await self._keeper.announced.wait()
-            self.record, self.body = self._keeper.shown(), self._keeper.body
+        if self._writer is not None:
+            await self._writer.announced.wait()
+            self.record, self.body = self._writer.shown(), self._writer.body
         while not self.record.status.ended:  # another process has it, and cannot call us
             await trio.sleep(POLL_EVERY)
             self.record, self.body = await run_blocking(self._store.read, self.id)
@@ -71,8 +71,8 @@ class Delegated(Job):
         inbox_of(reader).dismiss(self.id)
 
     async def _mark_read(self) -> None:
-        if self._keeper is not None and self._keeper.disk_error:
-            self._keeper.change(unread=False)
+        if self._writer is not None and self._writer.disk_error:
+            self._writer.change(unread=False)
         else:
             try:
                 await run_blocking(self._store.mark_read, self.id)

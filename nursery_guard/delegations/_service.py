@@ -15,8 +15,8 @@ from nursery_guard.agents import Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._delegated import Delegated
 from nursery_guard.delegations._jobs import emit_name
-from nursery_guard.delegations._keeper import Keeper, Summariser, headings
 from nursery_guard.delegations._recap import recap
+from nursery_guard.delegations._writer import DelegationWriter, Summariser, headings
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._tree_thread import check_tree_thread
 from nursery_guard.store import Delegation, Listing, Status, Store
@@ -68,9 +68,9 @@ class Delegations:
         """Where the results and the plan are kept."""
         self._root, self._agents = root, agents
         self._timeout, self._summariser = timeout, summariser
-        self._in_memory: dict[str, Keeper] = {}
+        self._in_memory: dict[str, DelegationWriter] = {}
         """By id: those that are open, and those that the disk would not take."""
-        self._open: dict[str, Keeper] = {}
+        self._open: dict[str, DelegationWriter] = {}
         """By the child's session id, which is all that an event gives."""
         self._observing = ExitStack()
 
@@ -109,41 +109,41 @@ class Delegations:
         )
         if not self._open:
             self._observing.enter_context(self._root.observe(self._hear))
-        keeper = self._open[child.id] = Keeper(self.store, child, record)
+        writer = self._open[child.id] = DelegationWriter(self.store, child, record)
         inbox_of(parent).expect()
-        parent.start_soon(self._keep, parent, keeper)
-        await keeper.registered.wait()
-        return keeper.record.id
+        parent.start_soon(self._keep, parent, writer)
+        await writer.registered.wait()
+        return writer.record.id
 
     def _hear(self, event: events.Event) -> None:
-        keeper = self._open.get(event.session_id)
-        if keeper is None or event.run != keeper.child.session.run:
+        writer = self._open.get(event.session_id)
+        if writer is None or event.run != writer.child.session.run:
             return
         if isinstance(event, events.Progress) and event.partial is not None:
-            keeper.changed.set()
+            writer.changed.set()
         elif isinstance(event, events.StateChanged):
             if event.state is State.STOPPING:
-                keeper.hurry()
+                writer.hurry()
             elif event.previous is State.QUEUED:
-                keeper.changed.set()
+                writer.changed.set()
 
-    async def _keep(self, parent: Session, keeper: Keeper) -> None:
+    async def _keep(self, parent: Session, writer: DelegationWriter) -> None:
         try:
             with trio.CancelScope(shield=True):  # an abort must not lose the partial work
-                await keeper.register(self._in_memory)
-                emit_name(keeper.child, keeper.record.id)
-                await keeper.follow()
-            if self._summariser is not None and keeper.record.status is Status.COMPLETE:
-                await keeper.summarise(self._summariser)
+                await writer.register(self._in_memory)
+                emit_name(writer.child, writer.record.id)
+                await writer.follow()
+            if self._summariser is not None and writer.record.status is Status.COMPLETE:
+                await writer.summarise(self._summariser)
         finally:
-            del self._open[keeper.child.id]
+            del self._open[writer.child.id]
             if not self._open:
                 self._observing.close()
-            if keeper.disk_error is None:
-                self._in_memory.pop(keeper.record.id, None)
-            if keeper.record.status.ended:
-                inbox_of(parent)._add_end(keeper.notice(), keeper.child, counted=True)
-            keeper.announced.set()
+            if writer.disk_error is None:
+                self._in_memory.pop(writer.record.id, None)
+            if writer.record.status.ended:
+                inbox_of(parent)._add_end(writer.notice(), writer.child, counted=True)
+            writer.announced.set()
 
     async def read(
         self, reader: Session, id: str, *, timeout: float | None = None
@@ -201,12 +201,12 @@ class Delegations:
     async def _find(self, id: str) -> Delegated:
         self._check_thread()
         check_type("id", id, str)
-        keeper = self._in_memory.get(id.removeprefix("ref:"))
-        if keeper is None:
+        writer = self._in_memory.get(id.removeprefix("ref:"))
+        if writer is None:
             return Delegated(self.store, *await run_blocking(self.store.read, id))
-        if keeper.announced.is_set():
+        if writer.announced.is_set():
             await trio.lowlevel.checkpoint()
-        return Delegated(self.store, keeper.shown(), keeper.body, keeper)
+        return Delegated(self.store, writer.shown(), writer.body, writer)
 
     async def list(self) -> Listing:
         """List every delegation of this root session, from any process, oldest first.
@@ -220,9 +220,9 @@ class Delegations:
         except OSError as error:
             stored = Listing(damaged=(f"The store cannot be read just now: {error}",))
         records = {record.id: record for record in stored.delegations}
-        for id, keeper in self._in_memory.items():
-            if keeper.disk_error:
-                records[id] = keeper.shown()
+        for id, writer in self._in_memory.items():
+            if writer.disk_error:
+                records[id] = writer.shown()
         ordered = sorted(records.values(), key=lambda record: record.started)
         return attrs.evolve(stored, delegations=tuple(ordered))
 

@@ -47,7 +47,7 @@ def headings(text: str) -> dict[str, Any]:
 
 @protected
 @attrs.define(eq=False)
-class Keeper:
+class DelegationWriter:
     store: Store
     child: Subagent[str]
     record: Delegation
@@ -71,7 +71,7 @@ class Keeper:
         self.changed.set()
         self.urgent.set()
 
-    async def register(self, in_memory: dict[str, "Keeper"]) -> None:
+    async def register(self, in_memory: dict[str, "DelegationWriter"]) -> None:
         """Find an id that neither memory nor the disk has, and write the first file."""
         while not self.registered.is_set():
             self.change(id=new_id())

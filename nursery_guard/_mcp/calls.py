@@ -10,6 +10,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable
+from typing import Any
 
 import attrs
 import trio
@@ -18,10 +19,11 @@ from mcp.server.session import ServerSession
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from nursery_guard import RootSession
-from nursery_guard._mcp.elicitation import FORM, answer_in, can_elicit
+from nursery_guard._mcp.delivery import PAGE_ROOM
 from nursery_guard._util.interrupts import protected
-from nursery_guard.approval import Request, status_line
+from nursery_guard.approval import Answer, Request, status_line
 from nursery_guard.tools import ToolResult, Toolset
+from nursery_guard.tools._rendering import page_room
 
 PROGRESS_EVERY = 10
 """Seconds."""
@@ -32,6 +34,18 @@ MOST_ROUNDS = 10
 MOST_PARKED = 100
 
 _KEY = "approval"
+_FORM: dict[str, Any] = {
+    "type": "object",
+    "properties": {
+        "answer": {"type": "string", "title": "Answer", "enum": [each.value for each in Answer]},
+        "note": {
+            "type": "string",
+            "title": "Note",
+            "description": "The agent gets it with a Deny.",
+        },
+    },
+    "required": ["answer"],
+}
 _UNKNOWN = ToolResult(
     "This continues no call that the server knows, so nothing was done. Make the call afresh.",
     is_error=True,
@@ -117,6 +131,7 @@ class Calls:
 
     async def _run(self, call: _Call) -> None:
         _origin.set(call)
+        page_room.set(PAGE_ROOM)
         result = _ABANDONED
         with call.scope:
             result = await self._toolset.call(
@@ -140,7 +155,7 @@ class Calls:
         due = trio.current_time() + PROGRESS_EVERY
         while call.result is None:
             question = self._question_for(call)
-            if question is not None and can_elicit(client):
+            if question is not None and _can_elicit(client):
                 return self._park(call, question)
             with trio.move_on_at(due) as silence:
                 await self._news.park()
@@ -152,10 +167,10 @@ class Calls:
     async def ask(self, request: Request) -> str:
         """The approver. Cancelling this withdraws the question: a later reply changes nothing."""
         client, origin = self._client, _origin.get()
-        if client is None or not can_elicit(client):
+        if client is None or not _can_elicit(client):
             return "This MCP client cannot put questions to the person."
         if client.protocol_version not in MODERN_PROTOCOL_VERSIONS:
-            return answer_in(await client.elicit_form(request.question, FORM))
+            return _answer_in(await client.elicit_form(request.question, _FORM))
         if origin is not None and origin.result is None and origin.rounds >= MOST_ROUNDS:
             return "One call can put no more questions to the person."
         self._question = question = _Question(request.question, origin)
@@ -164,7 +179,7 @@ class Calls:
             await question.replied.wait()
         finally:
             self._question = None
-        return answer_in(question.reply)
+        return _answer_in(question.reply)
 
     def _question_for(self, call: _Call) -> _Question | None:
         """A question goes with its own call if a request is waiting for that, else with any."""
@@ -186,7 +201,7 @@ class Calls:
             self.abandon(next(iter(self._parked)))
         token = secrets.token_urlsafe()
         self._parked[token] = call, question
-        form = types.ElicitRequestFormParams(message=question.text, requested_schema=FORM)
+        form = types.ElicitRequestFormParams(message=question.text, requested_schema=_FORM)
         return types.InputRequiredResult(
             input_requests={_KEY: types.ElicitRequest(params=form)}, request_state=token
         )
@@ -211,3 +226,17 @@ class Calls:
             if question.origin is not call or call.result is not None:  # else it goes with the call
                 question.sent = False
                 self._news.unpark_all()
+
+
+def _can_elicit(session: ServerSession) -> bool:
+    """A client that names no mode has forms, which were the only one at first."""
+    modes = session.client_capabilities.elicitation if session.client_capabilities else None
+    return modes is not None and (modes.form is not None or modes.url is None)
+
+
+def _answer_in(reply: object) -> str:
+    if not isinstance(reply, types.ElicitResult) or reply.action != "accept" or not reply.content:
+        return Answer.DENY
+    answer, note = str(reply.content.get("answer") or Answer.DENY), reply.content.get("note")
+    # The note never stands alone, or one that read "Allow once" would be taken for the answer.
+    return f"{answer}: {note}" if note and answer == Answer.DENY else answer

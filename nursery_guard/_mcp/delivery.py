@@ -13,9 +13,15 @@ from nursery_guard import RootSession
 from nursery_guard._util.interrupts import protected
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import ToolResult
+from nursery_guard.tools._rendering import Room
 
 MOST_REMEMBERED = 100
 """Answers."""
+
+ANSWER_ROOM = Room(size=10_000, lines=1_900)
+"""Codex cuts an answer at about 12,000 bytes, and opencode at 2,000 lines."""
+PAGE_ROOM = Room(size=8_500, lines=1_500)
+"""This leaves room for the tags around a page, and for a few notices."""
 
 
 @protected
@@ -29,7 +35,20 @@ class Delivery:
         self._cancelled_late = False
         """Whether a late cancel has come since the last answer."""
 
-    def take_notices(self) -> list[Notice]:
+    def take_notices(self, *, beside: str) -> list[Notice]:
+        """Take those that fit one answer with this result. The rest wait for the next answer."""
+        notices = self._take_all()
+        for count, notice in enumerate(notices):
+            beside += f"\n{notice}"
+            if not ANSWER_ROOM.holds(beside) and (count or ANSWER_ROOM.holds(str(notice))):
+                self._unseen = notices[count:]
+                return notices[:count]
+        return notices
+
+    def has_more(self) -> bool:
+        return bool(self._unseen)
+
+    def _take_all(self) -> list[Notice]:
         inbox = inbox_of(self._root)
         notices = [*self._unseen, *inbox.drain()]
         self._unseen = []

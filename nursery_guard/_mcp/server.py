@@ -2,20 +2,28 @@
 
 import functools
 import importlib.metadata
-from typing import Any
+import math
+from typing import Any, NoReturn
 
 import trio
 from mcp import types
 from mcp.server import Server, ServerRequestContext
 
-from nursery_guard import RootSession
+from nursery_guard import RootSession, events
 from nursery_guard._mcp.calls import Calls
 from nursery_guard._mcp.delivery import Delivery
-from nursery_guard._mcp.lifetime import reset_when_empty, with_true_advice
 from nursery_guard._util.interrupts import protected
 from nursery_guard.approval import set_approver
-from nursery_guard.tools import Toolset
+from nursery_guard.tools import ToolResult, Toolset
 
+EMPTY_FOR = 600
+"""Seconds."""
+
+_SPENT = {
+    "tree": "Tree limit reached: {} of {} subagents have been started.",
+    "resumes": "Resume limit reached: tasks have been continued {} of {} times.",
+}
+_MORE_NOTICES = "More notices are waiting. They come with the result of your next call."
 _ADVICE = (
     "Notices of background work come with the result of your next call of any of these tools. "
     "To wait for one piece of work, call task_wait. delegation_list has earlier sessions' results."
@@ -45,7 +53,7 @@ async def serve(
         "notifications/cancelled", types.CancelledNotificationParams, handlers.cancelled
     )
     async with trio.open_nursery() as nursery:
-        await nursery.start(reset_when_empty, root)
+        await nursery.start(_reset_when_empty, root)
         await server.run(*streams, server.create_initialization_options())
         nursery.cancel_scope.cancel()
 
@@ -74,12 +82,14 @@ class _Handlers:
             self._delivery.answered(ctx.request_id, undo=abandon)
             return result
 
-        notices = self._delivery.take_notices()
+        texts = [_text_of(result)]
+        notices = self._delivery.take_notices(beside=texts[0])
         send_again = functools.partial(self._delivery.not_seen, result, notices)
         self._delivery.answered(ctx.request_id, undo=send_again)
-        texts = [with_true_advice(result)]
         if notices:
             texts.append("\n".join(map(str, notices)))
+        if self._delivery.has_more():
+            texts.append(_MORE_NOTICES)
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts], is_error=result.is_error
         )
@@ -88,3 +98,37 @@ class _Handlers:
         self, ctx: ServerRequestContext, params: types.CancelledNotificationParams
     ) -> None:
         self._delivery.cancelled(params.request_id)
+
+
+def _text_of(result: ToolResult) -> str:
+    """A tree's own refusal says that waiting will not help. Here it does."""
+    spent = result._spent
+    if spent is None:
+        return result.text
+    return (
+        f"{_SPENT[spent.what].format(spent.used, spent.limit)} The count starts afresh once no "
+        f"subagent has run for {EMPTY_FOR // 60} minutes. Until then, do the work yourself."
+    )
+
+
+@protected
+async def _reset_when_empty(
+    root: RootSession, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+) -> NoReturn:
+    """Begin a new count each time the tree has stayed empty. Cancelling this leaves the count.
+
+    A server runs for days, so the count bounds one spell of work and not all of them.
+    """
+    timer = trio.CancelScope()
+
+    def follow(event: events.Event) -> None:
+        if isinstance(event, events.Admitted | events.Ended):
+            timer.deadline = math.inf if event.live or event.monitors else event.time + EMPTY_FOR
+
+    with root.observe(follow):
+        task_status.started()
+        while True:
+            with timer:
+                await trio.sleep_forever()
+            timer = trio.CancelScope()
+            root.reset_started()

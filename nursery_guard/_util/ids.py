@@ -1,6 +1,10 @@
 """Making ids that a person or a model can remember, and reading a session's."""
 
+import hashlib
+import itertools
+import re
 import secrets
+from collections.abc import Iterator
 
 _MOODS = """
     able agile airy alert ample balmy blithe bold bonny brave breezy bright brisk bubbly calm candid
@@ -33,6 +37,9 @@ _ANIMALS = """
 """
 WORDS = [text.split() for text in (_MOODS, _COLOURS, _ANIMALS)]
 
+TASK = "task-"
+"""What sets a task's id apart from a delegation's."""
+
 
 def parent_id(session_id: str) -> str:
     """Ids stand for sessions here, since a resumed one is a new `Session` with its old id."""
@@ -48,13 +55,26 @@ def new_root_id() -> str:
     return f"r{secrets.token_hex(4)}"
 
 
-def new_id() -> str:
-    """Three words, such as calm-teal-heron. The caller checks that it is not taken."""
-    # The system's randomness has no state for a seed or a fork to make two processes share.
-    return "-".join(map(secrets.choice, WORDS))
+def without_session_ids(text: str, root_id: str) -> str:
+    """The core's errors name a session as "'name' (id)". The id differs from run to run."""
+    return re.sub(rf" \({re.escape(root_id)}(\.[0-9]+)*\)", "", text)
+
+
+def digest(*parts: str | int) -> str:
+    """A short text that stands for these parts, and is the same in every process."""
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def ids_from(seed: str, prefix: str = "") -> Iterator[str]:
+    """Endless ids such as calm-teal-heron, set by the seed. The caller takes the first free one."""
+    for attempt in itertools.count():
+        picked = (
+            words[int(digest(seed, attempt, n), 16) % len(words)] for n, words in enumerate(WORDS)
+        )
+        yield prefix + "-".join(picked)
 
 
 def is_of_our_words(id: str) -> bool:
-    """Whether `new_id` could have made it."""
+    """Whether `ids_from` could have made it."""
     parts = id.split("-")
     return len(parts) == len(WORDS) and all(map(list.__contains__, WORDS, parts))

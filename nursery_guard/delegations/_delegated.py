@@ -10,11 +10,10 @@ import trio
 from nursery_guard import Session, Subagent
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.ids import parent_id
-from nursery_guard._util.logs import logger
 from nursery_guard.delegations._jobs import Job, Report
-from nursery_guard.delegations._writer import DelegationWriter
+from nursery_guard.delegations._writer import DelegationWriter, mark_read
 from nursery_guard.notices import inbox_of
-from nursery_guard.notices._outcome import text_of
+from nursery_guard.notices._outcome import partial_of
 from nursery_guard.store import Delegation, Status, Store
 
 POLL_EVERY = 1
@@ -47,7 +46,7 @@ class Delegated(Job):
         return trio.current_time() - self._writer.began
 
     def partial(self) -> str:
-        return self.body if self._writer is None else text_of(self._writer.child.partial)
+        return self.body if self._writer is None else partial_of(self._writer.child)
 
     def report(self) -> Report:
         record = self.record
@@ -71,12 +70,8 @@ class Delegated(Job):
         inbox_of(reader).dismiss(self.id)
 
     async def _mark_read(self) -> None:
-        if self._writer is not None and self._writer.disk_error:
-            self._writer.change(unread=False)
-        else:
-            try:
-                await run_blocking(self._store.mark_read, self.id)
-            except OSError as error:
-                logger.error("delegation %s could not be marked as read: %s", self.id, error)
-                return
+        if self._writer is not None:
+            await self._writer.mark_read()
+        elif not await mark_read(self._store, self.id):
+            return
         self.record = attrs.evolve(self.record, unread=False)

@@ -4,14 +4,15 @@ A model knows each by an id. They differ only in where their result is kept.
 """
 
 import abc
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import attrs
 import trio
 
-from nursery_guard import Session, State, Subagent, events
-from nursery_guard._util.ids import is_below
+from nursery_guard import Session, SessionLocal, State, Subagent, events
+from nursery_guard._util.ids import digest, is_below
 from nursery_guard.agents import AccessError, Agents
 
 
@@ -24,7 +25,13 @@ class Report:
     fault: str | None = None
     """Why it did not complete, in words for a model."""
     note: str | None = None
-    """What went wrong around a result that is whole."""
+    """What else the reader of a result must know, as that it was cut short or is not saved."""
+
+
+def after_earlier_runs(earlier: Sequence[Report], text: str) -> str:
+    """The last run's text, after the reports of runs that it would otherwise hide."""
+    parts = [" ".join(filter(None, ("An earlier run:", r.fault, r.note, r.text))) for r in earlier]
+    return "\n\n".join([*parts, f"The last run: {text}"]) if parts else text
 
 
 class Job(abc.ABC):
@@ -104,6 +111,34 @@ class Job(abc.ABC):
         run = self.current_run()
         if run is not None:
             run.cancel()  # which cancels the resumes behind it too
+
+
+_seed = SessionLocal[str]("the seed of its id")
+_starts = SessionLocal[Counter[str]]("starts, by their digest", factory=lambda session: Counter())
+
+
+def next_seed(parent: Session, *call: str) -> str:
+    """The seed of the id for what this call is about to start.
+
+    It comes from the call's words, from how often the parent has made that same call, and from
+    the parent's own seed. So neither the root's id nor the timing of other calls affects it.
+    """
+    key, starts = digest(*call), _starts.get(parent)
+    starts[key] += 1
+    return digest(_seed_of(parent), key, starts[key])
+
+
+def give_seed(child: Subagent[Any], seed: str) -> None:
+    """Call this before the child can run, since its own children's ids follow from it."""
+    _seed.set(child.session, seed)
+
+
+def _seed_of(session: Session) -> str:
+    if session.parent is None:
+        return ""
+    # One that Python started has only its number among its parent's children.
+    number = session.id.rpartition(".")[2]
+    return _seed.get(session, None) or digest(_seed_of(session.parent), number)
 
 
 def emit_name(child: Subagent[Any], id: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from nursery_guard import NurseryGuardError, Subagent
 from nursery_guard._util.text import escape, one_line
 from nursery_guard.plan import read_plan
-from nursery_guard.store import Listing, Store
+from nursery_guard.store import Delegation, Listing, Status, Store
 
 MOST_LINES = 20
 
@@ -15,7 +15,7 @@ async def recap(listing: Listing, others: Sequence[Subagent[Any]], store: Store)
     running = [f"{d.id} ({d.agent}): {d.title}" for d in listing.delegations if not d.status.ended]
     running += [f"{child.name}, which is {child.state}" for child in others]
     unread = [
-        f"{d.id} ({d.status}): {d.title}. {d.description}"
+        f"{d.id} ({status_in_words(d)}): {d.title}. {d.description}"
         for d in listing.delegations
         if d.status.ended and d.unread
     ]
@@ -26,6 +26,10 @@ async def recap(listing: Listing, others: Sequence[Subagent[Any]], store: Store)
         *_section("The plan; get all of it with plan_read", await _plan_lines(store)),
     ]
     return "\n".join(lines) or "Nothing is running or unread, and there is no plan."
+
+
+def status_in_words(record: Delegation) -> str:
+    return "cut short" if record.status is Status.COMPLETE and record.partial else record.status
 
 
 async def _plan_lines(store: Store) -> list[str]:

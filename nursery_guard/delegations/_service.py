@@ -1,20 +1,22 @@
 """Delegate, read, list and stop."""
 
 import math
+from collections.abc import Iterator
 from contextlib import ExitStack
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import attrs
 import trio
 
-from nursery_guard import RootSession, Session, State, events
+from nursery_guard import RootSession, Session, State, Subagent, events
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
+from nursery_guard._util.ids import TASK, ids_from, is_below
 from nursery_guard._util.interrupts import protected
 from nursery_guard.agents import Agents
 from nursery_guard.approval._words import split_prompt
 from nursery_guard.delegations._delegated import Delegated
-from nursery_guard.delegations._jobs import emit_name
+from nursery_guard.delegations._jobs import emit_name, give_seed, next_seed
 from nursery_guard.delegations._recap import recap
 from nursery_guard.delegations._writer import DelegationWriter, Summariser, headings
 from nursery_guard.notices import inbox_of
@@ -73,6 +75,7 @@ class Delegations:
         self._open: dict[str, DelegationWriter] = {}
         """By the child's session id, which is all that an event gives."""
         self._observing = ExitStack()
+        self._last_start = datetime.min.replace(tzinfo=UTC)
 
     async def delegate(self, parent: Session, agent: str, prompt: str) -> str:
         """Start a read-only agent in the background, as an ordinary subagent under every limit.
@@ -88,7 +91,8 @@ class Delegations:
             prompt: The whole job. The first line may give a reason to pass a limit.
 
         Returns:
-            Its id, which is three words. Its file exists by then.
+            Its id, which is three words. Its file exists by then. The same calls give the same
+            ids in any run, except that an id which the store already has is passed over.
 
         Raises:
             UnknownAgentError: No agent has that name.
@@ -96,24 +100,34 @@ class Delegations:
             SpawnRefusedError: A limit says no.
         """
         self._check_thread()
+        check_type("parent", parent, Session)
+        seed = next_seed(parent, "delegate", agent, prompt)
         child = await self._agents.start(
             parent, agent, prompt, read_only=True, timeout=self._timeout
         )
+        give_seed(child, seed)
+        writer = self._open_writer(child, prompt)
+        inbox_of(parent).expect()
+        parent.start_soon(self._keep, parent, writer, ids_from(seed))
+        await writer.registered.wait()
+        return writer.record.id
+
+    def _open_writer(self, child: Subagent[str], prompt: str) -> DelegationWriter:
+        """The caller must have a helper of the child's parent run `_write` with it."""
+        # Files have milliseconds, and a tie would list two starts in an order of chance.
+        self._last_start = max(datetime.now(UTC), self._last_start + timedelta(milliseconds=1))
         record = Delegation(
             id="",
-            agent=agent,
+            agent=child.name,
             status=Status.REGISTERED,
             session=child.id,
-            started=datetime.now(UTC),
+            started=self._last_start,
             **headings(split_prompt(prompt)[1]),
         )
         if not self._open:
             self._observing.enter_context(self._root.observe(self._hear))
         writer = self._open[child.id] = DelegationWriter(self.store, child, record)
-        inbox_of(parent).expect()
-        parent.start_soon(self._keep, parent, writer)
-        await writer.registered.wait()
-        return writer.record.id
+        return writer
 
     def _hear(self, event: events.Event) -> None:
         writer = self._open.get(event.session_id)
@@ -127,23 +141,31 @@ class Delegations:
             elif event.previous is State.QUEUED:
                 writer.changed.set()
 
-    async def _keep(self, parent: Session, writer: DelegationWriter) -> None:
+    async def _write(
+        self, writer: DelegationWriter, ids: Iterator[str], summariser: Summariser | None = None
+    ) -> None:
+        """Keep the file true until the child has ended. Only the summariser can be cancelled."""
         try:
             with trio.CancelScope(shield=True):  # an abort must not lose the partial work
-                await writer.register(self._in_memory)
+                await writer.register(ids, self._in_memory)
                 emit_name(writer.child, writer.record.id)
                 await writer.follow()
-            if self._summariser is not None and writer.record.status is Status.COMPLETE:
-                await writer.summarise(self._summariser)
+            if summariser is not None and writer.record.status is Status.COMPLETE:
+                await writer.summarise(summariser)
         finally:
             del self._open[writer.child.id]
             if not self._open:
                 self._observing.close()
             if writer.disk_error is None:
                 self._in_memory.pop(writer.record.id, None)
+            writer.announced.set()
+
+    async def _keep(self, parent: Session, writer: DelegationWriter, ids: Iterator[str]) -> None:
+        try:
+            await self._write(writer, ids, self._summariser)
+        finally:
             if writer.record.status.ended:
                 inbox_of(parent)._add_end(writer.notice(), writer.child, counted=True)
-            writer.announced.set()
 
     async def read(
         self, reader: Session, id: str, *, timeout: float | None = None
@@ -209,7 +231,7 @@ class Delegations:
         return Delegated(self.store, writer.shown(), writer.body, writer)
 
     async def list(self) -> Listing:
-        """List every delegation of this root session, from any process, oldest first.
+        """List this root session's delegations and stored tasks, from any process, oldest first.
 
         If the machine cannot read the store just now, the listing has what is held in memory,
         and its `damaged` says why it has no more.
@@ -229,9 +251,22 @@ class Delegations:
     async def recap(self, session: Session) -> str:
         """Write a short text for after a compaction: what runs, what is unread, and the plan."""
         others = [child for child in session.children if child.id not in self._open]
+        return await recap(await self._list_for(session), others, self.store)
+
+    async def _list_for(self, reader: Session) -> Listing:
+        """Other branches' tasks are left out: they are no help, and depend on timing."""
         listing = await self.list()
-        shown = [each for each in listing.delegations if self._agents.may_show(each.agent, session)]
-        return await recap(attrs.evolve(listing, delegations=tuple(shown)), others, self.store)
+        shown = [
+            each
+            for each in listing.delegations
+            if self._agents.may_show(each.agent, reader)
+            and (
+                reader.parent is None
+                or not each.id.startswith(TASK)
+                or is_below(each.session, reader.id)
+            )
+        ]
+        return attrs.evolve(listing, delegations=tuple(shown))
 
     def _check_thread(self) -> None:
         check_tree_thread(self._root, "Delegations")

@@ -22,8 +22,8 @@ class NoticeError(NurseryGuardError):
 class Notice:
     """One piece of news for a model. `str()` writes it as a `<task-notification>` block.
 
-    Each field that is not None becomes a tag. Values are escaped as in XML, so no text can close
-    a tag or forge a notice.
+    Each field that is not None becomes a tag, except `artifact`. Values are escaped as in XML, so
+    no text can close a tag or forge a notice.
     """
 
     type: str | None = None
@@ -39,9 +39,12 @@ class Notice:
     description: str | None = None
     """The job, in the words of whoever started it."""
     error: str | None = None
-    """What went wrong."""
+    """What went wrong, or why an answer was cut short."""
     artifact: str | None = None
-    """The path of the file that holds the result."""
+    """The path of the file that holds the result.
+
+    `str()` leaves it out, since it differs from run to run and a model has `retrieval`.
+    """
     retrieval: str | None = None
     """The tool call that gets the whole result."""
     remaining: int | None = None
@@ -60,7 +63,7 @@ class Notice:
         return self.task_id is not None and (self.status or "").lower() in _ENDS
 
     def __str__(self) -> str:
-        values = {tag: getattr(self, name) for tag, name in _FIELDS.items()}
+        values = {tag: getattr(self, name) for tag, name in _FIELDS.items() if tag != "artifact"}
         lines = [f"<{tag}>{_escape(str(v))}</{tag}>" for tag, v in values.items() if v is not None]
         return "\n".join([_OPEN, *lines, _CLOSE])
 

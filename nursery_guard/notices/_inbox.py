@@ -1,6 +1,7 @@
 """Where the notices for one session wait until it is ready for them."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -9,7 +10,7 @@ import trio
 from nursery_guard import Session, SessionLocal, Subagent
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.text import describe, one_line
+from nursery_guard._util.text import one_line
 from nursery_guard.notices._format import Notice
 from nursery_guard.notices._mailbox import Letter, Mailbox
 from nursery_guard.notices._outcome import STATUSES, outcome_of
@@ -21,6 +22,8 @@ class _Pending:
     notice: Notice
     counted: bool
     """Whether it closed an open task. Only such a notice can lead to an all-complete."""
+    rank: int | None
+    """For the end of work that a model started: its place among the session's children."""
 
 
 @protected
@@ -59,7 +62,12 @@ class Inbox:
         self._check_thread()
         check_type("child", child, Subagent)
         fields: dict[str, Any] = {"task_id": task_id or child.id, **tags}
-        notice = Notice(**fields)
+        self._watch(child, Notice(**fields), child.on_end)
+
+    def _watch(
+        self, child: Subagent[Any], notice: Notice, when: Callable[[Callable[[], None]], None]
+    ) -> None:
+        """`when(callback)` arranges for the call, at the child's end or some time after."""
         counted = not child.session.is_monitor
         self._open += counted
 
@@ -67,7 +75,7 @@ class Inbox:
         def announce() -> None:
             self._add_end(with_outcome(notice, child), child, counted=counted)
 
-        child.on_end(announce)
+        when(announce)
 
     def expect(self) -> None:
         """Count a task as open, whose end you will `post` yourself, even if you are cancelled."""
@@ -96,15 +104,16 @@ class Inbox:
         """Take all that is pending, without waiting.
 
         Returns:
-            The parent's messages, then the other notices, each oldest first. If a subagent's end
-            is among them and no task is open, an all-complete comes last.
+            The parent's messages, then the other notices, each oldest first. But the ends of work
+            that a model started come in the order of the starts. If a subagent's end is among them
+            and no task is open, an all-complete comes last.
         """
         self._check_thread()
         pending = list(self._pending.values())
         self._pending.clear()
         self._ends.clear()
         notices = [Notice(type="message", message=each.text) for each in self._mailbox.take()]
-        notices += [each.notice for each in pending]
+        notices += _free_of_timing(pending, self._open)
         if not self._open and any(each.counted for each in pending):
             notices.append(Notice(type="all-complete"))
         return notices
@@ -141,9 +150,9 @@ class Inbox:
     def _check_thread(self) -> None:
         check_tree_thread(self._root, "an inbox")
 
-    def _add(self, notice: Notice, *, counted: bool = False) -> int:
+    def _add(self, notice: Notice, *, counted: bool = False, rank: int | None = None) -> int:
         number = next(self._numbers)
-        self._pending[number] = _Pending(notice, counted)
+        self._pending[number] = _Pending(notice, counted, rank)
         self._news.unpark_all()
         return number
 
@@ -151,7 +160,10 @@ class Inbox:
         if self._news:
             self._woken_by = child
         self._open -= counted
-        number = self._add(attrs.evolve(notice, remaining=self._open), counted=counted)
+        rank = None
+        if child is not None and counted and notice.retrieval is not None:
+            rank = int(child.id.rpartition(".")[2])
+        number = self._add(attrs.evolve(notice, remaining=self._open), counted=counted, rank=rank)
         self._ends.setdefault(notice.task_id, []).append(number)
 
     def _put_message(self, message: Letter) -> None:
@@ -159,13 +171,28 @@ class Inbox:
         self._news.unpark_all()
 
 
+def _free_of_timing(pending: list[_Pending], still_open: int) -> list[Notice]:
+    """Tell of a model's work as if it had ended in the order in which it was started."""
+    ranked = [each for each in pending if each.rank is not None]
+    ranked.sort(key=lambda each: each.rank or 0, reverse=True)
+    notices = []
+    for each in pending:
+        if each.rank is None:
+            notices.append(each.notice)
+        else:
+            notices.append(attrs.evolve(ranked.pop().notice, remaining=still_open + len(ranked)))
+    return notices
+
+
 def with_outcome(notice: Notice, child: Subagent[Any]) -> Notice:
     """Fill in how the child has ended."""
-    outcome = outcome_of(child)
+    outcome = outcome_of(child, notice.task_id or child.id)
     notice = attrs.evolve(notice, status=STATUSES[child.state])
     if outcome.error is None:
-        return attrs.evolve(notice, summary=one_line(outcome.text, 150))
-    return attrs.evolve(notice, error=one_line(describe(outcome.error), 300))
+        return attrs.evolve(
+            notice, summary=one_line(outcome.text, 150), error=outcome.warning or notice.error
+        )
+    return attrs.evolve(notice, error=one_line(outcome.error, 300))
 
 
 _inbox = SessionLocal[Inbox]("inbox", factory=Inbox)

@@ -7,8 +7,10 @@ import attrs
 from nursery_guard import Session, SessionLocal, State, Subagent
 from nursery_guard._util.checks import check_text
 from nursery_guard._util.exceptions import is_a
+from nursery_guard._util.ids import without_session_ids
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import log_failure
-from nursery_guard._util.text import one_line
+from nursery_guard._util.text import describe, one_line
 
 STATUSES = {
     State.COMPLETED: "completed",
@@ -53,21 +55,44 @@ def mark_cut_short(session: Session, why: str) -> None:
     _cut_short.get(session)[session.run] = text_of(why)
 
 
+def partial_of(child: Subagent[Any], *, otherwise: str = "") -> str:
+    """The latest work that a run has reported, with secrets hidden."""
+    return Keys().hide_in_unfinished(text_of(child.partial, otherwise=otherwise))
+
+
+def fit_for_a_model(error_text: str, session: Session) -> str:
+    """An error's text without secrets or session ids. Do this before a cut can halve either."""
+    return without_session_ids(Keys().hide_in_error(error_text), session.root.id)
+
+
 @attrs.frozen
 class OutcomeText:
+    """Each text has its secrets hidden."""
+
     text: str
     """The result, or the partial work if there is an `error`."""
-    error: Exception | None = None
+    error: str | None = None
+    """The type and the message of what ended the run."""
+    message: str | None = None
+    """That message alone."""
     warning: str | None = None
     """What the reader of a result must know, if `mark_cut_short` was called."""
 
 
-def outcome_of(child: Subagent[Any], *, earlier_partial: str = "") -> OutcomeText:
-    """How a run has ended. This collects its failure."""
+def outcome_of(child: Subagent[Any], task_id: str, *, earlier_partial: str = "") -> OutcomeText:
+    """How a run has ended, for a reader that knows it as `task_id`. This collects its failure."""
+
+    def shown(text: str) -> str:
+        parts = text.split(f"({child.id})")
+        return f"({task_id})".join(fit_for_a_model(part, child.session) for part in parts)
+
     try:
         value = child.result_nowait()
     except Exception as error:
-        return OutcomeText(text_of(child.partial, otherwise=earlier_partial), error)
+        partial = partial_of(child, otherwise=earlier_partial)
+        return OutcomeText(partial, shown(describe(error)), shown(text_of(error)))
     why = _cut_short.get(child.session, {}).get(child.session.run)
-    warning = why and f"This answer was cut short, and may be incomplete: {one_line(why, 200)}."
-    return OutcomeText(text_of(value), warning=warning)
+    warning = (
+        why and f"This answer was cut short, and may be incomplete: {one_line(shown(why), 200)}."
+    )
+    return OutcomeText(Keys().hide(text_of(value)), warning=warning)

@@ -44,7 +44,7 @@ class Delegation:
     """The header of a delegation's file, and its read mark."""
 
     id: str
-    """Three words, such as `calm-teal-heron`."""
+    """Three words, such as `calm-teal-heron`. A task's id has `task-` before them."""
     title: str
     """A heading, of which 30 characters are saved."""
     description: str
@@ -62,9 +62,9 @@ class Delegation:
     )
     """When it ended, if it has."""
     partial: bool = False
-    """Whether the body is partial work, not a result."""
+    """Whether the body is partial work, or an answer that was cut short."""
     error: str | None = None
-    """Why it did not complete. 1,000 characters are saved."""
+    """Why it did not complete, or was cut short. 1,000 characters are saved."""
     unread: bool = True
     """True until `Store.mark_read`."""
 

@@ -14,7 +14,7 @@ from nursery_guard.store._errors import InvalidNameError
 DELEGATIONS = "delegations"
 PLAN = "plan.md"
 _LONGEST = 200  # bytes, where file systems allow 255
-_ID = re.compile(r"[a-z]+-[a-z]+-[a-z]+")
+_ID = re.compile(r"(task-)?[a-z]+-[a-z]+-[a-z]+")
 
 
 def _is_id(text: str) -> bool:

@@ -23,8 +23,9 @@ class Store:
     raises `OSError` when the machine fails, as with a full disk or no file descriptors left.
     The value of a variable that looks like a secret is saved as `[API key]`.
 
-    An id is three words in lower case, such as `calm-teal-heron`. An id that is looked up may
-    have `ref:` before it, and `id in store` says whether it has a file.
+    An id is three words in lower case, such as `calm-teal-heron`, and a task's has `task-` before
+    them. An id that is looked up may have `ref:` before it. `id in store` says whether it has a
+    file.
 
     Args:
         folder: The folder of all projects. None is `delegations` in the user's data folder.
@@ -136,6 +137,10 @@ class Store:
         if not self._mark(id).exists():
             _disk.write(self._mark(id), b"")
 
+    def _mark_unread(self, id: str) -> None:
+        """For a task that has been resumed, and so has a new result."""
+        self._mark(id).unlink(missing_ok=True)
+
     def list(self) -> Listing:
         """List the delegations. Of a file that nobody has edited, only 8 KiB are read.
 
@@ -208,7 +213,7 @@ class Store:
         if not delegation.unread:
             self.mark_read(id)
         elif exclusive:  # a deleted namesake may have left its mark
-            self._mark(id).unlink(missing_ok=True)
+            self._mark_unread(id)
 
     def _load(self, id: str, *, whole: bool) -> tuple[Delegation, str]:
         path = self._file(id)

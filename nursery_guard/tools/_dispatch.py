@@ -3,14 +3,14 @@
 import attrs
 import trio
 
-from nursery_guard import NurseryGuardError, Session
+from nursery_guard import NurseryGuardError, Session, TreeLimitError
 from nursery_guard._util.exceptions import is_a, leaves
 from nursery_guard._util.interrupts import await_user
 from nursery_guard._util.logs import log_failure
 from nursery_guard._util.text import describe, one_line
-from nursery_guard.notices._outcome import text_of
+from nursery_guard.notices._outcome import fit_for_a_model, text_of
 from nursery_guard.tools._parameters import arguments_for
-from nursery_guard.tools._tool import Tool, ToolError, ToolResult
+from nursery_guard.tools._tool import ResumeLimitError, SpentCount, Tool, ToolError, ToolResult
 
 
 async def dispatch(tool: Tool, session: Session, given: object) -> ToolResult:
@@ -20,9 +20,19 @@ async def dispatch(tool: Tool, session: Session, given: object) -> ToolResult:
     except Exception as error:
         causes = list(leaves(error))  # a nursery inside a tool wraps even a ToolError in a group
         if len(causes) == 1 and is_a(causes[0], NurseryGuardError):
-            return ToolResult(text_of(causes[0]), is_error=True)
+            words = fit_for_a_model(text_of(causes[0]), session)
+            return ToolResult(words, is_error=True, spent=_spent_count(causes[0]))
         log_failure(error, "the tool %s failed", tool.name)
-        return ToolResult(f"{tool.name} failed: {one_line(describe(error), 1000)}", is_error=True)
+        words = one_line(fit_for_a_model(describe(error), session), 1000)
+        return ToolResult(f"{tool.name} failed: {words}", is_error=True)
+
+
+def _spent_count(error: BaseException) -> SpentCount | None:
+    if type(error) is TreeLimitError:
+        return SpentCount("tree", error.started, error.limit)
+    if type(error) is ResumeLimitError:
+        return SpentCount("resumes", error.used, error.limit)
+    return None
 
 
 async def _call(tool: Tool, session: Session, given: object) -> object:

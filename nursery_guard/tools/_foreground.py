@@ -8,10 +8,9 @@ import attrs
 import trio
 
 from nursery_guard import Session, Subagent
-from nursery_guard._util.keys import Keys
-from nursery_guard.notices import Notice, inbox_of
+from nursery_guard.notices import inbox_of
 from nursery_guard.notices._inbox import with_outcome
-from nursery_guard.notices._outcome import text_of
+from nursery_guard.notices._outcome import partial_of
 from nursery_guard.tools import _rendering
 from nursery_guard.tools._registry import StartedTask
 from nursery_guard.tools._tool import ToolError, ToolResult
@@ -31,7 +30,6 @@ _CALL_CANCELLED = "Your call was cancelled, so the task was stopped. Give its ta
 class ForegroundCall:
     session: Session
     description: str
-    keys: Keys
     timeout: float | None
     """After these seconds the run is stopped."""
     reply_by: float
@@ -65,6 +63,8 @@ class ForegroundCall:
             await _wait_until(run, min(deadline, self.reply_by))
             if not run.state.ended and deadline <= self.reply_by:
                 await self._stop_for_overrun(task, run)
+            if run.state.ended:
+                await task.wait_for_save(run)
         except BaseException:
             task.drop_if_not_begun(run)
             self._announce_cancel(task, run)  # now, since its cleanup may outlast the next call
@@ -73,7 +73,7 @@ class ForegroundCall:
                 await run.wait()
             raise
         if not run.state.ended and run in task.runs:
-            inbox_of(self.session).watch(run, task.id, **task.tags(self.description))
+            task.announce(self.session, run, self.description)
             self._announced = True
 
     async def _stop_for_overrun(self, task: StartedTask, run: Subagent[Any]) -> None:
@@ -89,12 +89,12 @@ class ForegroundCall:
             raise self._never_began()
         if not run.state.ended:
             advice = _STILL_STOPPING.format(self.timeout) if self._overran else _GOES_ON
-            return _rendering.progress(task, advice, self.keys)
+            return _rendering.progress(task, advice)
         if task.latest is not run:  # a parallel call has resumed it again, and will show the rest
             alone = StartedTask(task.id, run)
             alone.overran = self.timeout if self._overran else None
-            return _rendering.ending(alone, 0, self.keys)
-        result = _rendering.ending(task, 0, self.keys)
+            return _rendering.ending(alone, 0)
+        result = _rendering.ending(task, 0)
         await task.mark_read(self.session)
         return result
 
@@ -103,13 +103,13 @@ class ForegroundCall:
         if self._announced or run not in task.runs:
             return
         self._announced = True
-        notice = Notice(task_id=task.id, **task.tags(self.description))
+        notice = task.notice(self.description)
         if run.state.ended:
             notice = with_outcome(notice, run)
         else:
             notice = attrs.evolve(notice, status="stopped", error=_CALL_CANCELLED)
         if notice.status != "completed":
-            partial = _rendering.glimpse(text_of(run.partial), self.keys)
+            partial = _rendering.glimpse(partial_of(run))
             notice = attrs.evolve(notice, partial=partial or None)
         inbox_of(self.session)._add_end(notice, run, counted=False)
 

@@ -8,7 +8,7 @@ from collections import OrderedDict
 import attrs
 
 from nursery_guard import Session, SessionLocal
-from nursery_guard._util.ids import new_id
+from nursery_guard._util.ids import digest, ids_from
 
 MOST_CHARACTERS = 20_000_000
 """For each session. Beyond it the oldest texts are forgotten, but never the newest."""
@@ -30,9 +30,7 @@ def keep(session: Session, text: str) -> str:
     while shelf.texts and shelf.characters > MOST_CHARACTERS:
         _, oldest = shelf.texts.popitem(last=False)
         shelf.characters -= len(oldest)
-    id = f"text-{new_id()}"
-    while id in shelf.texts:
-        id = f"text-{new_id()}"
+    id = next(id for id in ids_from(digest(text), "text-") if id not in shelf.texts)
     shelf.texts[id] = text
     return id
 

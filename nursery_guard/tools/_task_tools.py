@@ -3,22 +3,22 @@
 import contextvars
 import functools
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Annotated
 
 import attrs
 import trio
 
-from nursery_guard import Session
+from nursery_guard import Session, SessionLocal
 from nursery_guard._util.ids import parent_id
-from nursery_guard._util.interrupts import protected
-from nursery_guard._util.keys import Keys
+from nursery_guard._util.interrupts import protected, protected_contextmanager
 from nursery_guard._util.text import escape, one_line
 from nursery_guard.agents import AgentFn, Agents, _delegates_of
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
-from nursery_guard.delegations._jobs import Job
+from nursery_guard.delegations._jobs import Job, next_seed
+from nursery_guard.delegations._recap import status_in_words
 from nursery_guard.notices import inbox_of
 from nursery_guard.notices._messages import send_as, too_late
 from nursery_guard.store import InvalidNameError, UnknownDelegationError
@@ -26,8 +26,7 @@ from nursery_guard.tools import _long_results, _rendering
 from nursery_guard.tools._foreground import ForegroundCall
 from nursery_guard.tools._parameters import quoted
 from nursery_guard.tools._registry import Registry, StartedTask, looks_like_an_id
-from nursery_guard.tools._resumes import counted_resume
-from nursery_guard.tools._tool import Tool, ToolError, ToolResult
+from nursery_guard.tools._tool import ResumeLimitError, Tool, ToolError, ToolResult
 
 TaskId = Annotated[str, "The id of a task, a delegation or a monitor."]
 Prompt = Annotated[str, "The whole job. The agent sees nothing else of this conversation."]
@@ -52,8 +51,7 @@ class TaskTools:
     delegations: Delegations
     watchers: Mapping[str, AgentFn]
     config: Config
-    keys: Keys
-    registry: Registry = attrs.Factory(Registry)
+    registry: Registry
 
     def tools(self) -> list[Tool]:
         fns: list[Callable[..., Awaitable[str | ToolResult]]] = [
@@ -86,13 +84,14 @@ class TaskTools:
         if is_resume:
             start = functools.partial(self._resume, session, subagent_type, prompt, id)
         else:
-            start = functools.partial(self._start, session, subagent_type, prompt)
+            seed = next_seed(session, "task", subagent_type, description, prompt)
+            start = functools.partial(self._start, session, subagent_type, prompt, seed)
 
         if background:
             result = _in_background(session, await start(), description)
         else:
             timeout = self.config.task_timeout
-            call = ForegroundCall(session, description, self.keys, timeout, reply_by.get())
+            call = ForegroundCall(session, description, timeout, reply_by.get())
             result = await call.run(start)
 
         if is_resume or not id:
@@ -100,8 +99,9 @@ class TaskTools:
         note = f"{quoted(id)} is not an id that you were given, so a new task was started."
         return attrs.evolve(result, text=f"{result.text}\n{note} Its id is {result.task_id}.")
 
-    async def _start(self, session: Session, agent: str, prompt: str) -> StartedTask:
-        return self.registry.add(await self.agents.start(session, agent, prompt))
+    async def _start(self, session: Session, agent: str, prompt: str, seed: str) -> StartedTask:
+        run = await self.agents.start(session, agent, prompt)
+        return await self.registry.add(session, run, prompt, seed)
 
     async def _resume(self, session: Session, agent: str, prompt: str, id: str) -> StartedTask:
         task = self.registry.get(id)
@@ -113,9 +113,9 @@ class TaskTools:
             raise ToolError(f"{id} is not a subagent of your own. Leave task_id out to start one.")
         if task.agent != agent:  # or what it has seen would pass to an agent with other access
             raise ToolError(f"To continue {id}, give its own subagent_type, {task.agent!r}.")
-        with counted_resume(session, self.config.max_resumes):
+        with _counted_resume(session, self.config.max_resumes):
             run = await self.agents.start(session, agent, prompt, resume=task.latest)
-        self.registry.add_resume(task, run)
+        self.registry.add_resume(session, task, run)
         return task
 
     async def delegate(self, session: Session, prompt: Prompt, agent: str) -> ToolResult:
@@ -136,10 +136,12 @@ class TaskTools:
             names = ", ".join(self.watchers)
             raise ToolError(f"No watcher is called {quoted(watcher)}. Choose from: {names}.")
         timeout = _seconds(timeout, self.config.delegation_timeout) or None
+        seed = next_seed(session, "monitor", watcher, description)
         child = await ask_to_monitor(
             session, self.watchers[watcher], description, name=watcher, timeout=timeout
         )
-        return _in_background(session, self.registry.add(child), description)
+        task = await self.registry.add(session, child, description, seed)
+        return _in_background(session, task, description)
 
     # Waiting, reading, steering and stopping
 
@@ -217,13 +219,13 @@ class TaskTools:
         return attrs.evolve(await self._show(session, job, 0, advice), is_error=False)
 
     async def delegation_list(self, session: Session) -> str:
-        """List the delegations, those from before a restart too, and which are unread."""
-        listing = await self.delegations.list()
+        """List the saved work, that from before a restart too, and which of it is unread."""
+        listing = await self.delegations._list_for(session)
         lines = [
-            f"{each.id} [{each.status}{', unread' if each.unread and each.status.ended else ''}] "
+            f"{each.id} [{status_in_words(each)}"
+            f"{', unread' if each.unread and each.status.ended else ''}] "
             f"{one_line(each.title, 60)}: {one_line(each.description, 200)}"
             for each in reversed(listing.delegations)
-            if self.agents.may_show(each.agent, session)
         ]
         lines += [f"Unreadable: {message}" for message in listing.damaged]
         return escape("\n".join(lines)) or "There are no delegations."
@@ -241,14 +243,14 @@ class TaskTools:
     async def _show(self, reader: Session, job: Job, offset: int, advice: str) -> ToolResult:
         """Show the result, or if there is none yet, the progress and the advice."""
         if not job.ended:
-            return _rendering.progress(job, advice, self.keys)
-        result = _rendering.ending(job, offset, self.keys)
+            return _rendering.progress(job, advice)
+        result = _rendering.ending(job, offset)
         await job.mark_read(reader)
         return result
 
 
 def _in_background(session: Session, task: StartedTask, description: str) -> ToolResult:
-    inbox_of(session).watch(task.latest, task.id, **task.tags(description))
+    task.announce(session, task.latest, description)
     return _rendering.running(task.id, _STARTED)
 
 
@@ -263,8 +265,40 @@ async def _wait_while_it_stops(session: Session, job: Job) -> None:
                 ended = trio.Event()
                 run.on_end(ended.set)
                 await ended.wait()
-        if job.current_run() is None:
+        while job.current_run() is None and not job.ended:
             await job.wait_until_saved()
+
+
+@attrs.define
+class _ResumeCount:
+    epoch: int
+    resumes: int = 0
+
+
+_resume_count = SessionLocal[_ResumeCount]("resumes")
+
+
+@protected_contextmanager
+def _counted_resume(session: Session, most: int | None) -> Iterator[None]:
+    """Count a resume that the block admits, or refuse it.
+
+    Resumes pass no other limit, so without this one a model could go on for ever.
+    It counts from the start of the block, so that parallel calls cannot share the last place.
+    """
+    root = session.root
+    epoch = root.statistics().epoch
+    count = _resume_count.get(root, None)
+    if count is None or count.epoch != epoch:
+        count = _ResumeCount(epoch)
+        _resume_count.set(root, count)
+    if most is not None and count.resumes >= most:
+        raise ResumeLimitError(count.resumes, most)
+    count.resumes += 1
+    try:
+        yield
+    except BaseException:
+        count.resumes -= 1
+        raise
 
 
 def _bare(id: str) -> str:

@@ -19,6 +19,25 @@ class ToolError(NurseryGuardError):
 
 
 @attrs.frozen
+class SpentCount:
+    """A count of the whole tree that has refused a call, and that only `reset_started` lowers."""
+
+    what: Literal["tree", "resumes"]
+    used: int
+    limit: int
+
+
+class ResumeLimitError(ToolError):
+    def __init__(self, used: int, limit: int) -> None:
+        super().__init__(
+            f"Resume limit reached: tasks have been continued {used} of {limit} times in "
+            "the whole tree. Waiting will not help. Finish with what you have, or do the "
+            "remaining work yourself."
+        )
+        self.used, self.limit = used, limit
+
+
+@attrs.frozen
 class ToolResult:
     """What a call of a tool gave. Two are equal if a model could not tell them apart."""
 
@@ -36,6 +55,7 @@ class ToolResult:
     A loop need not count such a turn. This is false for a timeout of 0, for work that had already
     ended, and for a monitor that is still going, since a model could repeat those for ever.
     """
+    _spent: SpentCount | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
 
 
 class Tool:

@@ -24,6 +24,7 @@ from nursery_guard.tools._dispatch import dispatch
 from nursery_guard.tools._hints import hints_for_hosts, hints_for_ours
 from nursery_guard.tools._parameters import quoted, schema_of
 from nursery_guard.tools._plans import PlanTools
+from nursery_guard.tools._registry import Registry
 from nursery_guard.tools._task_tools import TaskTools, reply_by
 from nursery_guard.tools._tool import Tool, ToolResult
 
@@ -43,7 +44,8 @@ class Toolset:
         agents: Those that models may start. The config's `[agents]` are not read here.
         config: Gives `task_timeout`, `delegation_timeout` and `max_resumes`, and a `ModelLoop`'s
             settings.
-        store: Where delegations and the plan are kept, as for `Delegations`.
+        store: Where delegations and the plan are kept, as for `Delegations`. If it is given, each
+            task's result is kept there too.
         summariser: As for `Delegations`.
         tools: Tools of your own, beside the library's.
         watchers: What the `monitor` tool can start, by name. Each is
@@ -88,8 +90,9 @@ class Toolset:
         )
         """The service behind `delegate`, `delegation_read` and `delegation_list`."""
         self._root = root
-        self._keys = Keys(key_variables(config))
-        task_tools = TaskTools(self.agents, self.delegations, self._watchers, config, self._keys)
+        Keys(key_variables(config))  # from here on, every `Keys` hides these too
+        registry = Registry(None if store is None else self.delegations)
+        task_tools = TaskTools(self.agents, self.delegations, self._watchers, config, registry)
         self._ours = (*task_tools.tools(), *PlanTools(self.delegations.store).tools())
         self._tools: dict[str, Tool] = {}
         for tool in (*self._ours, *tools):
@@ -139,8 +142,8 @@ class Toolset:
         return entry
 
     def instructions(self, session: Session) -> str:
-        """Write a few sentences for the system prompt: the session's level, and what is left."""
-        words, limits, stats = [_place(session)], session.limits, session.statistics()
+        """Write a few sentences for the system prompt: the session's level, and its limits."""
+        words, limits = [_place(session)], session.limits
         if session.depth > 1:
             words.append("Only your last message reaches the agent that started you.")
         if any(tool.name in ("task", "delegate") for tool in self._offered(session)):
@@ -148,8 +151,8 @@ class Toolset:
             if limits.breadth is not None:
                 words.append(f"You may have {limits.breadth} running at once.")
             if limits.tree is not None:
-                left = max(0, limits.tree - stats.started)
-                words.append(f"The whole tree may start {left} more, so do small jobs yourself.")
+                # Not how many are left, which depends on what other branches have done by now.
+                words.append(f"The whole tree may start {limits.tree}, so do small jobs yourself.")
         return " ".join(words)
 
     async def call(
@@ -175,7 +178,7 @@ class Toolset:
                 the person nor a tool of your own.
 
         Returns:
-            What to tell the model, with API keys hidden. A refusal, a bad argument, an unknown
+            What to tell the model, with secrets hidden. A refusal, a bad argument, an unknown
             tool or id, and an exception in a tool all come back as text that says what to do,
             with `is_error` set.
 
@@ -204,8 +207,8 @@ class Toolset:
         return self._fit_to_show(session, name, result)
 
     def _fit_to_show(self, session: Session, name: str, result: ToolResult) -> ToolResult:
-        text = self._keys.hide(result.text)  # before a page can cut a key in two
-        if len(text) > _rendering.PAGE and name not in _PAGED:
+        text = Keys().hide(result.text)  # before a page can cut a key in two
+        if name not in _PAGED and not _rendering.fits_a_page(text):
             text = "".join(_rendering.page(_long_results.keep(session, text), text, 0))
         return attrs.evolve(result, text=encodable(text))
 

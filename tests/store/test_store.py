@@ -1,8 +1,8 @@
 import errno
+import itertools
 import math
 import os
 import pickle
-import random
 import re
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from nursery_guard._util.ids import WORDS, new_id
+from nursery_guard._util.ids import WORDS, ids_from
 from nursery_guard.store import (
     DamagedFileError,
     InvalidNameError,
@@ -38,15 +38,12 @@ def fail(monkeypatch, name):
     monkeypatch.setattr(os, name, full)
 
 
-def test_there_are_a_million_ids_and_a_seed_does_not_repeat_them():
+def test_there_are_a_million_ids_and_a_seed_decides_their_order():
     assert math.prod(len(set(words)) for words in WORDS) >= 1_000_000
     assert all(re.fullmatch("[a-z]+", word) for words in WORDS for word in words)
-    state, runs = random.getstate(), set()
-    for _ in range(2):
-        random.seed(0)
-        runs.add((new_id(), new_id(), new_id()))
-    random.setstate(state)
-    assert len(runs) == 2
+    first, again, other = (list(itertools.islice(ids_from(seed), 20)) for seed in "aab")
+    assert first == again
+    assert len({*first, *other}) == 40
 
 
 def test_a_store_that_was_never_written_is_empty_and_makes_nothing(store, tmp_path):

@@ -341,3 +341,18 @@ async def test_items_and_callbacks_run_in_the_callers_context():
         label.set("the caller's")
         await map_subagents(root, work, items(), on_result=lambda *_: seen.add(current_session()))
     assert seen == {"the caller's", root}
+
+
+@scheduled
+async def test_a_cancel_logs_the_errors_that_a_map_or_a_retry_was_holding(log):
+    async def fail_once(session, item):
+        if item == "fails" and session.run == 1:
+            raise ValueError(item)
+        await trio.sleep_forever()
+
+    async with open_session() as root:
+        for options in ({"return_exceptions": True}, {"retry": Retry()}):
+            log.clear()
+            with trio.move_on_after(60):
+                await map_subagents(root, fail_once, ["fails", "hangs"], **options)
+            assert [repr(error) for error in log.errors()] == ["ValueError('fails')"]

@@ -69,8 +69,10 @@ def test_ctrl_c_during_a_delegation_loses_no_result_and_posts_no_false_notice(tm
 
 @SAMPLED_OR_WHOLE
 def test_ctrl_c_among_tasks_and_messages_leaves_every_count_true(tmp_path, every):
+    folders = (tmp_path / str(number) for number in itertools.count())
+
     async def scenario(facts):
-        store = Store(tmp_path, project="p", session="s")
+        store = Store(next(folders), project="p", session="s")
         async with open_session() as root:
             facts["inbox"], facts["root"] = inbox_of(root), root
             toolset = Toolset(root, presets(obey), store=store)

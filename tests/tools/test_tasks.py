@@ -12,7 +12,7 @@ from nursery_guard.approval import Answer, set_approver
 from nursery_guard.config import Config
 from nursery_guard.events import Named
 from nursery_guard.notices import inbox_of
-from nursery_guard.tools import ToolResult, _registry
+from nursery_guard.tools import ToolResult, Toolset, _registry
 from tests.helpers import of_kind, scheduled, sleep, slow_cleanup
 from tests.tools.conftest import either_way, id_in, in_background, obey, task
 
@@ -369,19 +369,24 @@ async def test_running_tasks_push_out_no_result(tree, monkeypatch):
         assert ">x<" in (await toolset.call(root, "task_wait", {"task_id": done})).text
 
 
+@pytest.mark.parametrize(("stored", "crowd"), [(False, 600), (True, 100)])
 @scheduled(count=1)
-async def test_the_work_of_a_background_task_does_not_grow_with_those_that_are_running(tree):
+async def test_the_work_of_a_background_task_does_not_grow_with_those_that_are_running(
+    tree, stored, crowd
+):
     async def calls_for_one_more(running):
         while root.statistics().live < running:
             await in_background(toolset, root, "task", "hang")
-        await trio.sleep(1)
+        await trio.sleep(3)  # until their partial work is saved
         with cProfile.Profile() as profile:
             id = await in_background(toolset, root, "task", "1")
             await toolset.call(root, "task_wait", {"task_id": id})
         return sum(entry.callcount for entry in profile.getstats())
 
     async with tree(limits=Limits(breadth=None, tree=None)) as (root, toolset):
-        few, many = await calls_for_one_more(6), await calls_for_one_more(600)
+        if not stored:
+            toolset = Toolset(root, toolset.agents)
+        few, many = await calls_for_one_more(6), await calls_for_one_more(crowd)
         root.cancel()
     assert many < 1.2 * few
 

@@ -80,7 +80,7 @@ async def test_a_middle_level_is_told_what_is_left_and_the_last_is_offered_no_sp
         result = await toolset.call(root, "task", task("on"))
     assert "task" in seen[2][0]
     assert "level 2 of 3 in a tree of agents, with 1 more level left" in seen[2][1]
-    assert "may start 8 more" in seen[2][1]
+    assert "whole tree may start 9," in seen[2][1]
     assert seen[3][0] == ["delegation_read", "delegation_list", "plan_read"]
     assert "cannot start subagents" in seen[3][1]
     assert "Depth limit reached" in result.text

@@ -70,7 +70,8 @@ def test_agents_come_from_the_config_and_a_session_finds_its_results_again(capfd
     assert (thinker.body["model"], "read_file" in thinker.tools) == ("other", False)
     assert "Think hard." in thinker.messages[0]["content"]
     (store,) = find_stores("store")
-    (record,) = store.list().delegations
+    record, pondered = sorted(store.list().delegations, key=lambda each: each.agent)
+    assert store.read(pondered.id)[1] == "Done."
     assert store.read(record.id)[1].split() == ["Be", "brief.", "hello", "tides.txt"]
 
     assert run(model, "And now?", *more) == 0

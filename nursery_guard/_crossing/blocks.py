@@ -1,7 +1,7 @@
 """Holding a context manager open at home while far code runs its body.
 
-The body is far code like any other, so home waits for it in a `Visit`. If the manager cancels its
-body, as `open_session` does, then the far code is cancelled.
+The body is far code like any other, so home waits for it in a `RemoteRun`. If the manager cancels
+its body, as `open_session` does, then the far code is cancelled.
 """
 
 import contextlib
@@ -10,10 +10,10 @@ from typing import Any
 
 import trio
 
-from nursery_guard._crossing.desk import Desk, Errand
+from nursery_guard._crossing.call_server import CallServer, PendingCall
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
-from nursery_guard._crossing.visit import Visit
+from nursery_guard._crossing.remote_run import RemoteRun
 from nursery_guard._util.interrupts import protected
 
 _UNSET = object()
@@ -21,10 +21,10 @@ _UNSET = object()
 
 @protected
 class Block:
-    """The `Link` to the body of one far `with` block."""
+    """The `Runner` of the body of one far `with` block."""
 
-    def __init__(self, errand: Errand) -> None:
-        self._errand = errand
+    def __init__(self, pending: PendingCall) -> None:
+        self._pending = pending
         self._outside = contextvars.copy_context()
         self._body = Outcome()
 
@@ -50,52 +50,52 @@ class Block:
             return _Plain(manager)
         raise TypeError(f"only a context manager can be entered, and {manager!r} is not one")
 
-    def furnish(self, value: Any) -> tuple[Any, Desk]:
-        """What the far code gets from the block, and a desk whose errands end with the block."""
-        desk = Desk()
-        desk.grace = self._errand.desk.grace
-        return value, desk
+    def furnish(self, value: Any) -> tuple[Any, CallServer]:
+        """What the far code gets from the block, and a server whose calls end with the block."""
+        server = CallServer()
+        server.grace = self._pending.server.grace
+        return value, server
 
     async def _attend(self, value: Any) -> None:
-        self._value, desk = self.furnish(value)
+        self._value, server = self.furnish(value)
         try:
-            outcome = await Visit(self, desk).run()
+            outcome = await RemoteRun(self, server).run()
         finally:
-            self._errand.inside = self._errand.leave = None
+            self._pending.inside = self._pending.leave = None
         if outcome.cancelled:
-            self._errand.scope.cancel()
+            self._pending.scope.cancel()
             await trio.lowlevel.checkpoint()
         else:
             outcome.unwrap()
 
-    def start(self, visit: Visit) -> None:
-        errand = self._errand
-        if errand.desk.closed:
-            visit.far_ended(CANCELLED)
+    def start(self, remote_run: RemoteRun) -> None:
+        pending = self._pending
+        if pending.server.closed:
+            remote_run.far_ended(CANCELLED)
             return
 
         def leave(outcome: Outcome) -> None:
             self._body = outcome
             if outcome.cancelled:
-                errand.scope.cancel()
-            visit.far_ended(outcome)
+                pending.scope.cancel()
+            remote_run.far_ended(outcome)
 
-        errand.inside, errand.leave = contextvars.copy_context(), leave
+        pending.inside, pending.leave = contextvars.copy_context(), leave
         changes = {
             variable: value
-            for variable, value in errand.inside.items()
+            for variable, value in pending.inside.items()
             if self._outside.get(variable, _UNSET) is not value
         }
-        errand.desk.send(Message(Kind.ENTERED, errand.request.number, self._value, changes))
-        errand.desk.stop_waiting_for(errand)
+        pending.server.send(Message(Kind.ENTERED, pending.request.number, self._value, changes))
+        pending.server.stop_waiting_for(pending)
 
     def cancel(self) -> None:
-        # If the errand itself is cancelled, the far code knows already, and a second cancel
+        # If the call itself is cancelled, the far code knows already, and a second cancel
         # would cut its cleanup short.
-        if not self._errand.scope.cancel_called:
-            self._errand.desk.send(Message(Kind.STOP, self._errand.request.number))
+        if not self._pending.scope.cancel_called:
+            self._pending.server.send(Message(Kind.STOP, self._pending.request.number))
 
-    insist = cancel
+    escalate = cancel
 
 
 @protected

@@ -20,7 +20,7 @@ from nursery_guard._util.interrupts import protected_contextmanager
 
 
 class Caller(abc.ABC):
-    """The far task or thread behind one errand. Only `deliver` and `interrupt` are thread-safe."""
+    """The far task or thread behind one call. Only `deliver` and `interrupt` are thread-safe."""
 
     cancel: BaseException | None = None
     """The cancel that `next_reply` has held back, if any."""
@@ -48,7 +48,7 @@ class Caller(abc.ABC):
         """Have a cancel that was held back arrive at the next wait."""
 
     async def raise_cancelled(self) -> NoReturn:
-        """Say that home has cancelled the errand, though this caller did not withdraw it."""
+        """Say that home has cancelled the call, though this caller did not withdraw it."""
         raise Cancelled
 
 

@@ -8,25 +8,25 @@ from typing import Any, Protocol, Self
 import attrs
 
 BODY = 0
-"""The number that stands for a subagent's whole function. Errands count from 1."""
+"""The number that stands for a subagent's whole function. Calls count from 1."""
 
 
 class Kind(enum.Enum):
     # To home
     CALL = enum.auto()
-    """Start an errand. The payload is an async function that takes the `Errand`."""
+    """Start a call. The payload is an async function that takes the `PendingCall`."""
     POST = enum.auto()
-    """Call the payload, a plain function, with the `Desk`. Nothing comes back."""
+    """Call the payload, a plain function, with the `CallServer`. Nothing comes back."""
     WITHDRAW = enum.auto()
-    """Cancel an errand. Its reply still comes."""
+    """Cancel a call. Its reply still comes."""
     LEAVE = enum.auto()
     """The far code has left a block, or its whole function. The payload is an `Outcome`."""
 
     # To the far end
     REPLY = enum.auto()
-    """An errand has ended. The payload is an `Outcome`."""
+    """A call has ended. The payload is an `Outcome`."""
     ENTERED = enum.auto()
-    """An errand has entered its context manager. The payload is what that gave."""
+    """A call has entered its context manager. The payload is what that gave."""
     STOP = enum.auto()
     """Cancel the far code inside a block, or its whole function."""
     USED_UP = enum.auto()
@@ -47,12 +47,12 @@ class Kind(enum.Enum):
 class Message:
     kind: Kind
     number: int
-    """Which errand it is about."""
+    """Which call it is about."""
     payload: Any = None
     variables: Mapping[ContextVar[Any], Any] = {}
     """Context variables for the other side to take on. They never leave the process."""
     blocks: tuple[int, ...] = ()
-    """The errands whose blocks the caller is inside, outermost first."""
+    """The calls whose blocks the caller is inside, outermost first."""
 
 
 Send = Callable[[Message], None]
@@ -68,4 +68,4 @@ class Report(Protocol):
     def merge(self, later: Self) -> Self:
         """One report with the effect of both."""
 
-    def __call__(self, desk: Any) -> None: ...
+    def __call__(self, server: Any) -> None: ...

@@ -4,8 +4,8 @@ import asyncio
 import sys
 from collections.abc import Iterator
 
-from nursery_guard._crossing.asyncio_link import FarLoop
-from nursery_guard._crossing.families import TaskFactory
+from nursery_guard._crossing.asyncio_runner import FarLoop
+from nursery_guard._crossing.task_tracker import TaskFactory
 from nursery_guard._util.interrupts import protected_contextmanager
 
 TICK = 0.1

@@ -3,24 +3,47 @@
 import contextvars
 import os
 import queue
+import socket
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import trio
 
-from nursery_guard._crossing.desk import PATIENCE, Desk
-from nursery_guard._crossing.line import Line
+from nursery_guard._crossing.call_client import CallClient
+from nursery_guard._crossing.call_server import PATIENCE, CallServer
+from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected_contextmanager
-from nursery_guard.aio._resolver import Resolver
 
 under_shared_thread = contextvars.ContextVar("under the shared trio thread", default=False)
 """Whether this code runs in that thread, or was started from it."""
 
 
+class _Resolver(trio.abc.HostnameResolver):
+    """Looks names up in threads that end. Trio's own way would leave an idle thread behind."""
+
+    async def getaddrinfo(
+        self,
+        host: bytes | None,
+        port: bytes | str | int | None,
+        tracker: int = 0,
+        type: int = 0,
+        proto: int = 0,
+        flags: int = 0,
+    ) -> Any:
+        query = host, port, tracker, type, proto, flags
+        return await run_blocking(socket.getaddrinfo, *query, abandon=True)
+
+    async def getnameinfo(
+        self, sockaddr: tuple[str, int] | tuple[str, int, int, int], flags: int
+    ) -> tuple[str, str]:
+        return await run_blocking(socket.getnameinfo, sockaddr, flags, abandon=True)
+
+
 class _TrioThread:
     def __init__(self) -> None:
         self.users = 0
-        started: queue.SimpleQueue[Line | BaseException] = queue.SimpleQueue()
+        started: queue.SimpleQueue[CallClient | BaseException] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=contextvars.Context().run,  # or the first user's variables would reach them all
             args=(self._main, started),
@@ -28,32 +51,32 @@ class _TrioThread:
             daemon=True,
         )
         self._thread.start()
-        line = started.get()
-        if isinstance(line, BaseException):
-            raise line
-        self.line = line
+        client = started.get()
+        if isinstance(client, BaseException):
+            raise client
+        self.client = client
 
-    def _main(self, started: queue.SimpleQueue[Line | BaseException]) -> None:
+    def _main(self, started: queue.SimpleQueue[CallClient | BaseException]) -> None:
         try:
             trio.run(self._serve, started)
         except OSError as error:  # such as having no file descriptor left for the event loop
             started.put(error)
 
-    async def _serve(self, started: queue.SimpleQueue[Line | BaseException]) -> None:
+    async def _serve(self, started: queue.SimpleQueue[CallClient | BaseException]) -> None:
         self._token = trio.lowlevel.current_trio_token()
         under_shared_thread.set(True)
-        trio.socket.set_custom_hostname_resolver(Resolver())
-        self._desk = Desk()
+        trio.socket.set_custom_hostname_resolver(_Resolver())
+        self._server = CallServer()
         self._empty = trio.Event()
-        line = Line.to_thread(self._token, self._desk.receive)
-        self._desk.send = line.receive
+        client = CallClient.to_thread(self._token, self._server.receive)
+        self._server.send = client.receive
         async with trio.open_nursery() as nursery:
-            self._desk.open(nursery.start_soon)
-            started.put(line)
+            self._server.open(nursery.start_soon)
+            started.put(client)
             await self._empty.wait()
 
     def stop(self) -> None:
-        self._token.run_sync_soon(self._desk.close, self._empty.set)
+        self._token.run_sync_soon(self._server.close, self._empty.set)
 
     def join(self) -> None:
         """The thread has nothing left to do, so this holds a loop up only for a moment.
@@ -77,13 +100,13 @@ if hasattr(os, "register_at_fork"):  # threads do not survive a fork
 
 
 @protected_contextmanager
-def line_to_shared_thread() -> Iterator[Line]:
+def client_of_shared_thread() -> Iterator[CallClient]:
     """Start the thread if need be. The last user to leave ends it."""
     with _shared.lock:
         thread = _shared.thread = _shared.thread or _TrioThread()
         thread.users += 1
     try:
-        yield thread.line
+        yield thread.client
     finally:
         with _shared.lock:
             thread.users -= 1

@@ -8,18 +8,18 @@ from typing import Any, TypeVar, overload
 import trio
 
 import nursery_guard
-from nursery_guard._crossing.asyncio_link import current_loop
+from nursery_guard._crossing.asyncio_runner import current_loop
 from nursery_guard._crossing.blocks import Block
+from nursery_guard._crossing.call_client import CallClient, current_client
+from nursery_guard._crossing.call_server import CallServer, PendingCall, call_at_home
 from nursery_guard._crossing.callers import AsyncioCaller
-from nursery_guard._crossing.desk import Desk, Errand, call_at_home
-from nursery_guard._crossing.line import Line, current_line
 from nursery_guard._util.checks import check_callable
 from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 from nursery_guard.aio._host_loop import hosting
-from nursery_guard.aio._trio_thread import line_to_shared_thread, under_shared_thread
+from nursery_guard.aio._trio_thread import client_of_shared_thread, under_shared_thread
 from nursery_guard.portals import Portal
-from nursery_guard.portals._home_calls import SessionDesk
+from nursery_guard.portals._home_calls import SessionServer
 from nursery_guard.portals._local import OnAsyncio
 from nursery_guard.portals._nested_trees import PortalEnclosure, set_current_portal
 
@@ -88,42 +88,42 @@ async def run(trio_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         **kwargs: Its keyword arguments.
     """
     check_callable("trio_fn", trio_fn)
-    with _way_home() as (line, arrive):
+    with _way_home() as (client, arrive):
 
-        async def request(_: Errand) -> Any:
+        async def request(_: PendingCall) -> Any:
             arrive()
             return await call_at_home(trio_fn, *args, **kwargs)
 
-        return await line.call(AsyncioCaller(), request)
+        return await client.call(AsyncioCaller(), request)
 
 
 @protected_asynccontextmanager
 async def _hold(make_manager: Callable[[], Any], block: type[Block]) -> AsyncIterator[Any]:
-    with _way_home() as (line, arrive):
+    with _way_home() as (client, arrive):
 
-        async def request(errand: Errand) -> bool:
+        async def request(pending: PendingCall) -> bool:
             arrive()
-            return await block(errand).hold(make_manager())
+            return await block(pending).hold(make_manager())
 
-        async with line.enter(AsyncioCaller, request) as value:
+        async with client.enter(AsyncioCaller, request) as value:
             yield value
 
 
 class _RootBlock(Block):
     """Gives the far code a portal, whose calls stop when the root does."""
 
-    def furnish(self, value: Any) -> tuple[Portal, Desk]:
-        desk = SessionDesk(value, OnAsyncio())
-        line = Line.to_thread(trio.lowlevel.current_trio_token(), desk.receive)
-        desk.send = line.receive
-        portal = Portal(line, desk.identity)
-        set_current_portal(portal, line)  # the block takes on this context
-        return portal, desk
+    def furnish(self, value: Any) -> tuple[Portal, CallServer]:
+        server = SessionServer(value, OnAsyncio())
+        client = CallClient.to_thread(trio.lowlevel.current_trio_token(), server.receive)
+        server.send = client.receive
+        portal = Portal(client, server.identity)
+        set_current_portal(portal, client)  # the block takes on this context
+        return portal, server
 
 
 @protected_contextmanager
-def _way_home() -> Iterator[tuple[Line, Callable[[], None]]]:
-    """Yield the line to trio, and a function for the request to call once it is there."""
+def _way_home() -> Iterator[tuple[CallClient, Callable[[], None]]]:
+    """Yield the client to trio, and a function for the request to call once it is there."""
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("nursery_guard.aio is for asyncio code. In trio, do without it")
     with hosting(asyncio.get_running_loop()) as far_loop:
@@ -134,10 +134,10 @@ def _way_home() -> Iterator[tuple[Line, Callable[[], None]]]:
             if isinstance(around, PortalEnclosure) and not around.shares_memory:
                 far_session.set(around)  # this process's trio thread is still far from home
 
-        line = current_line.get()
-        if line is not None and not under_shared_thread.get():
+        client = current_client.get()
+        if client is not None and not under_shared_thread.get():
             # Some other trio run started this code, and its sessions are in this context.
-            yield line, arrive
+            yield client, arrive
         else:
-            with line_to_shared_thread() as line:
-                yield line, arrive
+            with client_of_shared_thread() as client:
+                yield client, arrive

@@ -7,22 +7,34 @@ from typing import Any, ParamSpec, TypeVar, overload
 import trio
 
 from nursery_guard import SessionClosedError
-from nursery_guard._crossing.asyncio_link import current_loop
+from nursery_guard._crossing.asyncio_runner import current_loop
+from nursery_guard._crossing.call_client import current_client
+from nursery_guard._crossing.call_server import CallServer, call_at_home
 from nursery_guard._crossing.callers import AsyncioCaller
-from nursery_guard._crossing.desk import Desk, call_at_home
-from nursery_guard._crossing.line import current_line
 from nursery_guard._crossing.outcomes import cancel_unless_interrupted
+from nursery_guard._crossing.task_tracker import Task, TaskTracker
 from nursery_guard._util.checks import check_callable
 from nursery_guard._util.interrupts import protected
-from nursery_guard.bridge import _asyncio_tasks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _ENDED = "the to_asyncio() call that started this code has ended"
 
+PATIENCE = 5.0
+"""Seconds between cancels of one task. asyncio delivers each once, so code can swallow it."""
 
-class _BridgeDesk(Desk):
+
+class OwningTracker(TaskTracker):
+    """When the first task ends, all the rest are cancelled, as under `asyncio.run`."""
+
+    def is_awaited(self, leftover: Task) -> bool:
+        if not leftover.cancelling():  # another cancel now would cut its cleanup short
+            leftover.cancel()
+        return True
+
+
+class _BridgeServer(CallServer):
     def closed_error(self) -> Exception:
         return RuntimeError(_ENDED)
 
@@ -54,9 +66,9 @@ async def to_asyncio(fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: 
             "to_asyncio() needs a bridge: async with open_bridge(), open_session() as root"
         )
     await trio.lowlevel.checkpoint_if_cancelled()
-    desk = _BridgeDesk()
-    desk.grace = _asyncio_tasks.PATIENCE
-    value: T = await far_loop.run(lambda _: fn(*args, **kwargs), desk, _asyncio_tasks.OwnedFamily)
+    server = _BridgeServer()
+    server.grace = PATIENCE
+    value: T = await far_loop.run(lambda _: fn(*args, **kwargs), server, OwningTracker)
     return value
 
 
@@ -84,15 +96,15 @@ async def to_trio(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     check_callable("fn", fn)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("to_trio() is for asyncio code. In trio, call the function itself")
-    line = current_line.get()
-    if line is None:
+    client = current_client.get()
+    if client is None:
         raise RuntimeError(
             "to_trio() is for code that to_asyncio() started, and finds it by a context variable. "
             "To keep those in a thread, start it with asyncio.to_thread()"
         )
     caller = AsyncioCaller()
     try:
-        outcome = await line.exchange(caller, lambda _: call_at_home(fn, *args, **kwargs))
+        outcome = await client.exchange(caller, lambda _: call_at_home(fn, *args, **kwargs))
     except SessionClosedError:
         raise RuntimeError(_ENDED) from None
     if caller.cancel is not None:

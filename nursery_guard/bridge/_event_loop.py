@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import trio
 
 from nursery_guard import current_session
-from nursery_guard._crossing.asyncio_link import FarLoop, current_loop
-from nursery_guard._crossing.families import TaskFactory
+from nursery_guard._crossing.asyncio_runner import FarLoop, current_loop
 from nursery_guard._crossing.outcomes import Outcome
-from nursery_guard._crossing.visit import Visit, see_out
+from nursery_guard._crossing.remote_run import RemoteRun, wait_shielded
+from nursery_guard._crossing.task_tracker import TaskFactory
 from nursery_guard._util.interrupts import protected
 
 
@@ -38,11 +38,11 @@ def open_bridge() -> contextlib.AbstractAsyncContextManager[None]:
 @protected
 class Bridge(FarLoop):
     def __init__(self) -> None:
-        self._visits: set[Visit] = set()
+        self._remote_runs: set[RemoteRun] = set()
         self._interruption: BaseException | None = None
         self._open = True
         self._serving = True
-        """Like `_open`, but for the loop's thread, and until the last visit is over."""
+        """Like `_open`, but for the loop's thread, and until the last remote run is over."""
 
     # The trio side
 
@@ -66,12 +66,13 @@ class Bridge(FarLoop):
 
     async def __aexit__(self, kind: object, exc: BaseException | None, traceback: object) -> None:
         self._open = False
-        for visit in self._visits:  # of tasks that were started in a nursery outside the block
-            visit.stop(RuntimeError("the open_bridge() block ended during this call"))
-        for visit in tuple(self._visits):
-            await see_out(visit.over, self._interrupt)
+        # These belong to tasks that were started in a nursery outside the block.
+        for remote_run in self._remote_runs:
+            remote_run.stop(RuntimeError("the open_bridge() block ended during this call"))
+        for remote_run in tuple(self._remote_runs):
+            await wait_shielded(remote_run.over, self._interrupt)
         self.loop.call_soon_threadsafe(self._stop_serving)
-        await see_out(self._finished, self._interrupt)
+        await wait_shielded(self._finished, self._interrupt)
         self._thread.join()  # setting `_finished` was its last act
         current_loop.reset(self._outer)
         if self._interruption is not None and self._interruption is not exc:
@@ -79,22 +80,22 @@ class Bridge(FarLoop):
         if exc is None:
             await trio.lowlevel.checkpoint_if_cancelled()
 
-    async def attend(self, visit: Visit) -> Outcome:
+    async def attend(self, remote_run: RemoteRun) -> Outcome:
         if not self._open:
             raise RuntimeError("the open_bridge() block in which this task started has ended")
         if self._interruption is not None:
             raise self._interruption
-        self._visits.add(visit)
+        self._remote_runs.add(remote_run)
         try:
-            return await visit.run()
+            return await remote_run.run()
         finally:
-            self._visits.remove(visit)
+            self._remote_runs.remove(remote_run)
 
     def _interrupt(self, exc: BaseException) -> None:
         if self._interruption is None and not isinstance(exc, trio.Cancelled):
             self._interruption = exc
-            for visit in self._visits:
-                visit.stop(exc)
+            for remote_run in self._remote_runs:
+                remote_run.stop(exc)
 
     # The asyncio side
 

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar, overload
 
 import trio
 
+from nursery_guard._crossing.call_client import CallClient
 from nursery_guard._crossing.callers import ThreadCaller
-from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard.portals._home_calls import Arguments, Function, Identity
 from nursery_guard.portals._portal import Handle, Portal
@@ -30,9 +30,9 @@ class BlockingPortal:
     through, and their work at home runs as far as its first checkpoint.
     """
 
-    def __init__(self, line: Line, identity: Identity, body: ThreadCaller) -> None:
+    def __init__(self, client: CallClient, identity: Identity, body: ThreadCaller) -> None:
         self._body = body
-        self._portal = Portal(line, identity, lambda: ThreadCaller(body))
+        self._portal = Portal(client, identity, lambda: ThreadCaller(body))
 
     def __repr__(self) -> str:
         return f"<BlockingPortal {self.name!r} ({self.id})>"

@@ -16,7 +16,7 @@ import trio
 
 from nursery_guard import Session, SessionClosedError, Subagent, spawn_subagent, start_subagent
 from nursery_guard._crossing.blocks import Block
-from nursery_guard._crossing.desk import Desk, Errand, call_at_home
+from nursery_guard._crossing.call_server import CallServer, PendingCall, call_at_home
 from nursery_guard._crossing.messages import Message
 from nursery_guard._util.checks import check_callable
 from nursery_guard._util.enclosure import already_told, far_session
@@ -35,7 +35,7 @@ class Place(abc.ABC):
     shares_memory = True
 
     @abc.abstractmethod
-    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+    async def run(self, server: SessionServer, fn: Function, args: Arguments) -> Any:
         """Run `fn(portal, *args)` there, and return its value or raise."""
 
 
@@ -56,7 +56,7 @@ class Placed:
     @protected
     async def __call__(self, session: Session, *args: object) -> Any:
         await trio.lowlevel.checkpoint_if_cancelled()
-        return await self._place.run(SessionDesk(session, self._place), self._fn, args)
+        return await self._place.run(SessionServer(session, self._place), self._fn, args)
 
 
 @attrs.frozen
@@ -76,12 +76,12 @@ class Child:
     id: str
     name: str
     reference: Subagent[Any] | int
-    """The handle itself if memory is shared, or else the number under which the desk keeps it."""
+    """The handle itself if memory is shared, or else the number under which the server keeps it."""
 
 
 @protected
-class SessionDesk(Desk):
-    """The desk that serves the portal of one session."""
+class SessionServer(CallServer):
+    """Takes the calls of the portal of one session."""
 
     stand_in: Session
     """Once the far code has opened a tree: the root that takes that tree's charges."""
@@ -135,8 +135,8 @@ class Heartbeat:
     def merge(self, later: Heartbeat) -> Heartbeat:
         return self if later.partial is ... else later
 
-    def __call__(self, desk: SessionDesk) -> None:
-        desk.session.heartbeat(self.partial)
+    def __call__(self, server: SessionServer) -> None:
+        server.session.heartbeat(self.partial)
 
 
 @attrs.frozen
@@ -161,9 +161,9 @@ class Charge:
     def merge(self, later: Charge) -> Charge:
         return attrs.evolve(self, usd=self.usd + later.usd, tokens=self.tokens + later.tokens)
 
-    def __call__(self, desk: SessionDesk) -> None:
+    def __call__(self, server: SessionServer) -> None:
         already_told.set(self.told)
-        payer = desk.stand_in if self.nested else desk.session
+        payer = server.stand_in if self.nested else server.session
         payer.charge(float(self.usd), self.tokens, model=self.model)
 
 
@@ -178,34 +178,34 @@ class Cancel:
     def merge(self, later: Cancel) -> Cancel:
         return self
 
-    def __call__(self, desk: SessionDesk) -> None:
-        desk.find(self.child).cancel()
+    def __call__(self, server: SessionServer) -> None:
+        server.find(self.child).cancel()
 
 
 # With a reply
 
 
-async def spawn(fn: Function, args: Arguments, options: Options, errand: Errand) -> Any:
-    return await spawn_subagent(errand.desk.session, errand.desk.place(fn), *args, **options)
+async def spawn(fn: Function, args: Arguments, options: Options, pending: PendingCall) -> Any:
+    return await spawn_subagent(pending.server.session, pending.server.place(fn), *args, **options)
 
 
-async def start(fn: Function, args: Arguments, options: Options, errand: Errand) -> Child:
+async def start(fn: Function, args: Arguments, options: Options, pending: PendingCall) -> Child:
     await trio.lowlevel.checkpoint_if_cancelled()
-    desk: SessionDesk = errand.desk
-    return desk.keep(start_subagent(desk.session, desk.place(fn), *args, **options))
+    server: SessionServer = pending.server
+    return server.keep(start_subagent(server.session, server.place(fn), *args, **options))
 
 
-async def wait(child: Child, errand: Errand) -> None:
-    await errand.desk.find(child).wait()
+async def wait(child: Child, pending: PendingCall) -> None:
+    await pending.server.find(child).wait()
 
 
-async def result(child: Child, errand: Errand) -> Any:
-    return await errand.desk.find(child).result()
+async def result(child: Child, pending: PendingCall) -> Any:
+    return await pending.server.find(child).result()
 
 
-async def call(fn: Function, args: Arguments, options: Options, errand: Errand) -> Any:
-    return await call_at_home(fn, errand.desk.session, *args, **options)
+async def call(fn: Function, args: Arguments, options: Options, pending: PendingCall) -> Any:
+    return await call_at_home(fn, pending.server.session, *args, **options)
 
 
-async def enter(fn: Function, args: Arguments, options: Options, errand: Errand) -> bool:
-    return await Block(errand).hold(call_user(fn, errand.desk.session, *args, **options))
+async def enter(fn: Function, args: Arguments, options: Options, pending: PendingCall) -> bool:
+    return await Block(pending).hold(call_user(fn, pending.server.session, *args, **options))

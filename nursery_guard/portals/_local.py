@@ -10,17 +10,17 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 
 from nursery_guard import Session
-from nursery_guard._crossing.asyncio_link import current_loop, forget_async_library
+from nursery_guard._crossing.asyncio_runner import current_loop, forget_async_library
+from nursery_guard._crossing.call_client import CallClient, current_client
 from nursery_guard._crossing.callers import ThreadCaller
-from nursery_guard._crossing.families import Family
-from nursery_guard._crossing.line import Line, current_line
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.outcomes import Outcome
-from nursery_guard._crossing.visit import Visit
+from nursery_guard._crossing.remote_run import RemoteRun
+from nursery_guard._crossing.task_tracker import TaskTracker
 from nursery_guard._util.blocking import ClockHold
 from nursery_guard._util.logs import logger
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
-from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionDesk
+from nursery_guard.portals._home_calls import Arguments, Function, Place, Placed, SessionServer
 from nursery_guard.portals._nested_trees import set_current_portal
 from nursery_guard.portals._portal import Portal
 
@@ -83,7 +83,7 @@ def on_asyncio(
 class OnAsyncio(Place):
     name = "on_asyncio"
 
-    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+    async def run(self, server: SessionServer, fn: Function, args: Arguments) -> Any:
         far_loop = current_loop.get(None)
         if far_loop is None:
             raise RuntimeError(
@@ -91,33 +91,35 @@ class OnAsyncio(Place):
                 "From trio, open a bridge: async with open_bridge(), open_session() as root"
             )
 
-        def body(line: Line) -> Any:
-            portal = Portal(line, desk.identity)
-            set_current_portal(portal, line)
+        def body(client: CallClient) -> Any:
+            portal = Portal(client, server.identity)
+            set_current_portal(portal, client)
             return fn(portal, *args)
 
         with ClockHold():
-            return await far_loop.run(body, desk, Family)
+            return await far_loop.run(body, server, TaskTracker)
 
 
 class _InThread(Place):
     name = "in_thread"
 
-    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
+    async def run(self, server: SessionServer, fn: Function, args: Arguments) -> Any:
         with ClockHold() as hold:
-            link = _ThreadLink(desk, fn, args, hold)
+            runner = _ThreadRunner(server, fn, args, hold)
             try:
-                outcome = await Visit(link, desk).run()
+                outcome = await RemoteRun(runner, server).run()
             finally:
-                link.join()
+                runner.join()
         if outcome.cancelled:
             raise RuntimeError("this subagent was not cancelled, but its function raised a cancel")
         return outcome.unwrap()
 
 
-class _ThreadLink:
-    def __init__(self, desk: SessionDesk, fn: Function, args: Arguments, hold: ClockHold) -> None:
-        self._desk = desk
+class _ThreadRunner:
+    def __init__(
+        self, server: SessionServer, fn: Function, args: Arguments, hold: ClockHold
+    ) -> None:
+        self._server = server
         self._fn = fn
         self._args = args
         self._hold = hold
@@ -125,20 +127,20 @@ class _ThreadLink:
         self._finished = False
         self._named_as_slow = False
         self._blocked_on: int | None = None
-        """The errand for which the subagent's own thread is waiting. Time may pass meanwhile."""
+        """The call for which the subagent's own thread is waiting. Time may pass meanwhile."""
 
     # At home
 
-    def start(self, visit: Visit) -> None:
-        self._visit = visit
+    def start(self, remote_run: RemoteRun) -> None:
+        self._remote_run = remote_run
         self._token = trio.lowlevel.current_trio_token()
-        self._home = Line.to_thread(self._token, self._desk.receive).send
-        self._line = Line(self._send_home)
-        self._desk.send = self._send_far
+        self._home = CallClient.to_thread(self._token, self._server.receive).send
+        self._client = CallClient(self._send_home)
+        self._server.send = self._send_far
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
             args=(self._main,),
-            name=f"subagent {self._desk.identity.id}",
+            name=f"subagent {self._server.identity.id}",
             daemon=True,
         )
         self._thread.start()
@@ -146,7 +148,7 @@ class _ThreadLink:
     def cancel(self) -> None:
         self._body.interrupt()
 
-    def insist(self) -> None:
+    def escalate(self) -> None:
         """A thread cannot be made to stop, so say where it is, once."""
         if self._named_as_slow:
             return
@@ -160,16 +162,16 @@ class _ThreadLink:
         if message.number == self._blocked_on:
             self._blocked_on = None
             self._hold.set(True)
-        self._line.receive(message)
+        self._client.receive(message)
 
     def _receive_from_own_thread(self, message: Message) -> None:
         self._blocked_on = message.number
         self._hold.set(False)
-        self._desk.receive(message)
+        self._server.receive(message)
 
     def _finish(self, outcome: Outcome) -> None:
         self._finished = True
-        self._visit.far_ended(outcome)
+        self._remote_run.far_ended(outcome)
 
     def join(self) -> None:
         """This blocks home, so it comes last, when the thread has had the most time to exit."""
@@ -186,9 +188,9 @@ class _ThreadLink:
             self._home(message)
 
     def _main(self) -> None:
-        current_line.set(self._line)
+        current_client.set(self._client)
         forget_async_library()
-        portal = BlockingPortal(self._line, self._desk.identity, self._body)
-        set_current_portal(portal, self._line)
+        portal = BlockingPortal(self._client, self._server.identity, self._body)
+        set_current_portal(portal, self._client)
         outcome = run_plain(self._fn, self._args, portal)
         self._token.run_sync_soon(self._finish, outcome)

@@ -24,11 +24,11 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._crossing.blocks import Block
+from nursery_guard._crossing.call_client import CallClient
+from nursery_guard._crossing.call_server import PendingCall
 from nursery_guard._crossing.callers import ThreadCaller, TrioCaller
-from nursery_guard._crossing.desk import Errand
-from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.messages import Kind, Message
-from nursery_guard._crossing.visit import Visit
+from nursery_guard._crossing.remote_run import RemoteRun
 from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard.portals import _home_calls
@@ -48,8 +48,8 @@ def current_portal() -> Portal | BlockingPortal | None:
     return session.portal if isinstance(session, PortalEnclosure) else None
 
 
-def set_current_portal(portal: Portal | BlockingPortal, line: Line) -> None:
-    far_session.set(PortalEnclosure(portal, line))
+def set_current_portal(portal: Portal | BlockingPortal, client: CallClient) -> None:
+    far_session.set(PortalEnclosure(portal, client))
 
 
 class PortalEnclosure:
@@ -58,15 +58,15 @@ class PortalEnclosure:
     A start and a reservation are plain calls, so they block the far tree until home has answered.
     """
 
-    def __init__(self, portal: Portal | BlockingPortal, line: Line) -> None:
+    def __init__(self, portal: Portal | BlockingPortal, client: CallClient) -> None:
         self.portal = portal
-        self.shares_memory = line.shares_memory
-        self._callers_line = line
-        self._line = line.without_context()  # the far tree's context means nothing at home
+        self.shares_memory = client.shares_memory
+        self._callers_client = client
+        self._client = client.without_context()  # the far tree's context means nothing at home
 
     @protected_asynccontextmanager
     async def enclose(self, stop_spending: Callable[[], None]) -> AsyncIterator[PortalEnclosure]:
-        async with self._callers_line.enter(lambda: _TreeCaller(stop_spending), _stand_in):
+        async with self._callers_client.enter(lambda: _TreeCaller(stop_spending), _stand_in):
             yield self
 
     def includes(self, budget: object) -> bool:
@@ -82,21 +82,21 @@ class PortalEnclosure:
 
     def charge(self, usd: float, tokens: int, model: str | None, told: tuple[object, ...]) -> None:
         told = told if self.shares_memory else ()  # no observer is in two processes
-        self._line.post(_home_calls.Charge.of(usd, tokens, model, nested=True, told=told))
+        self._client.post(_home_calls.Charge.of(usd, tokens, model, nested=True, told=told))
 
     def reserve(self, usd: float, tokens: int) -> AbstractContextManager[object]:
         request = functools.partial(_home_calls.enter, Session.reserve, (usd, tokens), {})
-        return Driven(self._line.enter(ThreadCaller, request), drive)
+        return Driven(self._client.enter(ThreadCaller, request), drive)
 
     def expense(
         self, usd: float, tokens: int, overdraw: bool
     ) -> AbstractAsyncContextManager[object]:
         options = {"overdraw": overdraw}
         request = functools.partial(_home_calls.enter, _expense, (usd, tokens), options)
-        return self._line.enter(TrioCaller, request)
+        return self._client.enter(TrioCaller, request)
 
-    def _ask(self, request: Callable[[Errand], Any]) -> Any:
-        return drive(self._line.call(ThreadCaller(), request))
+    def _ask(self, request: Callable[[PendingCall], Any]) -> Any:
+        return drive(self._client.call(ThreadCaller(), request))
 
 
 class _TreeCaller(TrioCaller):
@@ -119,32 +119,32 @@ class _TreeCaller(TrioCaller):
 
 @protected
 class _TreeBlock(Block):
-    def start(self, visit: Visit) -> None:
-        super().start(visit)
-        self._errand.inside = None  # calls from the far tree belong to the session itself
+    def start(self, remote_run: RemoteRun) -> None:
+        super().start(remote_run)
+        self._pending.inside = None  # calls from the far tree belong to the session itself
 
     def cancel(self) -> None:
         """A thread hears of a stop only when it calls home, so tell its tree in every case."""
-        self._errand.desk.send(Message(Kind.STOP, self._errand.request.number))
+        self._pending.server.send(Message(Kind.STOP, self._pending.request.number))
 
-    insist = cancel
+    escalate = cancel
 
 
-async def _stand_in(errand: Errand) -> bool:
-    return await _TreeBlock(errand).hold(_open_stand_in(errand))
+async def _stand_in(pending: PendingCall) -> bool:
+    return await _TreeBlock(pending).hold(_open_stand_in(pending))
 
 
 @protected_asynccontextmanager
-async def _open_stand_in(errand: Errand) -> AsyncIterator[None]:
+async def _open_stand_in(pending: PendingCall) -> AsyncIterator[None]:
     """Its one idle subagent is there to be cancelled by a hard budget."""
 
     def report() -> None:
         if not leaving and tree.state is not State.STOPPING:
-            errand.desk.send(Message(Kind.USED_UP, errand.request.number))
+            pending.server.send(Message(Kind.USED_UP, pending.request.number))
 
     leaving = False
     async with open_session() as tree:
-        errand.desk.stand_in = tree
+        pending.server.stand_in = tree
         with contextlib.suppress(BudgetExhaustedError):  # the far tree can start nothing either
             start_subagent(tree, _idle).on_end(report)
         try:
@@ -155,7 +155,7 @@ async def _open_stand_in(errand: Errand) -> AsyncIterator[None]:
                 await _dismiss(idler)
 
 
-async def _refusal(_: Errand) -> BudgetExhaustedError | None:
+async def _refusal(_: PendingCall) -> BudgetExhaustedError | None:
     """The shield gets a true answer for a session that a hard budget has just stopped."""
     with trio.CancelScope(shield=True):
         async with open_session() as tree:
@@ -166,7 +166,7 @@ async def _refusal(_: Errand) -> BudgetExhaustedError | None:
     return None
 
 
-async def _includes(budget: Any, _: Errand) -> bool:
+async def _includes(budget: Any, _: PendingCall) -> bool:
     # Either error means that the budget is the far tree's own, or is no budget.
     with trio.CancelScope(shield=True), contextlib.suppress(RuntimeError, TypeError):
         async with open_session() as without, open_session(budget=budget) as given:

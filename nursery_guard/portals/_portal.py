@@ -9,8 +9,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Generic, TypeVar, overload
 
 from nursery_guard import SessionClosedError, Subagent
+from nursery_guard._crossing.call_client import CallClient
 from nursery_guard._crossing.callers import Caller, async_caller
-from nursery_guard._crossing.line import Line
 from nursery_guard._util.checks import check_amount, check_callable, check_text
 from nursery_guard.portals import _home_calls
 from nursery_guard.portals._home_calls import Child, Identity
@@ -25,9 +25,9 @@ class Portal:
     A function given to `on_asyncio`, or an async one given to `in_process` or `on_ray`, gets a
     portal as its first argument. `aio.open_session` gives the root's.
 
-    Everything sent through one portal takes effect in order. A call that is cancelled is seen
-    out, so it unwinds only once its work at home has stopped. If it took effect all the same, it
-    returns, and the cancel arrives at the next `await`.
+    Everything sent through one portal takes effect in order. A call that is cancelled unwinds
+    only once its work at home has stopped. If it took effect all the same, it returns, and the
+    cancel arrives at the next `await`.
 
     If heartbeats and charges come faster than home reads them, they are merged: the latest
     `partial` stands, and the charges add up.
@@ -37,9 +37,12 @@ class Portal:
     """
 
     def __init__(
-        self, line: Line, identity: Identity, make_caller: Callable[[], Caller] = async_caller
+        self,
+        client: CallClient,
+        identity: Identity,
+        make_caller: Callable[[], Caller] = async_caller,
     ) -> None:
-        self._line = line
+        self._client = client
         self._identity = identity
         self._make_caller = make_caller
 
@@ -76,7 +79,7 @@ class Portal:
             partial: Work so far, which becomes the `partial` of the subagent's handle.
         """
         with contextlib.suppress(SessionClosedError):
-            self._line.post(_home_calls.Heartbeat(partial))
+            self._client.post(_home_calls.Heartbeat(partial))
 
     def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
         """Record spending, without waiting for home. It counts after a cancel, too.
@@ -94,7 +97,7 @@ class Portal:
         check_amount(usd, tokens)  # home would refuse it too, but could not raise in the caller
         if model is not None:
             check_text("model", model)
-        self._line.post(_home_calls.Charge.of(usd, tokens, model))
+        self._client.post(_home_calls.Charge.of(usd, tokens, model))
 
     @overload
     async def spawn(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> T: ...
@@ -194,11 +197,11 @@ class Portal:
         """
         check_callable("fn", fn)
         request = functools.partial(_home_calls.enter, fn, args, kwargs)
-        return self._line.enter(self._make_caller, request)
+        return self._client.enter(self._make_caller, request)
 
     async def _ask(self, request: Callable[..., Any], fn: object, *rest: object) -> Any:
         check_callable("fn", fn)
-        return await self._line.call(self._make_caller(), functools.partial(request, fn, *rest))
+        return await self._client.call(self._make_caller(), functools.partial(request, fn, *rest))
 
 
 class Handle(Generic[T_co]):
@@ -227,7 +230,7 @@ class Handle(Generic[T_co]):
         The slot comes free once its cleanup is done, so `wait()` before replacing it.
         """
         with contextlib.suppress(SessionClosedError):
-            self._portal._line.post(_home_calls.Cancel(self._child))
+            self._portal._client.post(_home_calls.Cancel(self._child))
 
     async def wait(self) -> None:
         """Return once it has ended, however it ended. Cancelling this leaves it running."""
@@ -248,7 +251,7 @@ class Handle(Generic[T_co]):
     ) -> Any:
         caller = self._portal._make_caller()
         try:
-            return await self._portal._line.call(caller, functools.partial(request, self._child))
+            return await self._portal._client.call(caller, functools.partial(request, self._child))
         except SessionClosedError:
             # A handle outlives its tree, and a subagent that has ended is safe to read anywhere.
             subagent = self._child.reference

@@ -19,8 +19,8 @@ import trio
 
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
-from nursery_guard.portals._outpost import Outpost
 from nursery_guard.portals._remote import Gone, RemotePlace, Transport
+from nursery_guard.portals._worker import Worker
 
 _LENGTH = struct.Struct("!Q")
 _CHUNK = 1 << 16
@@ -194,12 +194,12 @@ def serve() -> None:
             while data := link.recv(_CHUNK):
                 buffer += data
                 for frame in _take_frames(buffer):
-                    outpost.receive(frame)
+                    worker.receive(frame)
         _give_up()
 
-    outpost = Outpost(write, float(max_silence), _give_up)
+    worker = Worker(write, float(max_silence), _give_up)
     threading.Thread(target=read, name="nursery_guard link", daemon=True).start()
-    outpost.run()
+    worker.run()
 
 
 def _die_with_home(lifeline: int) -> None:

@@ -13,12 +13,12 @@ from typing import Any, NoReturn
 
 import trio
 
-from nursery_guard._crossing.line import MOST_UNREAD
+from nursery_guard._crossing.call_client import MOST_UNREAD
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
-from nursery_guard.portals._outpost import Outpost
 from nursery_guard.portals._remote import Gone, RemotePlace, Transport
+from nursery_guard.portals._worker import Worker
 
 # A restart or a retry would run the subagent again, and spend its money again.
 _FIXED_OPTIONS = {"max_concurrency": 2, "max_restarts": 0, "max_task_retries": 0}
@@ -131,8 +131,8 @@ class SubagentActor:
     def __init__(self, max_silence: float) -> None:
         self._max_silence = max_silence
         self._outbox: queue.Queue[bytes] = queue.Queue(MOST_UNREAD)
-        self._outpost = Outpost(self._write, max_silence, _give_up)
-        threading.Thread(target=self._outpost.run, name="subagent", daemon=True).start()
+        self._worker = Worker(self._write, max_silence, _give_up)
+        threading.Thread(target=self._worker.run, name="subagent", daemon=True).start()
 
     def _write(self, frame: bytes) -> None:
         """Code that reports faster than home reads must wait, as it does at a full socket.
@@ -146,7 +146,7 @@ class SubagentActor:
 
     def put(self, frames: list[bytes]) -> None:
         for frame in frames:
-            self._outpost.receive(frame)
+            self._worker.receive(frame)
 
     def get(self) -> list[bytes]:
         """Wait for frames. Pings see to it that the wait is short."""

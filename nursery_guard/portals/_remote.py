@@ -1,4 +1,4 @@
-"""Home's link to a far end in another process, whatever carries its bytes.
+"""Home's runner for a far end in another process, whatever carries its bytes.
 
     far end:  PING (it is alive)          READY   calls and pings ...   LEAVE (the outcome)
     home:                         START           replies and pings ...
@@ -6,7 +6,7 @@
 Invariants:
 
 - None of the user's code runs before START, so until then a cancel just kills the far end.
-- The visit hears of the end only once the transport has closed, and so the far end is gone.
+- The remote run hears of the end only once the transport has closed, and so the far end is gone.
 """
 
 import abc
@@ -20,14 +20,14 @@ import trio
 
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
-from nursery_guard._crossing.visit import Visit
+from nursery_guard._crossing.remote_run import RemoteRun
 from nursery_guard._util.blocking import ClockHold
 from nursery_guard._util.checks import check_seconds
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import PlacementError, SubagentLostError
-from nursery_guard.portals._home_calls import Arguments, Function, Identity, Place, SessionDesk
+from nursery_guard.portals._home_calls import Arguments, Function, Identity, Place, SessionServer
 from nursery_guard.portals._pickling import decode, encode
 from nursery_guard.portals._references import Originals
 
@@ -73,13 +73,13 @@ class RemotePlace(Place):
     @abc.abstractmethod
     def transport(self) -> Transport: ...
 
-    async def run(self, desk: SessionDesk, fn: Function, args: Arguments) -> Any:
-        job = Message(Kind.START, BODY, functools.partial(_job, desk.identity, fn, args))
-        link = _RemoteLink(self, desk, job)
+    async def run(self, server: SessionServer, fn: Function, args: Arguments) -> Any:
+        job = Message(Kind.START, BODY, functools.partial(_job, server.identity, fn, args))
+        runner = _RemoteRunner(self, server, job)
         with ClockHold():
-            outcome = await Visit(link, desk).run()
+            outcome = await RemoteRun(runner, server).run()
         if outcome.cancelled:
-            raise link.lost("its function raised a cancel, though nobody had cancelled it")
+            raise runner.lost("its function raised a cancel, though nobody had cancelled it")
         return outcome.unwrap()
 
 
@@ -95,14 +95,14 @@ def _job(identity: Identity, fn: Function, args: Arguments) -> tuple[Identity, F
 
 
 @protected
-class _RemoteLink:
-    def __init__(self, place: RemotePlace, desk: SessionDesk, job: Message) -> None:
+class _RemoteRunner:
+    def __init__(self, place: RemotePlace, server: SessionServer, job: Message) -> None:
         self._place = place
-        self._desk = desk
+        self._server = server
         self._originals = Originals()
         self._job = encode(job, self._originals)
         self._transport = place.transport()
-        self._who = f"Subagent {desk.identity.name!r} ({desk.identity.id})"
+        self._who = f"Subagent {server.identity.name!r} ({server.identity.id})"
         self._outbox, self._unsent = trio.open_memory_channel[bytes](math.inf)
         self._talking = trio.CancelScope()
         self._placing = contextlib.ExitStack()
@@ -116,12 +116,14 @@ class _RemoteLink:
     def lost(self, why: str) -> SubagentLostError:
         return SubagentLostError(f"{self._who} was lost: {why}.")
 
-    # The link
+    # As a `Runner`
 
-    def start(self, visit: Visit) -> None:
-        self._desk.send = self._send
-        # Outside the session's context, so that `SlowToStop` does not blame the link's own tasks.
-        contextvars.Context().run(visit.start_soon, functools.partial(self._attend, visit))
+    def start(self, remote_run: RemoteRun) -> None:
+        self._server.send = self._send
+        # Outside the session's context, so that `SlowToStop` does not blame the runner's tasks.
+        contextvars.Context().run(
+            remote_run.start_soon, functools.partial(self._attend, remote_run)
+        )
 
     def cancel(self) -> None:
         if self._alive:
@@ -129,7 +131,7 @@ class _RemoteLink:
         else:
             self._end(CANCELLED)
 
-    def insist(self) -> None:
+    def escalate(self) -> None:
         self._overdue.set()
 
     # The conversation
@@ -143,21 +145,21 @@ class _RemoteLink:
             self._outcome = outcome
             self._talking.cancel()
 
-    async def _attend(self, visit: Visit) -> None:
+    async def _attend(self, remote_run: RemoteRun) -> None:
         with trio.CancelScope(shield=True):
             try:
                 with self._placing:
-                    self._placing.enter_context(self._desk.session.throttled("placement"))
+                    self._placing.enter_context(self._server.session.throttled("placement"))
                     await self._transport.open()
                     await self._talk()
             except Exception as error:
                 self._end(Outcome(error=error))
             try:
-                await self._transport.close(self._desk.grace if self._left_cleanly else 0)
+                await self._transport.close(self._server.grace if self._left_cleanly else 0)
             except Exception:  # such as having no thread left to wait in
-                logger.exception("%s could not be seen out", self._who)
+                logger.exception("%s could not be waited for", self._who)
         assert self._outcome is not None
-        visit.far_ended(self._outcome)
+        remote_run.far_ended(self._outcome)
 
     async def _talk(self) -> None:
         with self._talking:
@@ -197,7 +199,7 @@ class _RemoteLink:
         elif message.kind is Kind.LEAVE and message.number == BODY:
             self._take_outcome(message.payload)
         else:
-            self._desk.receive(message)
+            self._server.receive(message)
 
     def _answer_ping(self) -> None:
         if self._alive:
@@ -239,7 +241,7 @@ class _RemoteLink:
 
     async def _kill_when_overdue(self) -> None:
         await self._overdue.wait()
-        logger.warning("%s did not stop within %g s, and is killed", self._who, self._desk.grace)
+        logger.warning("%s did not stop within %g s, and is killed", self._who, self._server.grace)
         await self._transport.kill()
         await trio.sleep(LAST_WORDS)
         self._end(CANCELLED)

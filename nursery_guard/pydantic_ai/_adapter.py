@@ -7,7 +7,7 @@ import trio
 from pydantic_ai.agent import AbstractAgent
 
 from nursery_guard import Budget, Session, SessionLocal
-from nursery_guard._crossing.asyncio_link import current_loop
+from nursery_guard._crossing.asyncio_runner import current_loop
 from nursery_guard._util.checks import check_limit, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys

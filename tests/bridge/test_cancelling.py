@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from nursery_guard import Limits, State, SubagentTimeoutError, spawn_subagent, start_subagent
-from nursery_guard.bridge import _asyncio_tasks, to_asyncio, to_trio
+from nursery_guard.bridge import _crossings, to_asyncio, to_trio
 from tests.bridge.helpers import LONG, Flag, Hang, bridged, cancel_at, throw
 from tests.helpers import sleep
 
@@ -47,7 +47,7 @@ async def test_an_asyncio_timeout_sees_the_child_out_and_frees_its_slot():
 async def test_a_second_cancel_does_not_abandon_the_trio_side():
     hang = Hang()
 
-    async def insist():
+    async def carry_on():
         task = asyncio.create_task(to_trio(hang.in_trio))
         await hang.started.seen_in_asyncio()
         while task.cancel():  # noqa: ASYNC110
@@ -55,7 +55,7 @@ async def test_a_second_cancel_does_not_abandon_the_trio_side():
         return task.cancelled(), hang.cleaned
 
     async with bridged():
-        assert await to_asyncio(insist) == (True, True)
+        assert await to_asyncio(carry_on) == (True, True)
 
 
 async def test_a_call_that_is_cancelled_already_never_starts():
@@ -235,7 +235,7 @@ async def test_one_calls_end_leaves_anothers_tasks_alone():
 
 
 async def test_a_swallowed_cancel_comes_again_with_a_warning(monkeypatch, log):
-    monkeypatch.setattr(_asyncio_tasks, "PATIENCE", 0.01)
+    monkeypatch.setattr(_crossings, "PATIENCE", 0.01)
     started = Flag()
 
     async def stubborn():

@@ -46,7 +46,7 @@ async def test_code_that_never_yields_is_killed_after_the_grace_period(place, lo
         root.cancel()
     assert (child.state, root.statistics().subtree.tokens) == (State.CANCELLED, 1)
     assert "did not stop within 0.2 s, and is killed" in log.text
-    assert "_RemoteLink" not in log.text
+    assert "_RemoteRunner" not in log.text
     wait_until_gone(pid)
 
 

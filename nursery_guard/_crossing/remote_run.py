@@ -2,10 +2,10 @@
 
 Invariants:
 
-- A visit is over once the far code and all its errands have ended, and not before, whatever
+- A remote run is over once the far code and all its calls have ended, and not before, whatever
   is cancelled. So a slot is never released ahead of the far end's cleanup.
-- A stop reaches the far code first, and its errands second.
-- The grace period begins when the errands that the stop caught in flight have ended. Until then
+- A stop reaches the far code first, and its calls second.
+- The grace period begins when the calls that the stop caught in flight have ended. Until then
   the far code may only be waiting for a slow child.
 """
 
@@ -16,33 +16,33 @@ from typing import Protocol
 
 import trio
 
-from nursery_guard._crossing.desk import Desk, TaskFunction
+from nursery_guard._crossing.call_server import CallServer, TaskFunction
 from nursery_guard._crossing.outcomes import Outcome, graver
 from nursery_guard._util.interrupts import protected
 
 SHORTEST_GRACE = 0.01
-"""Seconds. With none at all, insisting would be a busy loop."""
+"""Seconds. With none at all, escalating would be a busy loop."""
 
 
-class Link(Protocol):
+class Runner(Protocol):
     """What differs from one place to another."""
 
-    def start(self, visit: "Visit") -> None:
-        """Set the far code going. Unless this raises, `visit.far_ended` must follow, once."""
+    def start(self, remote_run: "RemoteRun") -> None:
+        """Set the far code going. Unless this raises, `remote_run.far_ended` must follow, once."""
 
     def cancel(self) -> None:
         """Ask the far code to stop."""
 
-    def insist(self) -> None:
+    def escalate(self) -> None:
         """Do what can be done about far code that has outstayed a grace period."""
 
 
 @protected
-class Visit:
-    def __init__(self, link: Link, desk: Desk) -> None:
-        self.desk = desk
+class RemoteRun:
+    def __init__(self, runner: Runner, server: CallServer) -> None:
+        self.server = server
         self.over = trio.Event()
-        self._link = link
+        self._runner = runner
         self._outcome: Outcome | None = None
         self._stopped_by: BaseException | None = None
         self._stopped_or_over = trio.Event()
@@ -55,9 +55,9 @@ class Visit:
 
     async def run(self) -> Outcome:
         """Run the far code. After a stop, raise its cause or a graver error of the far code's."""
-        self.desk.open(self.start_soon, self.stop)
+        self.server.open(self.start_soon, self.stop)
         try:
-            self._link.start(self)
+            self._runner.start(self)
         except Exception as error:
             self.far_ended(Outcome(error=error))
         await self._wait_for(self._any_news)
@@ -75,7 +75,7 @@ class Visit:
         return self._outcome
 
     def start_soon(self, fn: TaskFunction) -> None:
-        """Start a task, without which the visit cannot be over."""
+        """Start a task, without which the remote run cannot be over."""
         if self._nursery is not None:
             self._nursery.start_soon(fn)
         else:
@@ -98,10 +98,10 @@ class Visit:
         if self._waiting.cancelled_caught:
             self._start_grace()
             if self._outcome is None:
-                self._link.insist()
+                self._runner.escalate()
 
     def _start_grace(self) -> None:
-        self._deadline = trio.current_time() + max(self.desk.grace, SHORTEST_GRACE)
+        self._deadline = trio.current_time() + max(self.server.grace, SHORTEST_GRACE)
         self._waiting.deadline = self._deadline
 
     def stop(self, why: BaseException) -> None:
@@ -113,13 +113,13 @@ class Visit:
         self._stopped_or_over.set()
         self._any_news.set()
         if self._outcome is None:
-            self._link.cancel()
-        self.desk.cancel(on_unwound=self._start_grace)
+            self._runner.cancel()
+        self.server.cancel(on_unwound=self._start_grace)
 
     def far_ended(self, outcome: Outcome) -> None:
         if self._outcome is None:
             self._outcome = outcome
-            self.desk.in_turn(lambda: self.desk.close(on_empty=self._end))
+            self.server.in_turn(lambda: self.server.close(on_empty=self._end))
 
     def _end(self) -> None:
         self.over.set()
@@ -128,7 +128,7 @@ class Visit:
 
 
 @protected
-async def see_out(event: trio.Event, stop: Callable[[BaseException], object]) -> None:
+async def wait_shielded(event: trio.Event, stop: Callable[[BaseException], object]) -> None:
     """Wait for the event, come what may. A cancellation or a Ctrl-C is handed to `stop`."""
     shield = False
     while not event.is_set():

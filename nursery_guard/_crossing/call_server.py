@@ -1,11 +1,11 @@
-"""Home's side of a line: it runs what one far end asks for. Everything here runs in trio.
+"""Home's side of the messages: it runs what one far end asks for. Everything here runs in trio.
 
 Invariants:
 
-- Requests begin in the order in which they were sent. An errand runs up to its first checkpoint
+- Requests begin in the order in which they were sent. A call runs up to its first checkpoint
   before the next request begins.
-- Every errand gets exactly one reply, as its last act.
-- Errands are shielded. The desk's owner cancels them, after it has cancelled the far code.
+- Every call gets exactly one reply, as its last act.
+- Calls are shielded. The server's owner cancels them, after it has cancelled the far code.
   Otherwise a framework could take a cancelled tool for a failed one, and go back to its model.
 - No exception enters the nursery, so none is wrapped or replaced.
 """
@@ -24,7 +24,7 @@ import trio
 from trio.lowlevel import disable_ki_protection
 
 from nursery_guard import SessionClosedError, SubagentCancelledError
-from nursery_guard._crossing.line import current_line
+from nursery_guard._crossing.call_client import current_client
 from nursery_guard._crossing.messages import Kind, Message, Send
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard._util.enclosure import far_session
@@ -38,10 +38,10 @@ PATIENCE = 5.0
 
 
 @attrs.define(eq=False)
-class Errand:
+class PendingCall:
     """One request that gets a reply."""
 
-    desk: Any
+    server: Any
     request: Message
     scope: trio.CancelScope = attrs.Factory(lambda: trio.CancelScope(shield=True))
     inside: contextvars.Context | None = None
@@ -51,7 +51,7 @@ class Errand:
 
 
 @protected
-class Desk:
+class CallServer:
     """Takes the messages of one far end. Its owner sets `send`, and then calls `open`."""
 
     send: Send
@@ -61,9 +61,9 @@ class Desk:
         self.closed = False
         self._cancelled = False
         self._context = contextvars.copy_context()
-        self._errands: dict[int, Errand] = {}
-        self._queue: deque[Errand | Callable[[], None]] = deque()
-        self._unwinding: set[Errand] = set()
+        self._pending_calls: dict[int, PendingCall] = {}
+        self._queue: deque[PendingCall | Callable[[], None]] = deque()
+        self._unwinding: set[PendingCall] = set()
         self._on_unwound: Callable[[], None] | None = None
         self._on_empty: Callable[[], None] | None = None
 
@@ -83,13 +83,13 @@ class Desk:
 
     def receive(self, message: Message) -> None:
         if message.kind is Kind.CALL:
-            self._admit(Errand(self, message))
+            self._admit(PendingCall(self, message))
         elif message.kind is Kind.POST:
             self.in_turn(functools.partial(self._run_post, message))
         elif message.kind is Kind.LEAVE:
             self.in_turn(functools.partial(self._leave, message))
-        elif message.number in self._errands:
-            self._errands[message.number].scope.cancel()
+        elif message.number in self._pending_calls:
+            self._pending_calls[message.number].scope.cancel()
 
     def in_turn(self, fn: Callable[[], None]) -> None:
         """Call `fn` once every earlier request has begun."""
@@ -98,24 +98,24 @@ class Desk:
         else:
             fn()
 
-    def _admit(self, errand: Errand) -> None:
+    def _admit(self, pending: PendingCall) -> None:
         if self.closed:
-            self._reply(errand, Outcome(error=self.closed_error()))
+            self._reply(pending, Outcome(error=self.closed_error()))
             return
         if self._cancelled:
-            errand.scope.cancel()
-        self._errands[errand.request.number] = errand
-        self._enqueue(errand)
+            pending.scope.cancel()
+        self._pending_calls[pending.request.number] = pending
+        self._enqueue(pending)
 
-    def _enqueue(self, work: Errand | Callable[[], None]) -> None:
+    def _enqueue(self, work: PendingCall | Callable[[], None]) -> None:
         self._queue.append(work)
         self._context.run(self._start_soon, self._take_next)
 
     async def _take_next(self) -> None:
         """Trio starts tasks in any order, so a task learns its work only as it starts."""
         work = self._queue.popleft()
-        if isinstance(work, Errand):
-            await self._run_errand(work)
+        if isinstance(work, PendingCall):
+            await self._run_call(work)
         else:
             work()
         self._report_if_empty()
@@ -123,15 +123,15 @@ class Desk:
     # Running them
 
     def _take_on_context(self, message: Message) -> None:
-        """Lay the caller's blocks, and then its own variables, over the desk's context."""
+        """Lay the caller's blocks, and then its own variables, over the server's context."""
         for number in message.blocks:
-            block = self._errands.get(number)
+            block = self._pending_calls.get(number)
             if block is not None and block.inside is not None:
                 for variable, value in block.inside.items():
                     variable.set(value)
         for variable, value in message.variables.items():
             variable.set(value)
-        current_line.set(None)
+        current_client.set(None)
         far_session.set(None)
 
     def _run_post(self, message: Message) -> None:
@@ -147,67 +147,69 @@ class Desk:
             else:  # nobody waits for it, and a lost charge must not pass in silence
                 self._on_interruption(error)
 
-    async def _run_errand(self, errand: Errand) -> None:
-        self._take_on_context(errand.request)
+    async def _run_call(self, pending: PendingCall) -> None:
+        self._take_on_context(pending.request)
         outcome = CANCELLED
         try:
-            with errand.scope:
-                outcome = Outcome(await errand.request.payload(errand))
+            with pending.scope:
+                outcome = Outcome(await pending.request.payload(pending))
         except SubagentCancelledError as error:
-            # The same cancel may have got to the child first, so let the desk's owner see it.
+            # The same cancel may have got to the child first, so let the server's owner see it.
             await trio.lowlevel.cancel_shielded_checkpoint()
-            if not errand.scope.cancel_called:
+            if not pending.scope.cancel_called:
                 outcome = Outcome(error=error)
         except BaseException as error:
             if isinstance(error, Exception) or self._on_interruption is None:
                 outcome = Outcome(error=error)
             else:  # no tool or framework may swallow Ctrl-C
                 self._on_interruption(error)
-        del self._errands[errand.request.number]
-        self._reply(errand, outcome)
-        self.stop_waiting_for(errand)
+        del self._pending_calls[pending.request.number]
+        self._reply(pending, outcome)
+        self.stop_waiting_for(pending)
 
-    def _reply(self, errand: Errand, outcome: Outcome) -> None:
-        self.send(Message(Kind.REPLY, errand.request.number, outcome))
+    def _reply(self, pending: PendingCall, outcome: Outcome) -> None:
+        self.send(Message(Kind.REPLY, pending.request.number, outcome))
 
     def _leave(self, message: Message) -> None:
-        errand = self._errands.get(message.number)
-        if errand is not None and errand.leave is not None:
-            errand.leave(message.payload)
+        pending = self._pending_calls.get(message.number)
+        if pending is not None and pending.leave is not None:
+            pending.leave(message.payload)
 
     # Stopping
 
     def cancel(self, on_unwound: Callable[[], None]) -> None:
-        """Cancel every errand, now and to come. Say when those in flight now have ended.
+        """Cancel every call, now and to come. Say when those in flight now have ended.
 
         Open blocks do not count, because they wait for the far code.
         """
         self._cancelled = True
-        for errand in self._errands.values():
-            errand.scope.cancel()
-        self._unwinding = {errand for errand in self._errands.values() if errand.leave is None}
+        for pending in self._pending_calls.values():
+            pending.scope.cancel()
+        self._unwinding = {
+            pending for pending in self._pending_calls.values() if pending.leave is None
+        }
         self._on_unwound = on_unwound
         if not self._unwinding:
             on_unwound()
 
-    def stop_waiting_for(self, errand: Errand) -> None:
-        if errand in self._unwinding:
-            self._unwinding.remove(errand)
+    def stop_waiting_for(self, pending: PendingCall) -> None:
+        if pending in self._unwinding:
+            self._unwinding.remove(pending)
             if not self._unwinding and self._on_unwound is not None:
                 self._on_unwound()
 
     def close(self, on_empty: Callable[[], None]) -> None:
-        """Take no more errands, end those that are left, and say when the last has gone."""
+        """Take no more calls, end those that are left, and say when the last has gone."""
         self.closed = True
         self._on_empty = on_empty
-        for errand in tuple(self._errands.values()):
-            errand.scope.cancel()
-            if errand.leave is not None:
-                errand.leave(CANCELLED)
+        for pending in tuple(self._pending_calls.values()):
+            pending.scope.cancel()
+            if pending.leave is not None:
+                pending.leave(CANCELLED)
         self._report_if_empty()
 
     def _report_if_empty(self) -> None:
-        if self._on_empty is not None and not self._errands and not self._queue:
+        if self._on_empty is not None and not self._pending_calls and not self._queue:
             self._on_empty()
 
 

@@ -10,9 +10,9 @@ from typing import NoReturn
 
 import trio
 
+from nursery_guard._crossing.call_client import CallClient
+from nursery_guard._crossing.call_server import advise_on_asyncio
 from nursery_guard._crossing.callers import Caller, ThreadCaller, TrioCaller
-from nursery_guard._crossing.desk import advise_on_asyncio
-from nursery_guard._crossing.line import Line
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
@@ -23,7 +23,7 @@ from nursery_guard.portals._portal import Portal
 from nursery_guard.portals._remote import ping_interval
 
 
-class Outpost:
+class Worker:
     """Runs one subagent's function. Its owner passes it each frame from home, in order."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Outpost:
         self._write = write
         self._max_silence = max_silence
         self._give_up = give_up
-        self._line = Line(lambda message: write(encode(message)), shares_memory=False)
+        self._client = CallClient(lambda message: write(encode(message)), shares_memory=False)
         self._job: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
         self._silence = 0.0
         self._loading = False
@@ -49,7 +49,7 @@ class Outpost:
             self._stop()
         elif envelope.kind is not Kind.PING:
             self._loading = True  # this too may import, and home's pings go unread meanwhile
-            self._line.receive(envelope.open())
+            self._client.receive(envelope.open())
             self._loading = False
 
     def run(self) -> None:
@@ -58,25 +58,25 @@ class Outpost:
         try:
             job = self._job.get().open().payload
             identity, fn, args = job()
-            self._line.send(Message(Kind.READY, BODY))
+            self._client.send(Message(Kind.READY, BODY))
             outcome = self._run_body(identity, fn, args)
         except BaseException as error:
             outcome = Outcome.of_exception(error)
         _flush_output()
-        self._line.send(Message(Kind.LEAVE, BODY, outcome))
+        self._client.send(Message(Kind.LEAVE, BODY, outcome))
 
     def _run_body(self, identity: Identity, fn: Function, args: Arguments) -> Outcome:
         if inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__):
             return trio.run(self._run_async, identity, fn, args)
         body = ThreadCaller()
         self._attach(body)
-        portal = BlockingPortal(self._line, identity, body)
-        set_current_portal(portal, self._line)
+        portal = BlockingPortal(self._client, identity, body)
+        set_current_portal(portal, self._client)
         return run_plain(fn, args, portal)
 
     async def _run_async(self, identity: Identity, fn: Function, args: Arguments) -> Outcome:
-        body, portal = TrioCaller(), Portal(self._line, identity)
-        set_current_portal(portal, self._line)
+        body, portal = TrioCaller(), Portal(self._client, identity)
+        set_current_portal(portal, self._client)
         if self._attach(body):
             with body.interruptible():
                 try:
@@ -104,11 +104,11 @@ class Outpost:
         """Silence is counted in pings, so that a pause of this process is not held against home."""
         interval = ping_interval(self._max_silence)
         while self._silence <= self._max_silence:
-            self._line.send(Message(Kind.PING, BODY))
+            self._client.send(Message(Kind.PING, BODY))
             time.sleep(interval)
             if not self._loading:
                 self._silence += interval
-        self._line.send(Message(Kind.FAREWELL, BODY))
+        self._client.send(Message(Kind.FAREWELL, BODY))
         self._give_up()
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import trio
 
+from nursery_guard._crossing.call_client import CallClient, current_client
+from nursery_guard._crossing.call_server import CallServer
 from nursery_guard._crossing.callers import call_soon
-from nursery_guard._crossing.desk import Desk
-from nursery_guard._crossing.families import Family
-from nursery_guard._crossing.line import Line, current_line
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
-from nursery_guard._crossing.visit import SHORTEST_GRACE, Visit
+from nursery_guard._crossing.remote_run import SHORTEST_GRACE, RemoteRun
+from nursery_guard._crossing.task_tracker import TaskTracker
 from nursery_guard._util.interrupts import protected
 
 current_loop: contextvars.ContextVar[FarLoop] = contextvars.ContextVar("far loop")
@@ -30,55 +30,62 @@ class FarLoop:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
 
-    async def run(self, fn: Callable[[Line], Any], desk: Desk, family: type[Family]) -> Any:
-        """Await `fn(line)` on the loop, serving it at the desk, and return its value or raise."""
-        outcome = await self.attend(Visit(_AsyncioLink(self.loop, fn, family), desk))
+    async def run(
+        self, fn: Callable[[CallClient], Any], server: CallServer, tracker: type[TaskTracker]
+    ) -> Any:
+        """Await `fn(client)` on the loop while `server` takes its calls. Return or raise."""
+        outcome = await self.attend(RemoteRun(_AsyncioRunner(self.loop, fn, tracker), server))
         if outcome.cancelled:  # a CancelledError is no Exception, and would end the whole tree
             raise RuntimeError("other asyncio code cancelled this call's task")
         return outcome.unwrap()
 
-    async def attend(self, visit: Visit) -> Outcome:
-        return await visit.run()
+    async def attend(self, remote_run: RemoteRun) -> Outcome:
+        return await remote_run.run()
 
 
-class _AsyncioLink:
+class _AsyncioRunner:
     def __init__(
-        self, loop: asyncio.AbstractEventLoop, fn: Callable[[Line], Any], family: type[Family]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        fn: Callable[[CallClient], Any],
+        tracker: type[TaskTracker],
     ) -> None:
         self._loop = loop
         self._fn = fn
-        self._make_family = family
+        self._make_tracker = tracker
         self._outcome = CANCELLED  # if the task is cancelled before its first step
 
     # The trio side
 
-    def start(self, visit: Visit) -> None:
-        self._visit = visit
+    def start(self, remote_run: RemoteRun) -> None:
+        self._remote_run = remote_run
         self._token = trio.lowlevel.current_trio_token()
-        self._line = Line.to_thread(self._token, visit.desk.receive)
-        visit.desk.send = self._line.receive
-        self._family = self._make_family(self._report, max(visit.desk.grace, SHORTEST_GRACE))
-        self._loop.call_soon_threadsafe(self._start_family)  # in a copy of this context
+        self._client = CallClient.to_thread(self._token, remote_run.server.receive)
+        remote_run.server.send = self._client.receive
+        self._tracker = self._make_tracker(
+            self._report, max(remote_run.server.grace, SHORTEST_GRACE)
+        )
+        self._loop.call_soon_threadsafe(self._start_tracker)  # in a copy of this context
 
     def cancel(self) -> None:
-        call_soon(self._loop, self._family.cancel)
+        call_soon(self._loop, self._tracker.cancel)
 
-    def insist(self) -> None:
+    def escalate(self) -> None:
         if self._loop.is_closed():  # abandoned, with the task still on it
-            self._visit.far_ended(CANCELLED)
+            self._remote_run.far_ended(CANCELLED)
         else:
-            call_soon(self._loop, self._family.insist)
+            call_soon(self._loop, self._tracker.escalate)
 
     # The asyncio side
 
-    def _start_family(self) -> None:
-        self._family.start(self._main())
+    def _start_tracker(self) -> None:
+        self._tracker.start(self._main())
 
     async def _main(self) -> None:
-        current_line.set(self._line)
+        current_client.set(self._client)
         forget_async_library()
         try:
-            awaitable = self._fn(self._line)
+            awaitable = self._fn(self._client)
             if not inspect.isawaitable(awaitable):
                 raise TypeError(
                     f"fn must be an async function, but it returned {awaitable!r}. "
@@ -89,7 +96,7 @@ class _AsyncioLink:
             self._outcome = Outcome.of_exception(error)
 
     def _report(self) -> None:
-        self._token.run_sync_soon(self._visit.far_ended, self._outcome)
+        self._token.run_sync_soon(self._remote_run.far_ended, self._outcome)
 
 
 def forget_async_library() -> None:

@@ -11,11 +11,11 @@ from nursery_guard._util.logs import logger
 
 Task = asyncio.Task[Any]
 
-_current: ContextVar["Family"] = ContextVar("family")
+_current: ContextVar["TaskTracker"] = ContextVar("tracker")
 
 
-class Family:
-    """A first task and all that descend from it.
+class TaskTracker:
+    """Follows a first task and all that descend from it.
 
     It ends when the first task has, and so have any others that are being cancelled, such as the
     rest of a cancelled `gather`. Other tasks are left alone: a client that is shared with other
@@ -42,12 +42,12 @@ class Family:
         """Cancel the first task alone, so that a framework can unwind in its own order."""
         self._first.cancel()
 
-    def insist(self) -> None:
+    def escalate(self) -> None:
         """asyncio delivers a cancel once, so code can swallow it."""
         _cancel_again(self._first)
 
     def is_awaited(self, leftover: Task) -> bool:
-        """Decide whether the family's end waits for this task."""
+        """Decide whether the tracker's end waits for this task."""
         return leftover.cancelling() > 0
 
     def _adopt(self, task: Task) -> None:
@@ -82,7 +82,7 @@ class Family:
 
 
 class TaskFactory:
-    """A loop's task factory, by which a task joins the family of the code that starts it."""
+    """A loop's task factory, which hands each task to the tracker of the code that starts it."""
 
     def __init__(self, inner: Any = None) -> None:
         self.inner = inner
@@ -93,9 +93,9 @@ class TaskFactory:
             task = asyncio.Task(coroutine, loop=loop, **options)
         else:
             task = self.inner(loop, coroutine, **options)
-        family = _current.get(None)
-        if family is not None and not family._ended and family._first.get_loop() is loop:
-            family._adopt(task)
+        tracker = _current.get(None)
+        if tracker is not None and not tracker._ended and tracker._first.get_loop() is loop:
+            tracker._adopt(task)
         return task
 
     # anyio cannot work with eager tasks, and knows their factory by these two attributes.

@@ -1,8 +1,8 @@
-"""The far end's side of the messages. Any thread and any event loop may use a line.
+"""The far end's side of the messages. Any thread and any event loop may use a client.
 
 Invariants:
 
-- A call is always seen out: a cancelled caller withdraws its errand, and still takes the reply.
+- A caller always waits for the reply. If it is cancelled, it withdraws its call first.
   So nothing takes effect at home without the far code hearing of it.
 - A block that home has entered is always left, and the far code waits for that too.
 - A report never waits for home, and unread reports take bounded room.
@@ -29,19 +29,19 @@ from nursery_guard._crossing.outcomes import Outcome, cancel_unless_interrupted
 from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
 
 Request = Callable[[Any], Awaitable[Any]]
-"""An async function for home to call with the `Errand`."""
+"""An async function for home to call with the `PendingCall`."""
 
-current_line: ContextVar[Line | None] = ContextVar("line", default=None)
+current_client: ContextVar[CallClient | None] = ContextVar("client", default=None)
 """The way home, in far code that trio started in this process."""
 
 _blocks: ContextVar[tuple[int, ...]] = ContextVar("blocks", default=())
 
-# One count for all lines, because a subagent inherits `_blocks` from its spawner.
+# One count for all clients, because a subagent inherits `_blocks` from its spawner.
 _numbers = itertools.count(BODY + 1)
 
 
 MOST_UNREAD = 128
-"""How many reports of one line may wait for home, before later ones are merged into them."""
+"""How many reports of one client may wait for home, before later ones are merged into them."""
 
 
 @attrs.define(eq=False)
@@ -85,15 +85,15 @@ class _Backlog:
         with self._lock:
             self._latest.clear()
 
-    def _read(self, unread: _Unread, desk: Any) -> None:
+    def _read(self, unread: _Unread, server: Any) -> None:
         with self._lock:
             self._count -= 1
             if self._latest.get(unread.topic) is unread:
                 del self._latest[unread.topic]
-        unread.report(desk)
+        unread.report(server)
 
 
-class Line:
+class CallClient:
     def __init__(self, send: Send, shares_memory: bool = True) -> None:
         self.send = send
         self.shares_memory = shares_memory
@@ -101,15 +101,15 @@ class Line:
         self._backlog = _Backlog()
         self._carries_context = True
 
-    def without_context(self) -> Line:
-        """The same line, but no variables cross it, and its calls are outside every block."""
-        line = copy.copy(self)
-        line._carries_context = False
-        return line
+    def without_context(self) -> CallClient:
+        """The same client, but no variables cross it, and its calls are outside every block."""
+        client = copy.copy(self)
+        client._carries_context = False
+        return client
 
     @staticmethod
-    def to_thread(token: trio.lowlevel.TrioToken, receive: Send) -> Line:
-        """A line to a trio thread of this process."""
+    def to_thread(token: trio.lowlevel.TrioToken, receive: Send) -> CallClient:
+        """A client of a trio thread of this process."""
 
         def send(message: Message) -> None:
             try:
@@ -117,7 +117,7 @@ class Line:
             except trio.RunFinishedError:
                 raise SessionClosedError("The session of this portal has ended.") from None
 
-        return Line(send)
+        return CallClient(send)
 
     def receive(self, message: Message) -> None:
         caller = self._callers.get(message.number)
@@ -129,7 +129,7 @@ class Line:
             caller.deliver(message)
 
     def post(self, report: Report) -> None:
-        """Have home call `report(desk)`, in order with the calls."""
+        """Have home call `report(server)`, in order with the calls."""
         if self.shares_memory:
             self._backlog.add(report, self._send_post)
         else:
@@ -141,7 +141,7 @@ class Line:
 
     async def exchange(self, caller: Caller, request: Request) -> Outcome:
         """Have home run the request. A cancel meanwhile is left in `caller.cancel`."""
-        with self._errand(caller, request) as number:
+        with self._pending(caller, request) as number:
             reply = await self._next_reply(caller, number)
         outcome: Outcome = reply.payload
         return outcome
@@ -162,7 +162,7 @@ class Line:
         """Run the caller's block inside a context manager that the request holds open at home."""
         caller = make_caller()
         await caller.checkpoint()
-        with self._errand(caller, request) as number:
+        with self._pending(caller, request) as number:
             entered = await self._next_reply(caller, number)
             if entered.kind is Kind.REPLY:
                 await _unwrap(caller, entered.payload)
@@ -190,7 +190,7 @@ class Line:
         await _unwrap(caller, left.payload)
 
     @protected_contextmanager
-    def _errand(self, caller: Caller, request: Request) -> Iterator[int]:
+    def _pending(self, caller: Caller, request: Request) -> Iterator[int]:
         number = next(_numbers)
         self._callers[number] = caller
         try:
@@ -207,7 +207,7 @@ class Line:
         return await caller.next_reply(lambda: self._send_if_open(Message(Kind.WITHDRAW, number)))
 
     def _send_if_open(self, message: Message) -> None:
-        """If home has gone, it has already replied to every errand."""
+        """If home has gone, it has already replied to every call."""
         with contextlib.suppress(SessionClosedError):
             self.send(message)
 

@@ -114,7 +114,7 @@ def requested_limits(text: str) -> dict[str, int]:
 def _statements(text: str) -> Iterator[str]:
     """The person's own sentences that are not questions, in lower case and on one line."""
     text = re.sub("[\u2018\u2019]", "'", re.sub(r"\r\n?", "\n", text))
-    for sentence in _SENTENCE_END.split(_QUOTED.sub("quotation", text)):
+    for sentence in _SENTENCE_END.split(_QUOTED.sub(" quotation", text)):
         if "?" not in sentence and len(sentence) <= _LONGEST_SENTENCE:
             # Not unicodedata.normalize, whose time is quadratic in a run of combining marks.
             folded = sentence.casefold().replace("u\u0308", "ü").replace("o\u0308", "ö")

@@ -39,6 +39,8 @@ _OTHER_NAMES = {
         "write_todos ask_user activate_skill save_memory",
         "todo todos think testfailure terminalselection terminallastcommand getterminaloutput",
         "todoread skill question askuserquestion exitplanmode lsp doom_loop external_directory",
+        "bashoutput killshell slashcommand enterplanmode toolsearch sendmessage",
+        "taskcreate taskget tasklist taskupdate taskoutput taskstop",
     ),
 }
 _USUAL_NAME = {

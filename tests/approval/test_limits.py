@@ -53,6 +53,7 @@ from tests.helpers import forever, scheduled, sleep
                 "Review every module, using nine subagents",
                 'Find "TODO". Use nine subagents.',
                 "- Use nine subagents",
+                "Use nine subagents:\n- one for each folder",
                 "9 agents, please",
                 "Nutze bitte neun Subagenten",
             ]

@@ -40,7 +40,7 @@ def markdown(front):
         ("tools: ['execute/runInTerminal']", "shell"),
         ("tools: ['runCommands/terminalLastCommand', usages]", "read"),
         ("disallowedTools: write_file, run_shell_command", "read network"),
-        ("disallowedTools: mcp__mail__send, Skill", "read write shell network"),
+        ("disallowedTools: mcp__mail__send, Skill, TaskStop", "read write shell network"),
         ("allowed-tools: Read", "read"),
         ("disallowed_tools: Bash", "read write network"),
         ("Tools: Read", "read"),

@@ -89,6 +89,14 @@ async def test_a_program_gets_only_the_secrets_that_its_env_names(cli, tmp_path,
     assert (tmp_path / "got").read_text() == "made-up,,\n"
 
 
+@pytest.mark.parametrize("access", ["read", "write", "shell"])
+async def test_a_coding_agent_without_write_or_shell_is_run_read_only(access, tmp_path):
+    command = ("sh", "-c", 'echo "$@" >given', "sh")
+    async with open_host(with_agent(cli="codex", command=command, access={access})) as host:
+        await host.toolset.call(host.root, "task", task("Go", "a"))
+    assert ("read-only" in (tmp_path / "given").read_text()) == (access == "read")
+
+
 async def look_up(session):
     """Look something up."""
     return "found"

@@ -19,8 +19,15 @@ from nursery_guard._accounting.ledger import Grant
 from nursery_guard._accounting.limits import Limits
 from nursery_guard._core.capacity import Capacity, CapacityStatistics, PoolStatistics
 from nursery_guard._core.locals import SessionLocal
-from nursery_guard._core.root import RootSession, open_session
-from nursery_guard._core.session import Session, Statistics, Subagent, current_session, wait_any
+from nursery_guard._core.root import open_session
+from nursery_guard._core.session import (
+    RootSession,
+    Session,
+    Statistics,
+    Subagent,
+    current_session,
+    wait_any,
+)
 from nursery_guard._core.spawn import resume_subagent, spawn_subagent, start_monitor, start_subagent
 from nursery_guard._core.spending import Expense, Savings
 from nursery_guard._util.exports import publish

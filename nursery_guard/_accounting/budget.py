@@ -233,7 +233,7 @@ class Budget:
 
 
 @attrs.frozen
-class Cover:
+class BudgetScope:
     """A budget over a session, and how a refusal names it."""
 
     budget: Budget
@@ -242,7 +242,7 @@ class Cover:
     words: str
 
 
-Covers = tuple[Cover, ...]
+BudgetScopes = tuple[BudgetScope, ...]
 """Every budget over one session, nearest first."""
 
 WHOLE_TREE = "the whole tree's budget"
@@ -250,58 +250,58 @@ ENCLOSING_TREE = "the enclosing tree's budget"
 
 
 def check_not_used_up(
-    covers: Covers, spawner_id: str, *, hard_only: bool = False, more: Amount = NOTHING
+    scopes: BudgetScopes, spawner_id: str, *, hard_only: bool = False, more: Amount = NOTHING
 ) -> None:
     """`more` is spending that the budgets have yet to hear of."""
-    for cover in covers:
-        budget = cover.budget
+    for scope in scopes:
+        budget = scope.budget
         unit = budget._full_unit(more)
         if unit is not None and (budget.hard or not hard_only):
-            raise _refusal(covers, cover, spawner_id, unit, budget._spent + more)
+            raise _refusal(scopes, scope, spawner_id, unit, budget._spent + more)
 
 
-def check_fits(covers: Covers, spawner_id: str, estimate: Amount) -> None:
+def check_fits(scopes: BudgetScopes, spawner_id: str, estimate: Amount) -> None:
     """A reservation's refusal is final, so the passing estimates of expenses do not count here."""
-    for cover in covers:
-        budget = cover.budget
+    for scope in scopes:
+        budget = scope.budget
         in_expenses = sum((hold.amount for hold in budget._expenses.copy()), NOTHING)
         taken = budget._spent + budget._held - in_expenses
         unit = budget._short_unit(taken + estimate)
         if unit is not None:
             wanted = getattr(estimate.usage(), unit)
-            raise _refusal(covers, cover, spawner_id, unit, taken, wanted)
+            raise _refusal(scopes, scope, spawner_id, unit, taken, wanted)
 
 
 def lack_of_room(
-    covers: Covers, holds: Iterable[Hold], spawner_id: str, wanted: Amount
+    scopes: BudgetScopes, holds: Iterable[Hold], spawner_id: str, wanted: Amount
 ) -> BudgetExhaustedError | None:
     """The refusal of the first budget in which an expense has no room for that much, if any."""
     for hold in holds:
         budget = hold.budget
         for unit in budget._units:
             if getattr(wanted, unit) > getattr(hold.room, unit):
-                cover = next(cover for cover in covers if cover.budget is budget)
+                scope = next(scope for scope in scopes if scope.budget is budget)
                 taken = (budget._limit - hold.room).at_least(budget._spent)
                 needed = getattr(wanted.usage(), unit)
-                return _refusal(covers, cover, spawner_id, unit, taken, needed)
+                return _refusal(scopes, scope, spawner_id, unit, taken, needed)
     return None
 
 
 def _refusal(
-    covers: Covers,
-    cover: Cover,
+    scopes: BudgetScopes,
+    scope: BudgetScope,
     spawner_id: str,
     unit: str,
     used: Amount,
     wanted: float | None = None,
 ) -> BudgetExhaustedError:
-    is_obvious = len(covers) == 1 and cover.words == WHOLE_TREE
+    is_obvious = len(scopes) == 1 and scope.words == WHOLE_TREE
     return BudgetExhaustedError(
         spawner_id=spawner_id,
         unit=unit,
         used=getattr(used.usage(), unit),
-        limit=getattr(cover.budget, unit),
+        limit=getattr(scope.budget, unit),
         wanted=wanted,
-        which=None if is_obvious else cover.words,
-        budget_of=cover.given_to,
+        which=None if is_obvious else scope.words,
+        budget_of=scope.given_to,
     )

@@ -14,7 +14,7 @@ from typing import Literal
 
 import attrs
 
-from nursery_guard._accounting.budget import NOTHING, Amount, Covers, check_not_used_up
+from nursery_guard._accounting.budget import NOTHING, Amount, BudgetScopes, check_not_used_up
 from nursery_guard._accounting.errors import (
     ConcurrencyGate,
     DepthLimitError,
@@ -76,7 +76,7 @@ class Ledger:
     epoch: int = 0
 
     def admit(
-        self, spawner: Account, is_monitor: bool, grant: Grant | None, covers: Covers
+        self, spawner: Account, is_monitor: bool, grant: Grant | None, scopes: BudgetScopes
     ) -> Account:
         """Open an account that holds a slot, or raise the refusal of the first gate to object."""
         if spawner.is_monitor or (spawner.depth >= self.limits.depth and not is_monitor):
@@ -84,18 +84,18 @@ class Ledger:
         if is_monitor:
             self._take_monitor_slot(spawner, grant)
         else:
-            self._take_slot(spawner, grant, covers, counted=True)
+            self._take_slot(spawner, grant, scopes, counted=True)
         account = spawner.open_child(is_monitor)
         account.epoch = self.epoch
         return account
 
     def readmit(
-        self, spawner: Account, account: Account, grant: Grant | None, covers: Covers
+        self, spawner: Account, account: Account, grant: Grant | None, scopes: BudgetScopes
     ) -> None:
         """Give a slot to a subagent that has ended, or raise."""
         if not account.began and account.depth > self.limits.depth:
             raise self._too_deep(spawner)  # one that was born cancelled has passed no gate yet
-        self._take_slot(spawner, grant, covers, counted=not account.began)
+        self._take_slot(spawner, grant, scopes, counted=not account.began)
         account.epoch = self.epoch
 
     def full_gate(self, spawner: Account) -> Literal["breadth", "live"] | None:
@@ -115,7 +115,7 @@ class Ledger:
         )
 
     def _take_slot(
-        self, spawner: Account, grant: Grant | None, covers: Covers, counted: bool
+        self, spawner: Account, grant: Grant | None, scopes: BudgetScopes, counted: bool
     ) -> None:
         limits = self.limits
         if counted and limits.tree is not None and self.started >= limits.tree:
@@ -125,7 +125,7 @@ class Ledger:
             granted = self._full(spawner, "breadth", spawner.running, limits.breadth, grant)
         if limits.live is not None and self.live >= limits.live:
             granted = self._full(spawner, "live", self.live, limits.live, grant)
-        check_not_used_up(covers, spawner.id)
+        check_not_used_up(scopes, spawner.id)
 
         if granted is not None:
             granted._passes.clear()

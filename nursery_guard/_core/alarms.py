@@ -21,6 +21,8 @@ from nursery_guard._util.interrupts import protected
 
 @attrs.define(eq=False)
 class Alarms:
+    _nursery: trio.Nursery | None = None
+    """The root's, in which the task runs."""
     _rings: dict[int, Callable[[], None]] = attrs.Factory(dict)
     _heap: list[tuple[float, int]] = attrs.Factory(list)
     """Deadlines with their numbers. A dismissed one stays until it surfaces."""
@@ -28,12 +30,16 @@ class Alarms:
     _sleep: trio.CancelScope | None = None
     """None while there is no task."""
 
-    def set(self, nursery: trio.Nursery, deadline: float, ring: Callable[[], None]) -> int:
+    def open(self, nursery: trio.Nursery) -> None:
+        self._nursery = nursery
+
+    def set(self, deadline: float, ring: Callable[[], None]) -> int:
         """Call `ring` then, even during an abort, unless the number returned is dismissed."""
         if self._sleep is None:
+            assert self._nursery is not None
             self._sleep = trio.CancelScope(shield=True)
             # An empty context, so that the task belongs to no session and keeps none alive.
-            contextvars.Context().run(nursery.start_soon, self._serve)
+            contextvars.Context().run(self._nursery.start_soon, self._serve)
         number = next(self._numbers)
         self._rings[number] = ring
         heapq.heappush(self._heap, (deadline, number))
@@ -46,6 +52,7 @@ class Alarms:
             self._aim()
 
     def close(self) -> None:
+        self._nursery = None
         sleep, self._sleep = self._sleep, None
         if sleep is not None:
             sleep.cancel()

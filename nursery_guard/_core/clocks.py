@@ -9,18 +9,15 @@ from __future__ import annotations
 from functools import partial
 from math import inf
 from types import EllipsisType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import attrs
 import trio
 
 from nursery_guard._accounting.errors import SubagentTimeoutError
+from nursery_guard._core.tree import Tree
 from nursery_guard._util.checks import check_seconds
 from nursery_guard.events import State
-
-if TYPE_CHECKING:
-    from nursery_guard._core.run import Run
-    from nursery_guard._core.tree import Tree
 
 Inheritable = float | None | EllipsisType
 """Seconds, None for no limit, or `...` for the root's setting."""
@@ -28,6 +25,15 @@ Inheritable = float | None | EllipsisType
 _STEPS = 10
 _ON_TIME = 0.02
 """Seconds. However short a step is, the scheduler's ordinary delay must not look like a freeze."""
+
+
+class TimedRun(Protocol):
+    """What the clocks need of a `Run`."""
+
+    tree: Tree
+    state: State
+
+    def stop(self, cause: State, error: BaseException) -> None: ...
 
 
 def seconds_or(default: float, name: str, value: float | None) -> float:
@@ -63,18 +69,18 @@ class Clocks:
     alarm: int | None = None
     """None until the run leaves the queue, and again after the run's end."""
 
-    def hear(self, run: Run) -> None:
+    def hear(self, run: TimedRun) -> None:
         """Take a heartbeat."""
         if self.alarm is not None:
             self.allowance = self.stale_after
             self.follow(run)
 
-    def throttle(self, run: Run, change: int) -> None:
+    def throttle(self, run: TimedRun, change: int) -> None:
         self.throttles += change
         if self.alarm is not None:
             self.follow(run)
 
-    def follow(self, run: Run) -> None:
+    def follow(self, run: TimedRun) -> None:
         """Begin the silence anew. Only a session that is running, unthrottled, can be silent."""
         now, running = trio.current_time(), run.state is State.RUNNING
         if self.alarm is None:
@@ -82,18 +88,18 @@ class Clocks:
         self.stale_at = now + self.allowance if running and not self.throttles else inf
         self._set_alarm(run, now)
 
-    def stop(self, run: Run) -> None:
+    def stop(self, run: TimedRun) -> None:
         run.tree.alarms.dismiss(self.alarm)
         self.alarm = None
 
-    def _set_alarm(self, run: Run, now: float) -> None:
+    def _set_alarm(self, run: TimedRun, now: float) -> None:
         step_ends = inf if self.stale_at == inf else now + self.allowance / _STEPS
         due = min(self.ends, self.stale_at, step_ends)
         ring = partial(Clocks._ring, self, run, now, due)  # a closure would be five more objects
-        before, self.alarm = self.alarm, run.tree.alarm(due, ring)
+        before, self.alarm = self.alarm, run.tree.alarms.set(due, ring)
         run.tree.alarms.dismiss(before)  # second, so that the sleeping task is aimed only once
 
-    def _ring(self, run: Run, set_at: float, due: float) -> None:
+    def _ring(self, run: TimedRun, set_at: float, due: float) -> None:
         now = trio.current_time()
         lateness = now - due
         was_frozen = lateness > self.allowance / _STEPS + _ON_TIME

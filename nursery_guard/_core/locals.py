@@ -72,9 +72,9 @@ class SessionLocal(Generic[T]):
             RuntimeError: The factory is needed, and the caller is not in the tree's thread.
         """
         check_type("session", session, Session)
-        slots = session._run.home.slots
-        if slots is not None and self in slots:
-            return slots[self]
+        values = session._run.record.locals
+        if values is not None and self in values:
+            return values[self]
         if default is not ...:
             return default
         if self._factory is not None:
@@ -94,6 +94,6 @@ class SessionLocal(Generic[T]):
         """
         check_type("session", session, Session)
         session._run.tree.check_thread()
-        home = session._run.home
-        home.slots = home.slots or {}
-        home.slots[self] = value
+        record = session._run.record
+        record.locals = record.locals or {}
+        record.locals[self] = value

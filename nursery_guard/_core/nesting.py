@@ -19,55 +19,57 @@ from nursery_guard._accounting.budget import (
     WHOLE_TREE,
     Amount,
     Budget,
-    Cover,
+    BudgetScope,
     check_fits,
     check_not_used_up,
 )
 from nursery_guard._core import spending
-from nursery_guard._core.run import Run, current
+from nursery_guard._core.run import Run
+from nursery_guard._core.session import RootSession, calling_session
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 
 
 @protected_asynccontextmanager
-async def nested(root: Run) -> AsyncIterator[Run | None]:
+async def nested(session: RootSession) -> AsyncIterator[Run | None]:
     """Put a root that is about to open under the caller's session, if there is one.
 
     Yields:
         The run of that session, if it is in this thread.
     """
-    tree, around, far = root.tree, current.get(), far_session.get()
-    host = None
+    root, tree = session._run, session._run.tree
+    around, far = calling_session(), far_session.get()
+    outer = None
     async with contextlib.AsyncExitStack() as stack:
         if around is not None and around._run.tree.thread is not None:
-            tree.enclosing = around
+            session._enclosing = around
             if around._run.tree.thread == threading.get_ident():
-                host = tree.host = around._run
+                outer = around._run
             elif far is None:
                 far = _OtherThread(around._run)
-        if host is not None:
-            tree.enclosure = host.tree.enclosure
+        if outer is not None:
+            tree.enclosure = outer.tree.enclosure
         elif far is not None:
             tree.enclosure = await stack.enter_async_context(far.enclose(root.stop_spending))
 
-        root.covers = () if host is None else _seen_from_inside(host)
+        root.budget_scopes = () if outer is None else _seen_from_inside(outer)
         budget = root.own_budget
         if budget is not None and spending.is_covered_by(root, budget):
             root.own_budget = None
         elif budget is not None:
             check_type("budget", budget, Budget)
-            root.covers = (Cover(budget, root.id, WHOLE_TREE), *root.covers)
+            root.budget_scopes = (BudgetScope(budget, root.id, WHOLE_TREE), *root.budget_scopes)
 
         stack.callback(far_session.set, far_session.get())
         far_session.set(None)
-        yield host
+        yield outer
 
 
-def _seen_from_inside(host: Run) -> tuple[Cover, ...]:
+def _seen_from_inside(outer: Run) -> tuple[BudgetScope, ...]:
     return tuple(
-        attrs.evolve(cover, words=ENCLOSING_TREE) if cover.words == WHOLE_TREE else cover
-        for cover in host.covers
+        attrs.evolve(scope, words=ENCLOSING_TREE) if scope.words == WHOLE_TREE else scope
+        for scope in outer.budget_scopes
     )
 
 
@@ -79,9 +81,9 @@ class _OtherThread:
     That is why an estimate is not held there.
     """
 
-    def __init__(self, host: Run) -> None:
-        self._host = host
-        self._covers = _seen_from_inside(host)
+    def __init__(self, outer: Run) -> None:
+        self._outer = outer
+        self._scopes = _seen_from_inside(outer)
         self._lock = threading.RLock()
         self._on_the_way = NOTHING
         """Charges that the session's thread has yet to record."""
@@ -94,22 +96,22 @@ class _OtherThread:
             with contextlib.suppress(trio.RunFinishedError):
                 token.run_sync_soon(stop_spending)
 
-        for cover in self._covers:
-            cover.budget._stoppers[stop] = None
+        for scope in self._scopes:
+            scope.budget._stoppers[stop] = None
         try:
             yield self
         finally:
-            for cover in self._covers:
-                del cover.budget._stoppers[stop]
+            for scope in self._scopes:
+                del scope.budget._stoppers[stop]
 
     def includes(self, budget: object) -> bool:
-        return spending.is_covered_by(self._host, budget)
+        return spending.is_covered_by(self._outer, budget)
 
     def check(self, spawner_id: str, hard_only: bool = False) -> None:
         with self._lock:
-            check_not_used_up(self._covers, spawner_id, hard_only=hard_only, more=self._on_the_way)
-        if self._host.tree.enclosure is not None and not hard_only:
-            self._host.tree.enclosure.check(spawner_id)
+            check_not_used_up(self._scopes, spawner_id, hard_only=hard_only, more=self._on_the_way)
+        if self._outer.tree.enclosure is not None and not hard_only:
+            self._outer.tree.enclosure.check(spawner_id)
 
     def charge(self, usd: float, tokens: int, model: str | None, told: tuple[object, ...]) -> None:
         amount = Amount.of(usd, tokens)
@@ -117,18 +119,18 @@ class _OtherThread:
         def record() -> None:
             with self._lock:
                 self._on_the_way -= amount
-                spending.pass_up(self._host, amount, model, told)
+                spending.pass_up(self._outer, amount, model, told)
 
         with self._lock:
             self._on_the_way += amount
         with contextlib.suppress(trio.RunFinishedError):  # nobody is left to count it
-            self._host.tree.token.run_sync_soon(contextvars.Context().run, record)
+            self._outer.tree.token.run_sync_soon(contextvars.Context().run, record)
 
     def reserve(self, usd: float, tokens: int) -> contextlib.nullcontext[None]:
         with self._lock:
-            check_fits(self._covers, self._host.id, self._on_the_way + Amount.of(usd, tokens))
+            check_fits(self._scopes, self._outer.id, self._on_the_way + Amount.of(usd, tokens))
         return contextlib.nullcontext()
 
     def expense(self, usd: float, tokens: int, overdraw: bool) -> contextlib.nullcontext[None]:
-        self.check(self._host.id, hard_only=overdraw)
+        self.check(self._outer.id, hard_only=overdraw)
         return contextlib.nullcontext()

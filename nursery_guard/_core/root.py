@@ -1,24 +1,22 @@
-"""The root session: opening a tree, the host's controls, and the way out."""
+"""The root's run: opening a tree, and the way out."""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, ExitStack
 
 import attrs
 import trio
 from trio.lowlevel import Abort
 
+from nursery_guard import events
 from nursery_guard._accounting.budget import Budget
-from nursery_guard._accounting.errors import SpawnRefusedError, SubagentConcurrencyError
-from nursery_guard._accounting.ledger import Account, Grant, Ledger
+from nursery_guard._accounting.ledger import Account, Ledger
 from nursery_guard._accounting.limits import Limits
-from nursery_guard._core import reports
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import is_ordinary, log_lost, split, without_cancelled
-from nursery_guard._core.home import Home
 from nursery_guard._core.nesting import nested
-from nursery_guard._core.run import CANCELLED, Run, current
-from nursery_guard._core.session import Session
+from nursery_guard._core.run import CANCELLED, Run, SessionRecord, current
+from nursery_guard._core.session import RootSession
 from nursery_guard._core.spending import check_outside_expense
 from nursery_guard._core.tree import Observer, Tree
 from nursery_guard._core.waits import Wait
@@ -29,124 +27,22 @@ from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import (
     protected,
     protected_asynccontextmanager,
-    protected_contextmanager,
 )
+from nursery_guard._util.text import describe
 from nursery_guard._util.threads import check_in_trio
-from nursery_guard.events import LimitsChanged, StartedReset
-
-
-@protected
-class RootSession(Session):
-    """The top of a tree, which `open_session` yields. It adds the controls that belong to the host.
-
-    The root needs no permit, and has no clocks.
-    """
-
-    __slots__ = ()
-
-    @property
-    def root(self) -> "RootSession":
-        """This session itself."""
-        return self
-
-    @property
-    def enclosing(self) -> Session | None:
-        """The session inside which this tree was opened, if there is one in this process.
-
-        It may belong to another thread, from where it can only be read.
-        """
-        return self._run.tree.enclosing
-
-    def set_limits(self, limits: Limits) -> None:
-        """Use these limits from now on. Lowering one stops nobody who is already alive."""
-        check_type("limits", limits, Limits)
-        tree = self._run.tree
-        tree.check_thread()
-        tree.ledger.limits = limits
-        if tree.observers and self._run.tasks:
-            tree.emit(LimitsChanged(session_id=self.id, limits=limits))
-        tree.announce_room(None)
-
-    def reset_started(self) -> None:
-        """Begin a new count against `Limits.tree`, as a long-lived host does between jobs.
-
-        Subagents of the old count give nothing back to the new one.
-        """
-        tree = self._run.tree
-        tree.check_thread()
-        tree.ledger.reset_started()
-        if tree.observers and self._run.tasks:
-            tree.emit(StartedReset(session_id=self.id))
-
-    def grant(self, refusal: SpawnRefusedError, *more: SpawnRefusedError) -> Grant:
-        """Make a token that takes the refused spawner past that concurrency limit, once.
-
-        Args:
-            refusal: The `SubagentConcurrencyError` that the spawner got.
-            *more: The other refusal, for a start that has to pass both `breadth` and `live`.
-
-        Returns:
-            What to pass as `grant=` when the start is tried again.
-
-        Raises:
-            ValueError: A refusal is for depth, the tree limit or a budget, which no grant passes.
-        """
-        passes = set()
-        for each in (refusal, *more):
-            check_type("refusal", each, SpawnRefusedError)
-            if not isinstance(each, SubagentConcurrencyError):
-                raise ValueError(f"refusal must be for a concurrency limit, not for {each.gate}")
-            passes.add((each.spawner_id, each.gate))
-        return Grant(self._run.tree.ledger, passes)
-
-    @protected_contextmanager
-    def observe(self, fn: Observer) -> Iterator[None]:
-        """Add an observer for the length of a `with` block.
-
-        Args:
-            fn: Called with each event of the tree, like the `observers` of `open_session`.
-        """
-        check_callable("fn", fn)
-        tree, key = self._run.tree, object()
-        tree.check_thread()
-        tree.observers[key] = fn
-        try:
-            yield
-        finally:
-            tree.observers.pop(key, None)
-
-    @protected_contextmanager
-    def watch_room(self, fn: Callable[[Session | None], object]) -> Iterator[None]:
-        """Learn when a full `breadth` or `live` limit may have opened, during a `with` block.
-
-        Unlike an observer, this makes the tree build no events.
-
-        Args:
-            fn: Called as `fn(parent)` when a subagent of `parent` has given up its slot: after its
-                `on_end` callbacks, and before any waiter resumes. Called as `fn(None)` by
-                `set_limits`. An exception is logged.
-        """
-        check_callable("fn", fn)
-        tree, key = self._run.tree, object()
-        tree.check_thread()
-        tree.room_watchers[key] = fn
-        try:
-            yield
-        finally:
-            del tree.room_watchers[key]
 
 
 @attrs.define(eq=False, repr=False)
 class RootRun(Run):
     """A run whose function is the body of an `async with`."""
 
-    lookout: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    cancel_watcher: trio.CancelScope = attrs.Factory(trio.CancelScope)
     interruption: BaseException | None = None
     late_error: BaseException | None = None
     """What the body raised once the tree was already stopping."""
 
     @protected
-    async def look_out(self, task_status: trio.TaskStatus[None]) -> None:
+    async def watch_for_cancel(self, task_status: trio.TaskStatus[None]) -> None:
         """Turn a cancellation from outside the tree into a `stop`, in the same instant.
 
         Trio calls `abort` from within that cancellation, while it goes through the tasks of
@@ -157,19 +53,19 @@ class RootRun(Run):
             self.stop(CANCELLED)
             return Abort.SUCCEEDED
 
-        with self.lookout:
+        with self.cancel_watcher:
             task_status.started()
             await trio.lowlevel.wait_task_rescheduled(abort)
 
     def _task_done(self) -> None:
         super()._task_done()
         if not self.tasks:
-            self.lookout.cancel()
+            self.cancel_watcher.cancel()
             self.tree.alarms.close()
 
     def stop_spending(self) -> None:
         for run in tuple(self.children):
-            if not run.home.account.is_monitor:
+            if not run.record.account.is_monitor:
                 run.stop_for_budget("the budget")
 
     def interrupt(self, exc: BaseException) -> None:
@@ -270,44 +166,46 @@ def open_session(
     if first_heartbeat is not None:
         check_seconds("first_heartbeat", first_heartbeat)
     check_seconds("stop_grace", stop_grace)
-    tree = Tree(Ledger(limits), capacity, stale_after, first_heartbeat, stop_grace)
+    permits = None if capacity is None else capacity._queue
+    tree = Tree(Ledger(limits), permits, stale_after, first_heartbeat, stop_grace)
     for observer in observers:
         check_callable("each of observers", observer)
         tree.observers[object()] = observer
-    home = Home(Account(id, 1, None, False))
-    tree.root = RootRun(tree, None, home, "root", 1, (), own_budget=budget)
-    return _supervise(tree.root)
+    record = SessionRecord(Account(id, 1, None, False))
+    run = RootRun(tree, None, record, "root", 1, (), own_budget=budget)
+    tree.interrupt = run.interrupt
+    return _supervise(run, capacity)
 
 
 @protected_asynccontextmanager
-async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
+async def _supervise(run: RootRun, capacity: Capacity | None) -> AsyncIterator[RootSession]:
     check_in_trio("open_session", "nursery_guard.aio.open_session")
     check_outside_expense("open a tree")
-    root, outer = RootSession(run, None), current.get()
+    root, previous = RootSession(run, capacity), current.get()
     last_wait = None
-    async with nested(run) as host, _in_this_thread(run):
+    async with nested(root) as outer, _in_this_thread(run, capacity):
         try:
             async with trio.open_nursery() as nursery:
-                run.open_root(nursery, host)
+                run.open_root(nursery, outer)
                 try:
                     if run.tree.observers:
-                        run.tree.emit(reports.opened(run))
+                        run.tree.emit(_opened(run))
                     with trio.CancelScope(shield=True):
-                        await nursery.start(run.look_out)
+                        await nursery.start(run.watch_for_cancel)
                     current.set(root)
                     yield root
                 except BaseException as exc:
                     run.body_raised(exc)
                 if run.tasks > 1:
-                    last_wait = Wait(host)
+                    last_wait = Wait(outer)
                     last_wait.open()
                 run.function_done()
         except BaseException as exc:  # Ctrl-C or an outer cancellation, as the nursery was closing
             run.fail(exc)
-        current.set(outer)
+        current.set(previous)
         error = run.close()
         if run.tree.observers:
-            run.tree.emit(reports.closed(run, error))
+            run.tree.emit(_closed(run, error))
 
     if last_wait is not None:
         await last_wait.close(error)
@@ -317,18 +215,33 @@ async def _supervise(run: RootRun) -> AsyncIterator[RootSession]:
 
 
 @protected_asynccontextmanager
-async def _in_this_thread(run: RootRun) -> AsyncIterator[None]:
+async def _in_this_thread(run: RootRun, capacity: Capacity | None) -> AsyncIterator[None]:
     """Claim the tree, and what it shares with other trees."""
     tree = run.tree
     with ExitStack() as claims:
-        if tree.capacity is not None:
-            tree.capacity._owner.claim()
-            claims.callback(tree.capacity._owner.release)
-            tree.capacity._resume_pauses()
-        for cover in run.covers:
-            cover.budget._attach(run.stop_spending)
-            claims.callback(cover.budget._detach, run.stop_spending)
+        if capacity is not None:
+            capacity._owner.claim()
+            claims.callback(capacity._owner.release)
+            capacity._resume_pauses()
+        for scope in run.budget_scopes:
+            scope.budget._attach(run.stop_spending)
+            claims.callback(scope.budget._detach, run.stop_spending)
         tree.token = trio.lowlevel.current_trio_token()
         tree.thread = threading.get_ident()
         yield
         tree.thread = None
+
+
+def _opened(run: Run) -> events.Opened:
+    budget = run.own_budget
+    return events.Opened(
+        session_id=run.id,
+        limits=run.tree.ledger.limits,
+        budget_usd=None if budget is None else budget.usd,
+        budget_tokens=None if budget is None else budget.tokens,
+    )
+
+
+def _closed(run: Run, error: BaseException | None) -> events.Closed:
+    described = None if error is None else describe(error)
+    return events.Closed(session_id=run.id, state=run.state, error=described)

@@ -11,8 +11,8 @@ Invariants:
   run with a cause has no descendant without one, and starts nothing.
 - `tasks` counts the function, the helpers and the children. The nursery is open while it is
   above 0. No exception ever enters the nursery, so none comes out wrapped.
-- A `ticket` is held or queued exactly when the run is first in its line and has no open wait. It
-  is gone for good once the function has ended, or will never start.
+- A `ticket` is held or queued exactly when the run is its session's oldest and has no open wait.
+  It is gone for good once the function has ended, or will never start.
 - `_finish` alone releases the slot. It runs once, after the nursery has closed, with no await
   and with Ctrl-C held off.
 - Observers may call back into the tree, so they are told only once a change is whole.
@@ -22,16 +22,19 @@ from __future__ import annotations
 
 import contextvars
 import inspect
+import traceback
 import weakref
-from collections.abc import Awaitable, Callable
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Iterator
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Protocol
 
 import attrs
 import trio
 from trio.lowlevel import ParkingLot, Task, disable_ki_protection
 
-from nursery_guard._accounting.budget import Budget, Covers
+from nursery_guard import events
+from nursery_guard._accounting.budget import Budget, BudgetScopes
 from nursery_guard._accounting.errors import (
     SessionClosedError,
     SpawnRefusedError,
@@ -41,9 +44,7 @@ from nursery_guard._accounting.errors import (
 )
 from nursery_guard._accounting.ledger import Account
 from nursery_guard._accounting.permits import Ticket
-from nursery_guard._core import reports
 from nursery_guard._core.clocks import Clocks
-from nursery_guard._core.dependents import held_up_by
 from nursery_guard._core.failures import (
     Uncollected,
     call_safely,
@@ -52,21 +53,52 @@ from nursery_guard._core.failures import (
     translated,
     without_cancelled,
 )
-from nursery_guard._core.home import Home
-from nursery_guard._core.stragglers import report_stragglers
 from nursery_guard._core.tree import Tree
 from nursery_guard._util.interrupts import is_protected, protected
+from nursery_guard._util.logs import logger
+from nursery_guard._util.text import describe
 from nursery_guard.events import Event, State
 
-if TYPE_CHECKING:
-    from nursery_guard._core.session import Session, Subagent
-
 AsyncFn = Callable[..., Awaitable[Any]]
+Permit = Literal["queued", "held", "free"]
 
 # Reading an enum member off its class is slow, and these are on every subagent's path.
 QUEUED, RUNNING, WAITING, STOPPING, COMPLETED, FAILED, CANCELLED, TIMED_OUT = State
 
-current: contextvars.ContextVar[Session | None] = contextvars.ContextVar("session", default=None)
+
+class Inside(Protocol):
+    """What a run needs of its `Session`."""
+
+    _run: Run
+
+    @property
+    def parent(self) -> Inside | None: ...
+
+
+class Outside(Protocol):
+    """What a run needs of its `Subagent`."""
+
+    _run: Run
+    _uncollected: Uncollected | None
+
+    @property
+    def _session(self) -> Inside: ...
+
+
+current: contextvars.ContextVar[Inside | None] = contextvars.ContextVar("session", default=None)
+
+
+@attrs.define(eq=False, repr=False)
+class SessionRecord:
+    """What lasts for as long as a session's id does, from one run to the next."""
+
+    account: Account
+    runs: list[Run] = attrs.Factory(list)
+    """The live runs, oldest first. They share one slot, and take turns."""
+    budget: Budget | None = None
+    """The last budget that any of its runs was given. A resume keeps it."""
+    locals: dict[object, object] | None = None
+    """The value of each `SessionLocal`. Most sessions have none, so it is made on first use."""
 
 
 @attrs.define(eq=False, repr=False)
@@ -76,15 +108,17 @@ class Run:
     # What it was started with
     tree: Tree
     parent: Run | None
-    home: Home
+    record: SessionRecord
     name: str
     number: int
-    covers: Covers
+    budget_scopes: BudgetScopes
     model: str | None = None
     linked: bool = False
     clocks: Clocks | None = None
     own_budget: Budget | None = None
     """The budget that was given for this run's subtree, unless it already covers the parent."""
+    charges_to: Run | None = None
+    """For a root: the same run as `outer`, but kept after the end, since a charge can be late."""
 
     # How it is going, and how it ended
     state: State = QUEUED
@@ -101,7 +135,7 @@ class Run:
     """Tasks that were started before the nursery was open."""
     returned: bool = False
     """The function is over, however it ended."""
-    children: dict[Run, Subagent[Any]] = attrs.Factory(dict)
+    children: dict[Run, Outside] = attrs.Factory(dict)
     monitors: int = 0
     """How many of the children are monitors."""
     uncollected: weakref.WeakSet[Uncollected] | None = None
@@ -111,14 +145,14 @@ class Run:
     woken_by: tuple[str, int] | None = None
     """For observers: the id and number of the last run whose end the present wait has seen."""
     ticket: Ticket | None = None
-    permit_told: reports.Permit = "free"
+    permit_told: Permit = "free"
     """What observers last heard of the ticket."""
     lot: ParkingLot | None = None
-    """Where its tasks wait for the permit, and for their turn in the line."""
+    """Where its tasks wait for the permit, and for the session's earlier runs to end."""
 
     # Who waits for it
-    host: Run | None = None
-    """For a root opened inside another session: that session's run."""
+    outer: Run | None = None
+    """For an open root inside another session of this thread: that session's run."""
     caller: Run | None = None
     """Who is in `spawn_subagent` for this run, and cannot leave before it ends."""
     waiters: dict[Task, tuple[Run | None, tuple[Run, ...]]] | None = None
@@ -135,7 +169,14 @@ class Run:
 
     @property
     def id(self) -> str:
-        return self.home.account.id
+        return self.record.account.id
+
+    @property
+    def root(self) -> Run:
+        run = self
+        while run.parent is not None:
+            run = run.parent
+        return run
 
     # Starting
 
@@ -146,23 +187,23 @@ class Run:
 
     def refused(self, name: str, refusal: SpawnRefusedError) -> None:
         if self.tree.observers:
-            self.tree.emit(reports.refused(self, name, refusal))
+            self.tree.emit(_refused(self, name, refusal))
 
-    def adopt(self, handle: Subagent[Any], fn: AsyncFn, args: tuple[object, ...]) -> None:
+    def adopt(self, handle: Outside, fn: AsyncFn, args: tuple[object, ...]) -> None:
         """Start a child that has been given its slot."""
         child, tree = handle._run, self.tree
-        account = child.home.account
-        child.home.line.append(child)
+        account = child.record.account
+        child.record.runs.append(child)
         self.children[child] = handle
         self.monitors += account.is_monitor
         if child.own_budget is not None:
             child.own_budget._attach(child.stop_spending)
-        if tree.capacity is not None and not account.is_monitor:
-            child.ticket = tree.capacity._queue.issue(child.model, account.id, child)
+        if tree.permits is not None and not account.is_monitor:
+            child.ticket = tree.permits.issue(child.model, account.id, child)
             child._match_permit()
         self.start_task(child._main, (handle._session, fn, args), child.name)
         if tree.observers:
-            tree.emit(reports.admitted(child, self))
+            tree.emit(_admitted(child, self))
         if account.is_monitor:
             self._dismiss_idle_monitors()
 
@@ -188,7 +229,7 @@ class Run:
         self.early.append(start)
 
     @protected
-    async def _main(self, session: Session, fn: AsyncFn, args: tuple[object, ...]) -> None:
+    async def _main(self, session: Inside, fn: AsyncFn, args: tuple[object, ...]) -> None:
         """The subagent's task."""
         current.set(session)
         try:
@@ -197,7 +238,7 @@ class Run:
                     self._start_early(self.nursery, self.early)
                 try:
                     while self.cause is None and (
-                        self.home.line[0] is not self or self._lacks_permit()
+                        self.record.runs[0] is not self or self._lacks_permit()
                     ):
                         await self._park()
                     if self.cause is None:
@@ -205,7 +246,7 @@ class Run:
                     if self.waits:  # a helper got there first
                         self._refresh()
                     if self.cause is None:  # an observer may have cancelled it just now
-                        self.value = await _call(fn, (session, *args), self.home.account)
+                        self.value = await _call(fn, (session, *args), self.record.account)
                 except BaseException as exc:
                     self.fail(exc)
                 self.function_done()
@@ -220,7 +261,7 @@ class Run:
             start()
 
     @protected
-    async def helper(self, session: Session, fn: AsyncFn, args: tuple[object, ...]) -> None:
+    async def helper(self, session: Inside, fn: AsyncFn, args: tuple[object, ...]) -> None:
         """A helper's task."""
         current.set(session)
         try:
@@ -232,11 +273,13 @@ class Run:
             self.fail(exc)
         self._task_done()
 
-    def open_root(self, nursery: trio.Nursery, host: Run | None) -> None:
+    def open_root(self, nursery: trio.Nursery, outer: Run | None) -> None:
         """Start a run whose function is the body of an `async with`."""
-        self.nursery, self.host = nursery, host
+        self.nursery = nursery
+        self.outer = self.charges_to = outer
+        self.tree.alarms.open(nursery)
         self.state = RUNNING
-        self.home.line.append(self)
+        self.record.runs.append(self)
 
     # Running and waiting
 
@@ -273,7 +316,7 @@ class Run:
         if self.clocks is not None:
             self.clocks.follow(self)
         if self.tree.observers:
-            changed = reports.state_changed(self, previous)
+            changed = _state_changed(self, previous)
             self.woken_by = None
             self._tell(changed)
 
@@ -291,10 +334,10 @@ class Run:
 
         The queue cannot tell them itself, since they might call back into it as it serves.
         """
-        permit = reports.permit_of(self.ticket)
+        permit = _permit_of(self.ticket)
         if permit != self.permit_told:
             self.permit_told = permit
-            news = (reports.permit_changed(self), *news)
+            news = (_permit_changed(self), *news)
         self.tree.emit(*news)
 
     # The permit
@@ -307,7 +350,7 @@ class Run:
         ticket = self.ticket
         if ticket is None:
             return
-        if self.waits or self.home.line[0] is not self:
+        if self.waits or self.record.runs[0] is not self:
             ticket.queue.drop(ticket)
         elif urgent or self.cause is not None:
             ticket.queue.seize(ticket)
@@ -323,7 +366,7 @@ class Run:
 
     async def _park(self) -> None:
         """Return when something may have changed, for the caller to look again."""
-        if self.tree.observers and reports.permit_of(self.ticket) != self.permit_told:
+        if self.tree.observers and _permit_of(self.ticket) != self.permit_told:
             self._tell()
             return
         if self.lot is None:
@@ -358,10 +401,10 @@ class Run:
 
     def cancel(self) -> None:
         """Stop this run, and those resumed after it."""
-        line = self.home.line
-        if self in line:
+        runs = self.record.runs
+        if self in runs:
             self.tree.check_thread()
-            for run in line[line.index(self) :]:
+            for run in runs[runs.index(self) :]:
                 run.stop(CANCELLED)
 
     def evict(self) -> None:
@@ -382,7 +425,7 @@ class Run:
         if error is None:
             self.stop(CANCELLED)
         elif not is_ordinary(error):
-            self.tree.root.interrupt(error)
+            self.tree.interrupt(error)
         elif self.cause is None:
             self.stop(FAILED, translated(error, self.translate))
         else:
@@ -409,7 +452,7 @@ class Run:
             if run.state is QUEUED:
                 run._end_permit()
             run._match_permit()
-            if run.home.account.is_monitor:
+            if run.record.account.is_monitor:
                 run._recheck_cycles()
         for run in stopped:
             run._set_state(STOPPING)
@@ -426,10 +469,22 @@ class Run:
     def _start_grace(self) -> None:
         self.tree.alarms.dismiss(self.grace)
         deadline = trio.current_time() + self.tree.stop_grace
-        self.grace = self.tree.alarm(deadline, lambda: report_stragglers(self, current))
+        self.grace = self.tree.alarms.set(deadline, self._name_stragglers)
 
-    def name_as_slow(self) -> None:
-        self.named_as_slow = True
+    def _name_stragglers(self) -> None:
+        """Name, once each, the runs in this subtree whose own code is still going."""
+        runs = [self]
+        for run in runs:
+            runs.extend(run.children)
+            has_own_task = run.tasks > len(run.children)
+            held_up_by_a_child = run.waits and run.children
+            if run.nursery is None or run.named_as_slow or not has_own_task or held_up_by_a_child:
+                continue
+            run.named_as_slow = True
+            stack = "\n".join(_stacks(run.nursery.parent_task, run))
+            logger.warning("%s is still running long after it was told to stop:\n%s", run, stack)
+            if run.tree.observers:
+                run.tree.emit(_slow_to_stop(run, stack))
 
     # Ending
 
@@ -468,7 +523,7 @@ class Run:
     def close_root(self) -> BaseException | None:
         """End a run that `open_root` started, and give up its error."""
         self._close()
-        error, self.error, self.host = self.error, None, None
+        error, self.error, self.outer = self.error, None, None
         if self.on_end is not None:
             self._call_on_end(self.on_end)
         return error
@@ -479,17 +534,17 @@ class Run:
             call_safely(callback)
 
     def _finish(self) -> None:
-        parent, line, account = self.parent, self.home.line, self.home.account
+        parent, runs, account = self.parent, self.record.runs, self.record.account
         assert parent is not None
         handle = parent.children.pop(self)
         parent.monitors -= account.is_monitor
         self._end_permit()
-        line.remove(self)
-        if line:
-            line[0]._match_permit()
-            line[0].wake()
+        runs.remove(self)
+        if runs:
+            runs[0]._match_permit()
+            runs[0].wake()
         else:
-            self.tree.ledger.release(parent.home.account, account)
+            self.tree.ledger.release(parent.record.account, account)
         if self.own_budget is not None:
             self.own_budget._detach(self.stop_spending)
         self._close()
@@ -497,13 +552,13 @@ class Run:
             self.error.partial = self.partial  # cleanup may have added to it
 
         if self.tree.observers:
-            self._tell(reports.ended(self))
+            self._tell(_ended(self))
         if self.state is FAILED or (self.state is TIMED_OUT and self.linked):
             self._hand_over_failure(parent, handle)
         if self.on_end is not None:
             self._call_on_end(self.on_end)
-        if self.tree.room_watchers and not line and not account.is_monitor:
-            self.tree.announce_room(handle._session._parent)
+        if self.tree.room_watchers and not runs and not account.is_monitor:
+            self.tree.announce_room(handle._session.parent)
         if self.waiters:
             self._wake_waiters()
         if parent.monitors and not account.is_monitor:
@@ -512,7 +567,7 @@ class Run:
             parent._start_grace()  # its own cleanup may only be starting now
         parent._task_done()
 
-    def _hand_over_failure(self, parent: Run, handle: Subagent[Any]) -> None:
+    def _hand_over_failure(self, parent: Run, handle: Outside) -> None:
         assert self.error is not None
         if self.linked:
             parent.fail(self.error)
@@ -528,12 +583,12 @@ def calling_run() -> Run | None:
     return None if session is None else session._run
 
 
-def with_hosts(run: Run | None) -> list[Run]:
+def with_outer_runs(run: Run | None) -> list[Run]:
     """The run, and the session around it if it is a nested root, and so on outwards."""
     runs = []
     while run is not None:
         runs.append(run)
-        run = run.host
+        run = run.outer
     return runs
 
 
@@ -552,3 +607,132 @@ async def _call(fn: AsyncFn, args: tuple[object, ...], account: Account | None) 
     if account is not None:
         account.began = True
     return await awaitable
+
+
+# The waits that nobody wrote
+
+
+def held_up_by(run: Run) -> list[Run]:
+    """The runs that cannot end before this one does, through waits that nobody wrote."""
+    found = [run]
+    seen = {run}
+    for each in found:
+        for other in implicit_waiters(each):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found[1:]
+
+
+def implicit_waiters(run: Run) -> Iterator[Run]:
+    parent = run.parent if is_awaited_by_parent(run) else None
+    return filter(None, (parent, run.outer, run.caller, _next_resume(run)))
+
+
+def is_awaited_by_parent(run: Run) -> bool:
+    """A parent can get rid of its monitor by cancelling it, but must then sit out the cleanup."""
+    return not run.record.account.is_monitor or run.cause is not None
+
+
+def _next_resume(run: Run) -> Run | None:
+    """The resume that waits for its turn straight after this run. Later ones wait for that one."""
+    runs = run.record.runs
+    after = bisect_right(runs, run.number, key=lambda other: other.number)
+    later = (runs[place] for place in range(after, len(runs)))
+    return next((other for other in later if other.cause is None), None)
+
+
+# The events that describe a run. Building one changes nothing.
+
+
+def _admitted(run: Run, parent: Run) -> events.Admitted:
+    ledger, account, budget = run.tree.ledger, run.record.account, run.own_budget
+    return events.Admitted(
+        session_id=run.id,
+        run=run.number,
+        parent_id=parent.id,
+        parent_run=parent.number,
+        name=run.name,
+        model=run.model,
+        depth=account.depth,
+        is_monitor=account.is_monitor,
+        running=parent.record.account.running,
+        live=ledger.live,
+        started=ledger.started,
+        monitors=ledger.monitors,
+        budget_usd=None if budget is None else budget.usd,
+        budget_tokens=None if budget is None else budget.tokens,
+    )
+
+
+def _refused(run: Run, name: str, refusal: SpawnRefusedError) -> events.Refused:
+    return events.Refused(
+        session_id=run.id,
+        run=run.number,
+        name=name,
+        gate=refusal.gate,
+        count=refusal._count,
+        limit=refusal.limit,
+        retryable=refusal.retryable,
+        message=refusal.message,
+    )
+
+
+def _state_changed(run: Run, previous: events.State) -> events.StateChanged:
+    woken_by, woken_by_run = run.woken_by or (None, None)
+    return events.StateChanged(
+        session_id=run.id,
+        run=run.number,
+        previous=previous,
+        state=run.state,
+        woken_by=woken_by,
+        woken_by_run=woken_by_run,
+    )
+
+
+def _permit_of(ticket: Ticket | None) -> Permit:
+    if ticket is None or ticket.pool is None:
+        return "free"
+    return "queued" if ticket.queued else "held"
+
+
+def _permit_changed(run: Run) -> events.PermitChanged:
+    assert run.tree.permits is not None
+    sizes, ticket = run.tree.permits.sizes, run.ticket
+    pool, limit = sizes.pool_for(run.model)
+    return events.PermitChanged(
+        session_id=run.id,
+        run=run.number,
+        permit=_permit_of(ticket),
+        pool=pool,
+        limit=limit,
+        total=sizes.total,
+        taken_from=None if ticket is None else ticket.taken_from,
+    )
+
+
+def _ended(run: Run) -> events.Ended:
+    ledger = run.tree.ledger
+    return events.Ended(
+        session_id=run.id,
+        run=run.number,
+        state=run.state,
+        error=None if run.error is None else describe(run.error),
+        live=ledger.live,
+        started=ledger.started,
+        monitors=ledger.monitors,
+    )
+
+
+def _slow_to_stop(run: Run, stack: str) -> events.SlowToStop:
+    return events.SlowToStop(session_id=run.id, run=run.number, name=run.name, stack=stack)
+
+
+def _stacks(task: Task, run: Run) -> Iterator[str]:
+    frames = traceback.StackSummary.extract(task.iter_await_frames())
+    yield f"Task {task.name}:\n{''.join(frames.format())}"
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            session = child.context.get(current)
+            if session is not None and session._run is run:
+                yield from _stacks(child, run)

@@ -4,30 +4,33 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, TypeVarTuple
+from typing import Any, Generic, Literal, TypeVar, TypeVarTuple, cast
 
 import attrs
 import trio
 
 from nursery_guard._accounting.budget import Amount, Budget, Usage
-from nursery_guard._accounting.errors import SubagentCancelledError
+from nursery_guard._accounting.errors import (
+    SpawnRefusedError,
+    SubagentCancelledError,
+    SubagentConcurrencyError,
+)
+from nursery_guard._accounting.ledger import Grant
 from nursery_guard._accounting.limits import Limits
 from nursery_guard._core import spending, throttling
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected, call_safely
 from nursery_guard._core.run import COMPLETED, Run, calling_run, current
 from nursery_guard._core.spending import Expense, Savings
+from nursery_guard._core.tree import Observer
 from nursery_guard._core.waits import UserWait, wait_for_any
 from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard._util.exceptions import set_traceback, traceback_of
-from nursery_guard._util.interrupts import protected
-from nursery_guard.events import Event, Progress, State
-
-if TYPE_CHECKING:
-    from nursery_guard._core.root import RootSession
+from nursery_guard._util.interrupts import protected, protected_contextmanager
+from nursery_guard.events import Event, LimitsChanged, Progress, StartedReset, State
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -76,7 +79,7 @@ class Session:
     @property
     def id(self) -> str:
         """The parent's id, a dot and a number. A resumed run keeps it."""
-        return self._run.home.account.id
+        return self._run.record.account.id
 
     @property
     def run(self) -> int:
@@ -101,12 +104,12 @@ class Session:
     @property
     def depth(self) -> int:
         """The level in the tree. The root's is 1."""
-        return self._run.home.account.depth
+        return self._run.record.account.depth
 
     @property
     def is_monitor(self) -> bool:
         """Whether `start_monitor` started it."""
-        return self._run.home.account.is_monitor
+        return self._run.record.account.is_monitor
 
     @property
     def parent(self) -> Session | None:
@@ -122,7 +125,7 @@ class Session:
     @property
     def children(self) -> tuple[Subagent[Any], ...]:
         """The handles of the live subagents and monitors, oldest first."""
-        return tuple(self._run.children.values())
+        return cast("tuple[Subagent[Any], ...]", tuple(self._run.children.values()))
 
     @property
     def limits(self) -> Limits:
@@ -132,12 +135,12 @@ class Session:
     @property
     def capacity(self) -> Capacity | None:
         """The tree's capacity, if it has one."""
-        return self._run.tree.capacity
+        return self.root._capacity
 
     @property
     def budgets(self) -> tuple[Budget, ...]:
         """Every budget of this thread that its charges count against, the nearest first."""
-        return tuple(cover.budget for cover in self._run.covers)
+        return tuple(scope.budget for scope in self._run.budget_scopes)
 
     @property
     def budget(self) -> Budget | None:
@@ -151,7 +154,7 @@ class Session:
 
     def statistics(self) -> Statistics:
         """Take a snapshot of the counts and the spending. This works after the tree has closed."""
-        account, ledger = self._run.home.account, self._run.tree.ledger
+        account, ledger = self._run.record.account, self._run.tree.ledger
         return Statistics(
             running=account.running,
             live=ledger.live,
@@ -164,7 +167,7 @@ class Session:
 
     def full_gate(self) -> Literal["breadth", "live"] | None:
         """The concurrency limit that would refuse this session another subagent now, if any."""
-        return self._run.tree.ledger.full_gate(self._run.home.account)
+        return self._run.tree.ledger.full_gate(self._run.record.account)
 
     def cancel(self) -> None:
         """Cancel this run, its subtree and any runs resumed after it, and return at once.
@@ -352,6 +355,112 @@ class Session:
 
 
 @protected
+class RootSession(Session):
+    """The top of a tree, which `open_session` yields. It adds the controls that belong to the host.
+
+    The root needs no permit, and has no clocks.
+    """
+
+    __slots__ = ("_capacity", "_enclosing")
+
+    def __init__(self, run: Run, capacity: Capacity | None) -> None:
+        super().__init__(run, None)
+        self._capacity = capacity
+        self._enclosing: Session | None = None
+
+    @property
+    def root(self) -> RootSession:
+        """This session itself."""
+        return self
+
+    @property
+    def enclosing(self) -> Session | None:
+        """The session inside which this tree was opened, if there is one in this process.
+
+        It may belong to another thread, from where it can only be read.
+        """
+        return self._enclosing
+
+    def set_limits(self, limits: Limits) -> None:
+        """Use these limits from now on. Lowering one stops nobody who is already alive."""
+        check_type("limits", limits, Limits)
+        tree = self._run.tree
+        tree.check_thread()
+        tree.ledger.limits = limits
+        if tree.observers and self._run.tasks:
+            tree.emit(LimitsChanged(session_id=self.id, limits=limits))
+        tree.announce_room(None)
+
+    def reset_started(self) -> None:
+        """Begin a new count against `Limits.tree`, as a long-lived host does between jobs.
+
+        Subagents of the old count give nothing back to the new one.
+        """
+        tree = self._run.tree
+        tree.check_thread()
+        tree.ledger.reset_started()
+        if tree.observers and self._run.tasks:
+            tree.emit(StartedReset(session_id=self.id))
+
+    def grant(self, refusal: SpawnRefusedError, *more: SpawnRefusedError) -> Grant:
+        """Make a token that takes the refused spawner past that concurrency limit, once.
+
+        Args:
+            refusal: The `SubagentConcurrencyError` that the spawner got.
+            *more: The other refusal, for a start that has to pass both `breadth` and `live`.
+
+        Returns:
+            What to pass as `grant=` when the start is tried again.
+
+        Raises:
+            ValueError: A refusal is for depth, the tree limit or a budget, which no grant passes.
+        """
+        passes = set()
+        for each in (refusal, *more):
+            check_type("refusal", each, SpawnRefusedError)
+            if not isinstance(each, SubagentConcurrencyError):
+                raise ValueError(f"refusal must be for a concurrency limit, not for {each.gate}")
+            passes.add((each.spawner_id, each.gate))
+        return Grant(self._run.tree.ledger, passes)
+
+    @protected_contextmanager
+    def observe(self, fn: Observer) -> Iterator[None]:
+        """Add an observer for the length of a `with` block.
+
+        Args:
+            fn: Called with each event of the tree, like the `observers` of `open_session`.
+        """
+        check_callable("fn", fn)
+        tree, key = self._run.tree, object()
+        tree.check_thread()
+        tree.observers[key] = fn
+        try:
+            yield
+        finally:
+            tree.observers.pop(key, None)
+
+    @protected_contextmanager
+    def watch_room(self, fn: Callable[[Session | None], object]) -> Iterator[None]:
+        """Learn when a full `breadth` or `live` limit may have opened, during a `with` block.
+
+        Unlike an observer, this makes the tree build no events.
+
+        Args:
+            fn: Called as `fn(parent)` when a subagent of `parent` has given up its slot: after its
+                `on_end` callbacks, and before any waiter resumes. Called as `fn(None)` by
+                `set_limits`. An exception is logged.
+        """
+        check_callable("fn", fn)
+        tree, key = self._run.tree, object()
+        tree.check_thread()
+        tree.room_watchers[key] = fn
+        try:
+            yield
+        finally:
+            del tree.room_watchers[key]
+
+
+@protected
 class Subagent(Generic[T_co]):
     """The handle of one run of a subagent or a monitor.
 
@@ -373,7 +482,7 @@ class Subagent(Generic[T_co]):
     @property
     def id(self) -> str:
         """The session's id."""
-        return self._run.home.account.id
+        return self._run.record.account.id
 
     @property
     def name(self) -> str:
@@ -450,13 +559,17 @@ class Subagent(Generic[T_co]):
         raise run.error
 
 
+def calling_session() -> Session | None:
+    return cast("Session | None", current.get())
+
+
 def current_session() -> Session:
     """Return the session in which the calling task runs.
 
     Raises:
         RuntimeError: The caller is outside every tree.
     """
-    session = current.get()
+    session = calling_session()
     if session is None:
         raise RuntimeError("there is no current session: call this inside open_session()")
     return session

@@ -6,12 +6,11 @@ from typing import Any, TypeVar, TypeVarTuple
 import attrs
 import trio
 
-from nursery_guard._accounting.budget import Budget, Cover, Covers, check_not_used_up
+from nursery_guard._accounting.budget import Budget, BudgetScope, BudgetScopes, check_not_used_up
 from nursery_guard._accounting.errors import DeadlockError, ResumeError, SpawnRefusedError
 from nursery_guard._accounting.ledger import Grant
 from nursery_guard._core.clocks import Inheritable, choose_clocks
-from nursery_guard._core.home import Home
-from nursery_guard._core.run import AsyncFn, Run
+from nursery_guard._core.run import AsyncFn, Run, SessionRecord
 from nursery_guard._core.session import Session, Subagent
 from nursery_guard._core.spending import check_outside_expense, is_covered_by
 from nursery_guard._core.waits import wait_in_foreground
@@ -176,18 +175,20 @@ def resume_subagent(
     check_type("parent", parent, Session)
     check_type("child", child, Subagent)
     before = child._run
-    if before.home.account.is_monitor:
+    if before.record.account.is_monitor:
         raise ResumeError(f"{before} is a monitor, which cannot be resumed. Start a new one.")
-    if before.home.account.parent is not parent._run.home.account:
+    if before.record.account.parent is not parent._run.record.account:
         raise ResumeError(
             f"{before} is not a direct subagent of {parent._run}. Resume one of your own, "
             "or start a new one."
         )
     name = before.name if name is None else name
     model = before.model if model is None else model
-    budget = before.home.budget if budget is None else budget
+    budget = before.record.budget if budget is None else budget
     clocks = timeout, stale_after, first_heartbeat
-    return _start(parent, fn, args, name, model, clocks, grant, budget, linked, home=before.home)
+    return _start(
+        parent, fn, args, name, model, clocks, grant, budget, linked, record=before.record
+    )
 
 
 @protected
@@ -228,7 +229,7 @@ def _start(
     budget: Budget | None,
     linked: bool = False,
     is_monitor: bool = False,
-    home: Home | None = None,
+    record: SessionRecord | None = None,
 ) -> Subagent[Any]:
     check_callable("fn", fn)
     if name is None:
@@ -243,30 +244,30 @@ def _start(
     spawner = parent._run
     clocks = choose_clocks(spawner.tree, *seconds)
     spawner.check_open()
-    covers = spawner.covers
+    scopes = spawner.budget_scopes
     if budget is not None:
         if is_covered_by(spawner, budget):
             budget = None  # it must not be charged twice
         else:
             check_type("budget", budget, Budget)
             budget._owner.check()
-            covers = (Cover(budget, None, f"the budget of {name!r}"), *covers)
+            scopes = (BudgetScope(budget, None, f"the budget of {name!r}"), *scopes)
 
     is_stopping = spawner.cause is not None
     if is_stopping:
-        home = home or Home(spawner.home.account.open_child(is_monitor))
+        record = record or SessionRecord(spawner.record.account.open_child(is_monitor))
     else:
         try:
-            home = _admit(spawner, is_monitor, home, grant, covers)
+            record = _admit(spawner, is_monitor, record, grant, scopes)
         except SpawnRefusedError as refusal:
             spawner.refused(name, refusal)
             raise
     if budget is not None:
-        home.budget = budget
-        covers = (attrs.evolve(covers[0], given_to=home.account.id), *covers[1:])
+        record.budget = budget
+        scopes = (attrs.evolve(scopes[0], given_to=record.account.id), *scopes[1:])
 
-    number = home.account.count_run()
-    run = Run(spawner.tree, spawner, home, name, number, covers, model, linked, clocks, budget)
+    number = record.account.count_run()
+    run = Run(spawner.tree, spawner, record, name, number, scopes, model, linked, clocks, budget)
     handle: Subagent[Any] = Subagent(Session(run, parent))
     if is_stopping:
         run.cancel_at_birth()
@@ -281,16 +282,20 @@ def _name_of(fn: AsyncFn) -> str:
 
 
 def _admit(
-    spawner: Run, is_monitor: bool, home: Home | None, grant: Grant | None, covers: Covers
-) -> Home:
-    tree, account = spawner.tree, spawner.home.account
+    spawner: Run,
+    is_monitor: bool,
+    record: SessionRecord | None,
+    grant: Grant | None,
+    scopes: BudgetScopes,
+) -> SessionRecord:
+    tree, account = spawner.tree, spawner.record.account
     ledger = tree.ledger
     if tree.enclosure is not None and not is_monitor:
         tree.enclosure.check(account.id)
-    if home is None:
-        return Home(ledger.admit(account, is_monitor, grant, covers))
-    if home.line:
-        check_not_used_up(covers, account.id)
+    if record is None:
+        return SessionRecord(ledger.admit(account, is_monitor, grant, scopes))
+    if record.runs:
+        check_not_used_up(scopes, account.id)
     else:
-        ledger.readmit(account, home.account, grant, covers)
-    return home
+        ledger.readmit(account, record.account, grant, scopes)
+    return record

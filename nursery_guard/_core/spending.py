@@ -65,7 +65,7 @@ class Expense:
 
     def _lack_of_room(self, amount: Usage) -> BudgetExhaustedError | None:
         run, wanted = self._run, Amount.of(amount.usd, amount.tokens)
-        return lack_of_room(run.covers, self._holds, run.id, wanted)
+        return lack_of_room(run.budget_scopes, self._holds, run.id, wanted)
 
 
 @protected
@@ -74,7 +74,7 @@ class Savings:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._holds = [cover.budget._reserve(NOTHING) for cover in run.covers]
+        self._holds = [scope.budget._reserve(NOTHING) for scope in run.budget_scopes]
 
     def keep(self, amount: Usage) -> None:
         """Keep this much from now on, in place of what was kept before.
@@ -112,21 +112,21 @@ def check_outside_expense(action: str) -> None:
 
 def _check_thread(run: Run) -> None:
     run.tree.check_thread()
-    for cover in run.covers:  # once the run has ended, another thread may have the budget
-        cover.budget._owner.check()
+    for scope in run.budget_scopes:  # once the run has ended, another thread may have the budget
+        scope.budget._owner.check()
 
 
 def is_covered_by(run: Run, budget: object) -> bool:
     """Whether the run's charges reach this budget already."""
     enclosure = run.tree.enclosure
-    return any(cover.budget is budget for cover in run.covers) or (
+    return any(scope.budget is budget for scope in run.budget_scopes) or (
         enclosure is not None and enclosure.includes(budget)
     )
 
 
 def charge(run: Run, amount: Amount, model: str | None) -> None:
     _check_thread(run)
-    run.home.account.own += amount
+    run.record.account.own += amount
     told = already_told.get()
     if told:
         already_told.set(())  # or what an observer starts would inherit it
@@ -140,21 +140,21 @@ def pass_up(run: Run, amount: Amount, model: str | None, told: tuple[object, ...
     of several of these trees hears of it only from the innermost.
     """
     payers = [run]
-    while (host := payers[-1].tree.host) is not None:
-        payers.append(host)
+    while (outer := payers[-1].root.charges_to) is not None:
+        payers.append(outer)
     for payer in payers:
-        payer.home.account.charge_subtree(amount)
+        payer.record.account.charge_subtree(amount)
     around = _open_expense()
     if around is not None:
         around._charged += amount
     nests = _reservations.get(), () if around is None else around._holds
     stoppers: list[Callable[[], None]] = []
-    for cover in run.covers:
-        stoppers += cover.budget._charge(amount, *nests)
+    for scope in run.budget_scopes:
+        stoppers += scope.budget._charge(amount, *nests)
 
     for payer in payers:
         tree = payer.tree
-        if tree.observers and tree.root.tasks:
+        if tree.observers and payer.root.tasks:
             usage = amount.usage()
             event = Charged(
                 session_id=payer.id,
@@ -178,13 +178,13 @@ def reserve(run: Run, estimate: Amount) -> Iterator[None]:
     enclosure = run.tree.enclosure
     with ExitStack() as holding:
         try:
-            check_fits(run.covers, run.id, estimate)
+            check_fits(run.budget_scopes, run.id, estimate)
             if enclosure is not None:
                 holding.enter_context(enclosure.reserve(estimate.usage().usd, estimate.tokens))
         except BudgetExhaustedError as refusal:
             run.refused("a reservation", refusal)
             raise
-        holds = [cover.budget._reserve(estimate) for cover in run.covers]
+        holds = [scope.budget._reserve(estimate) for scope in run.budget_scopes]
         token = _reservations.set((*holds, *_reservations.get()))
         try:
             yield
@@ -214,7 +214,9 @@ async def expense(
     await trio.lowlevel.checkpoint()
     check_outside_expense("begin a second request")
     # Everyone takes budgets in the same order, so no two expenses can wait for each other.
-    budgets = sorted((cover.budget for cover in run.covers), key=lambda budget: -budget._number)
+    budgets = sorted(
+        (scope.budget for scope in run.budget_scopes), key=lambda budget: -budget._number
+    )
     own = (*_reservations.get(), *(() if savings is None else savings._holds))
     opened = Expense(run)
     token = _expense.set(opened)
@@ -224,7 +226,7 @@ async def expense(
             opened._holds.append(await _hold(run, budget, estimate, own))
         async with AsyncExitStack() as far_hold:
             try:
-                check_not_used_up(run.covers, run.id, hard_only=overdraw)
+                check_not_used_up(run.budget_scopes, run.id, hard_only=overdraw)
                 if enclosure is not None:
                     usage = estimate().usage()
                     with throttled(run, "budget"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from nursery_guard._core.run import Run, with_hosts
+from nursery_guard._core.run import Run, with_outer_runs
 from nursery_guard._util.interrupts import protected_contextmanager
 from nursery_guard.events import Throttled
 
@@ -10,7 +10,7 @@ from nursery_guard.events import Throttled
 @protected_contextmanager
 def throttled(run: Run, reason: str) -> Iterator[None]:
     run.tree.check_thread()
-    runs = with_hosts(run)
+    runs = with_outer_runs(run)
     _change(runs, reason, +1)
     try:
         yield

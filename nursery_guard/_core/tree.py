@@ -1,41 +1,37 @@
 """What all the sessions of one tree share."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable
 from types import BuiltinMethodType, MethodType
-from typing import TYPE_CHECKING
+from typing import Any
 
 import attrs
 import trio
 
 from nursery_guard._accounting.ledger import Ledger
+from nursery_guard._accounting.permits import PermitQueue
 from nursery_guard._core.alarms import Alarms
 from nursery_guard._util.enclosure import Enclosure
 from nursery_guard._util.logs import log_failure
 from nursery_guard._util.ownership import wrong_thread
 from nursery_guard.events import Event
 
-if TYPE_CHECKING:
-    from nursery_guard._core.capacity import Capacity
-    from nursery_guard._core.root import RootRun
-    from nursery_guard._core.run import Run
-    from nursery_guard._core.session import Session
-
 Observer = Callable[[Event], object]
-RoomWatcher = Callable[["Session | None"], object]
+RoomWatcher = Callable[[Any], object]
+"""It is given a `Session` or None, which the tree only passes on."""
 
 
 @attrs.define(eq=False)
 class Tree:
     ledger: Ledger
-    capacity: Capacity | None
+    permits: PermitQueue | None
+    """The queue of the tree's capacity, if it has one."""
     stale_after: float | None
     first_heartbeat: float | None
     stop_grace: float
-    root: RootRun = attrs.field(init=False)
+    interrupt: Callable[[BaseException], None] = attrs.field(init=False)
+    """Ends the whole tree with a `KeyboardInterrupt` or the like."""
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
     room_watchers: dict[object, RoomWatcher] = attrs.Factory(dict)
@@ -43,10 +39,6 @@ class Tree:
     thread: int | None = None
     """The thread in which the tree is open, for as long as it is."""
     token: trio.lowlevel.TrioToken = attrs.field(init=False)
-    enclosing: Session | None = None
-    """The session inside which the tree was opened, if that is in this process."""
-    host: Run | None = None
-    """That session's run, if it is in this thread. Unlike `Run.host`, it outlasts the tree."""
     enclosure: Enclosure | None = None
     """The way to the nearest enclosing session that is in another thread or process."""
     _undelivered: deque[tuple[Event, tuple[object, ...]]] = attrs.Factory(deque)
@@ -77,16 +69,12 @@ class Tree:
                     self.observers.pop(key, None)
             self._undelivered.popleft()
 
-    def announce_room(self, parent: Session | None) -> None:
+    def announce_room(self, parent: object) -> None:
         for watcher in tuple(self.room_watchers.values()):
             try:
                 watcher(parent)
             except BaseException as error:  # whatever it is, it must not split a finaliser
                 log_failure(error, "callback %r raised an exception", watcher)
-
-    def alarm(self, deadline: float, ring: Callable[[], None]) -> int:
-        assert self.root.nursery is not None
-        return self.alarms.set(self.root.nursery, deadline, ring)
 
 
 def _is_same(observer: object, other: object) -> bool:

@@ -1,22 +1,31 @@
 """Waiting for other runs. A wait belongs to the calling task's session, if it has one."""
 
+from collections.abc import Iterator
+
 import trio
 from trio.lowlevel import Abort
 
+from nursery_guard._accounting.deadlock import would_deadlock
 from nursery_guard._accounting.errors import DeadlockError
-from nursery_guard._core.dependents import could_never_end
 from nursery_guard._core.failures import is_ordinary, log_lost
-from nursery_guard._core.run import Run, calling_run, forget_waiter, with_hosts
+from nursery_guard._core.run import (
+    Run,
+    calling_run,
+    forget_waiter,
+    implicit_waiters,
+    is_awaited_by_parent,
+    with_outer_runs,
+)
 from nursery_guard._core.spending import check_outside_expense
 from nursery_guard._util.interrupts import protected
 
 
 @protected
 class Wait:
-    """Marks a run as waiting, and its hosts with it."""
+    """Marks a run as waiting, and the sessions around it if it is a nested root."""
 
     def __init__(self, run: Run | None) -> None:
-        self.runs = with_hosts(run)
+        self.runs = with_outer_runs(run)
 
     def open(self) -> None:
         for run in self.runs:
@@ -108,7 +117,7 @@ def _note_end(waiter: Run | None, ended: Run) -> None:
 
 
 def _check_for_cycle(waiter: Run | None, targets: tuple[Run, ...]) -> None:
-    if waiter is not None and could_never_end(waiter, targets):
+    if waiter is not None and _could_never_end(waiter, targets):
         raise DeadlockError(
             f"{waiter} cannot wait for {' or '.join(map(str, targets))}, which cannot end before "
             "it does. Carry on without that result."
@@ -127,3 +136,27 @@ async def _sleep_until_woken(waiter: Run | None, targets: tuple[Run, ...]) -> No
         return Abort.SUCCEEDED
 
     await trio.lowlevel.wait_task_rescheduled(abort)
+
+
+def _could_never_end(waiter: Run, targets: tuple[Run, ...]) -> bool:
+    """Whether a wait for any one of the targets would close a cycle."""
+    if any(is_awaited_by_parent(target) and target.parent is waiter for target in targets):
+        return False  # it already counts as waiting for that child, so nothing changes
+    # An ancestor outlasts even a monitor, for which it does not count as waiting.
+    others = set(targets)
+    ancestor: Run | None = waiter
+    while ancestor is not None:
+        others.discard(ancestor)
+        ancestor = ancestor.parent or ancestor.outer
+    return would_deadlock(waiter, others, _waits_on)
+
+
+def _waits_on(run: Run) -> Iterator[tuple[Run, tuple[Run, ...]]]:
+    """Every wait, implicit or explicit, that has `run` among its targets."""
+    if run.state.ended:
+        return
+    for other in implicit_waiters(run):
+        yield other, (run,)
+    for waiter, targets in (run.waiters or {}).values():
+        if waiter is not None:
+            yield waiter, targets

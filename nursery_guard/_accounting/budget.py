@@ -14,13 +14,14 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 
 import attrs
 
 from nursery_guard._accounting.errors import BudgetExhaustedError
 from nursery_guard._util.checks import check_amount, check_type
+from nursery_guard._util.enclosure import Room
 from nursery_guard._util.ownership import ThreadOwner
 
 _PER_USD = 10**18
@@ -272,19 +273,62 @@ def check_fits(scopes: BudgetScopes, spawner_id: str, estimate: Amount) -> None:
             raise _refusal(scopes, scope, spawner_id, unit, taken, wanted)
 
 
-def lack_of_room(
-    scopes: BudgetScopes, holds: Iterable[Hold], spawner_id: str, wanted: Amount
-) -> BudgetExhaustedError | None:
-    """The refusal of the first budget in which an expense has no room for that much, if any."""
+def rooms_of_holds(scopes: BudgetScopes, holds: Iterable[Hold]) -> Iterator[Room]:
+    """The room of an expense that has these holds."""
     for hold in holds:
-        budget = hold.budget
-        for unit in budget._units:
-            if getattr(wanted, unit) > getattr(hold.room, unit):
-                scope = next(scope for scope in scopes if scope.budget is budget)
-                taken = (budget._limit - hold.room).at_least(budget._spent)
-                needed = getattr(wanted.usage(), unit)
-                return _refusal(scopes, scope, spawner_id, unit, taken, needed)
+        scope = next(scope for scope in scopes if scope.budget is hold.budget)
+        yield from _rooms(scopes, scope, hold.room)
+
+
+def rooms_without_holds(
+    scopes: BudgetScopes, estimate: Amount, own: tuple[Hold, ...], more: Amount
+) -> Iterator[Room]:
+    """The room of an expense that can only read the budgets, as from another thread.
+
+    `own` are the reservations that it may spend. `more` is taken, but the budgets do not know it.
+    """
+    for scope in scopes:
+        budget = scope.budget
+        reserved = sum((hold.amount for hold in own if hold.budget is budget), NOTHING)
+        free = budget._limit - budget._spent - more - (budget._held - reserved)
+        yield from _rooms(scopes, scope, estimate.at_most(free.at_least(NOTHING)))
+
+
+def _rooms(scopes: BudgetScopes, scope: BudgetScope, left: Amount) -> Iterator[Room]:
+    budget = scope.budget
+    taken = (budget._limit - left).at_least(budget._spent)
+    for unit in budget._units:
+        yield Room(
+            left=getattr(left, unit),
+            unit=unit,
+            used=getattr(taken.usage(), unit),
+            limit=getattr(budget, unit),
+            which=_which(scopes, scope),
+            budget_of=scope.given_to,
+        )
+
+
+def lack_of_room(
+    rooms: Iterable[Room], spawner_id: str, wanted: Amount
+) -> BudgetExhaustedError | None:
+    """The refusal of the first budget that has no room for that much, if any."""
+    for room in rooms:
+        if getattr(wanted, room.unit) > room.left:
+            return BudgetExhaustedError(
+                spawner_id=spawner_id,
+                unit=room.unit,
+                used=room.used,
+                limit=room.limit,
+                wanted=getattr(wanted.usage(), room.unit),
+                which=room.which,
+                budget_of=room.budget_of,
+            )
     return None
+
+
+def _which(scopes: BudgetScopes, scope: BudgetScope) -> str | None:
+    is_obvious = len(scopes) == 1 and scope.words == WHOLE_TREE
+    return None if is_obvious else scope.words
 
 
 def _refusal(
@@ -295,13 +339,12 @@ def _refusal(
     used: Amount,
     wanted: float | None = None,
 ) -> BudgetExhaustedError:
-    is_obvious = len(scopes) == 1 and scope.words == WHOLE_TREE
     return BudgetExhaustedError(
         spawner_id=spawner_id,
         unit=unit,
         used=getattr(used.usage(), unit),
         limit=getattr(scope.budget, unit),
         wanted=wanted,
-        which=None if is_obvious else scope.words,
+        which=_which(scopes, scope),
         budget_of=scope.given_to,
     )

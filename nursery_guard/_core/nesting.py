@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable
 
 import attrs
 import trio
+from trio.lowlevel import ParkingLot
 
 from nursery_guard._accounting.budget import (
     ENCLOSING_TREE,
@@ -22,12 +23,14 @@ from nursery_guard._accounting.budget import (
     BudgetScope,
     check_fits,
     check_not_used_up,
+    lack_of_room,
+    rooms_without_holds,
 )
 from nursery_guard._core import spending
 from nursery_guard._core.run import Run
 from nursery_guard._core.session import RootSession, calling_session
 from nursery_guard._util.checks import check_type
-from nursery_guard._util.enclosure import far_session
+from nursery_guard._util.enclosure import Room, far_session
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 
 
@@ -78,7 +81,7 @@ class _OtherThread:
     """The enclosure of a tree in a thread that no place started.
 
     The session's own thread may be blocked until this one ends, so nothing here waits for it.
-    That is why an estimate is not held there.
+    That is why an estimate is not held there, and an expense waits only for this tree's others.
     """
 
     def __init__(self, outer: Run) -> None:
@@ -87,6 +90,9 @@ class _OtherThread:
         self._lock = threading.RLock()
         self._on_the_way = NOTHING
         """Charges that the session's thread has yet to record."""
+        self._estimates: list[Amount] = []
+        """Those of this tree's open expenses."""
+        self._settled = ParkingLot()
 
     @protected_asynccontextmanager
     async def enclose(self, stop_spending: Callable[[], None]) -> AsyncIterator["_OtherThread"]:
@@ -131,6 +137,31 @@ class _OtherThread:
             check_fits(self._scopes, self._outer.id, self._on_the_way + Amount.of(usd, tokens))
         return contextlib.nullcontext()
 
-    def expense(self, usd: float, tokens: int, overdraw: bool) -> contextlib.nullcontext[None]:
-        self.check(self._outer.id, hard_only=overdraw)
-        return contextlib.nullcontext()
+    @protected_asynccontextmanager
+    async def expense(
+        self, usd: float, tokens: int, overdraw: bool
+    ) -> AsyncIterator[tuple[Room, ...]]:
+        estimate = Amount.of(usd, tokens)
+        while True:
+            self.check(self._outer.id, hard_only=overdraw)
+            rooms = self._rooms(estimate, sum(self._estimates, NOTHING))
+            if not self._estimates or lack_of_room(rooms, self._outer.id, estimate) is None:
+                break
+            await self._settled.park()
+        self._estimates.append(estimate)
+        try:
+            yield rooms
+        finally:
+            self._estimates.remove(estimate)
+            self._settled.unpark_all()
+
+    def _rooms(self, estimate: Amount, taken: Amount) -> tuple[Room, ...]:
+        """`taken` is what the budgets do not know of, from the trees further in."""
+        further_out = self._outer.tree.enclosure
+        with self._lock:
+            taken += self._on_the_way
+            own = spending.reservations.get()
+            rooms = tuple(rooms_without_holds(self._scopes, estimate, own, taken))
+            if isinstance(further_out, _OtherThread):
+                rooms += further_out._rooms(estimate, taken)
+        return rooms

@@ -16,11 +16,12 @@ from nursery_guard._accounting.budget import (
     check_fits,
     check_not_used_up,
     lack_of_room,
+    rooms_of_holds,
 )
 from nursery_guard._accounting.errors import BudgetExhaustedError, DeadlockError
 from nursery_guard._core.run import Run, calling_run
 from nursery_guard._core.throttling import throttled
-from nursery_guard._util.enclosure import already_told
+from nursery_guard._util.enclosure import Room, already_told
 from nursery_guard._util.interrupts import (
     protected,
     protected_asynccontextmanager,
@@ -37,6 +38,7 @@ class Expense:
         self._payer = calling_run()
         self._is_open = True
         self._holds: list[Hold] = []
+        self._far_rooms: tuple[Room, ...] = ()
         self._charged = NOTHING
 
     @property
@@ -48,7 +50,7 @@ class Expense:
         """Whether this much can be charged inside the block without passing any budget.
 
         The whole estimate has room, unless the expense was let in only because no other was open.
-        Nothing above the estimate has.
+        Nothing above the estimate has. The budgets of an enclosing session count too.
         """
         return self._lack_of_room(amount) is None
 
@@ -65,7 +67,8 @@ class Expense:
 
     def _lack_of_room(self, amount: Usage) -> BudgetExhaustedError | None:
         run, wanted = self._run, Amount.of(amount.usd, amount.tokens)
-        return lack_of_room(run.budget_scopes, self._holds, run.id, wanted)
+        rooms = (*rooms_of_holds(run.budget_scopes, self._holds), *self._far_rooms)
+        return lack_of_room(rooms, run.id, wanted)
 
 
 @protected
@@ -89,7 +92,7 @@ class Savings:
 
 
 # Tasks that are started inside a block inherit these.
-_reservations: ContextVar[tuple[Hold, ...]] = ContextVar("reservations", default=())
+reservations: ContextVar[tuple[Hold, ...]] = ContextVar("reservations", default=())
 _expense: ContextVar[Expense | None] = ContextVar("expense", default=None)
 
 
@@ -147,7 +150,7 @@ def pass_up(run: Run, amount: Amount, model: str | None, told: tuple[object, ...
     around = _open_expense()
     if around is not None:
         around._charged += amount
-    nests = _reservations.get(), () if around is None else around._holds
+    nests = reservations.get(), () if around is None else around._holds
     stoppers: list[Callable[[], None]] = []
     for scope in run.budget_scopes:
         stoppers += scope.budget._charge(amount, *nests)
@@ -185,13 +188,13 @@ def reserve(run: Run, estimate: Amount) -> Iterator[None]:
             run.refused("a reservation", refusal)
             raise
         holds = [scope.budget._reserve(estimate) for scope in run.budget_scopes]
-        token = _reservations.set((*holds, *_reservations.get()))
+        token = reservations.set((*holds, *reservations.get()))
         try:
             yield
         finally:
             for hold in holds:
                 hold.budget._release(hold)
-            _reservations.reset(token)
+            reservations.reset(token)
 
 
 @protected_contextmanager
@@ -217,7 +220,7 @@ async def expense(
     budgets = sorted(
         (scope.budget for scope in run.budget_scopes), key=lambda budget: -budget._number
     )
-    own = (*_reservations.get(), *(() if savings is None else savings._holds))
+    own = (*reservations.get(), *(() if savings is None else savings._holds))
     opened = Expense(run)
     token = _expense.set(opened)
     enclosure = run.tree.enclosure
@@ -231,7 +234,8 @@ async def expense(
                     usage = estimate().usage()
                     with throttled(run, "budget"):
                         far = enclosure.expense(usage.usd, usage.tokens, overdraw)
-                        await far_hold.enter_async_context(far)
+                        rooms = await far_hold.enter_async_context(far)
+                    opened._far_rooms = rooms if isinstance(rooms, tuple) else ()
             except BudgetExhaustedError as refusal:
                 run.refused("a request", refusal)
                 raise

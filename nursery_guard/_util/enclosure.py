@@ -8,6 +8,24 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
 from typing import Protocol
 
+import attrs
+
+
+@attrs.frozen(kw_only=True)
+class Room:
+    """What an expense may spend in one unit of one budget. It can be sent to another process.
+
+    The fields other than `left` are those of the `BudgetExhaustedError` that refuses more.
+    """
+
+    left: int
+    """In the exact integers in which a budget counts."""
+    unit: str
+    used: float
+    limit: float
+    which: str | None
+    budget_of: str | None
+
 
 class Enclosure(Protocol):
     """The far session, for one tree. Any thread may call `includes` and `check`."""
@@ -27,7 +45,7 @@ class Enclosure(Protocol):
     def expense(
         self, usd: float, tokens: int, overdraw: bool
     ) -> AbstractAsyncContextManager[object]:
-        """Do `Session.expense` there."""
+        """Do `Session.expense` there. Yield a tuple of its `Room`s, if they are known."""
 
 
 class FarSession(Protocol):

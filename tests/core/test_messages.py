@@ -4,6 +4,7 @@ import pytest
 import trio
 
 from nursery_guard import (
+    BudgetExhaustedError,
     Capacity,
     DeadlockError,
     ResumeError,
@@ -87,3 +88,9 @@ def test_a_batch_that_cannot_fit_in_the_tree():
 async def test_a_parent_that_is_no_session(start):
     with pytest.raises(TypeError, match=r"^parent must be a Session, not 'r'$"):
         await start("r", sleep)
+
+
+def test_a_quotas_refusal_names_the_quota():
+    refusal = BudgetExhaustedError(spawner_id="r", unit="usd", used=5, limit=5, quota="team")
+    assert "5 of 5 dollars in the quota 'team' are spent" in refusal.message
+    assert (refusal.quota, refusal.budget_of) == ("team", None)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 import pytest
@@ -171,6 +172,77 @@ def test_a_tree_in_another_thread_is_refused_reservations_and_requests():
             await trio.to_thread.run_sync(trio.run, far, root)
 
     trio.run(main)
+
+
+def in_a_blocking_thread(fn):
+    """The caller's thread records no charge until `fn` has ended."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, trio.run, fn).result()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_expense_in_another_thread_has_only_the_room_of_the_enclosing_budget(threads):
+    async def far():
+        async with open_session(id="far", budget=Budget(usd=9)) as inner:
+            inner.charge(usd=0.5)
+            async with inner.expense(usd=0.5, tokens=10) as expense:
+                assert expense.has_room(Usage(0.3, 10))
+                assert not expense.has_room(Usage(0.3, 11))
+                with pytest.raises(BudgetExhaustedError) as caught:
+                    expense.require(Usage(0.4))
+        return caught.value
+
+    async def middle():
+        async with open_session():
+            return in_a_blocking_thread(far)
+
+    async def main():
+        async with open_session(id="r", budget=Budget(usd=1, tokens=100)) as root:
+            root.charge(usd=0.2)
+            return in_a_blocking_thread(far if threads == 1 else middle)
+
+    refusal = trio.run(main)
+    assert (refusal.spawner_id, refusal.budget_of) == ("far", "r")
+    assert "0.7 of 1 dollars in the enclosing tree's budget" in refusal.message
+
+
+def test_an_expense_in_another_thread_may_spend_the_reservation_around_it_but_no_savings():
+    async def far():
+        async with open_session() as inner, inner.expense(usd=1) as expense:
+            return [expense.has_room(Usage(usd)) for usd in (0.75, 0.76)]
+
+    async def main():
+        async with open_session(budget=Budget(usd=1)) as root:
+            with root.reserve(usd=0.5), root.savings() as savings:
+                savings.keep(Usage(0.25))
+                return in_a_blocking_thread(far)
+
+    assert trio.run(main) == [True, False]
+
+
+def test_expenses_in_another_thread_wait_for_each_other_and_never_share_room():
+    async def request(session):
+        async with session.expense(usd=0.4) as expense:
+            fits = expense.has_room(Usage(0.4))
+            fitted.append(fits)
+            await trio.testing.wait_all_tasks_blocked()
+            session.charge(usd=cost if fits else 0)
+
+    async def far():
+        async with open_session() as inner:
+            for _ in range(3):
+                inner.start_soon(request, inner)
+
+    async def main():
+        async with open_session(budget=Budget(usd=1)):
+            in_a_blocking_thread(far)
+
+    fitted, cost = [], 0.1
+    trio.run(main)
+    assert fitted == [True, True, True]
+    fitted, cost = [], 0.4
+    trio.run(main)
+    assert fitted == [True, True, False]
 
 
 def test_a_budget_refuses_through_two_threads():

@@ -6,8 +6,10 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from nursery_guard._util.keys import OPENAI_KEY
+from nursery_guard.commands._sign_in import sign_in_variables
 from nursery_guard.config import Config
 from nursery_guard.config._config import key_variables
 from nursery_guard.config._nesting import DEPTH_LEFT
@@ -34,7 +36,7 @@ def client_entry(client: str, args: argparse.Namespace, config: Config) -> str:
     # -P keeps a module in the client's working folder from standing in for one of ours.
     words = ["-P", "-m", "nursery_guard", "mcp", *_flags(options)]
     if client == "codex":
-        return _codex_entry(words, reply_within + _MARGIN, _variables(config))
+        return _codex_entry(words, reply_within + _MARGIN, _variables(config, args))
     # These two pass their whole environment on.
     if client == "claude":
         entry = {"mcpServers": {_NAME: {"type": "stdio", "command": sys.executable, "args": words}}}
@@ -57,9 +59,16 @@ def _flags(options: dict[str, object]) -> Iterator[str]:
                 yield from (flag, f"{value:g}" if isinstance(value, float) else str(value))
 
 
-def _variables(config: Config) -> list[str]:
+def _variables(config: Config, args: argparse.Namespace) -> list[str]:
     """The depth, the config's keys, and those that are set here and that an agent may need."""
     names = [DEPTH_LEFT, *key_variables(config), OPENAI_KEY]
+    if args.api_key_env:
+        names.append(args.api_key_env)
+    for agent in config.agents.values():
+        names += agent.env
+        if agent.cli:
+            signs_in_with = sign_in_variables(agent.cli, agent.args, Path(args.workspace))
+            names += [name for name in signs_in_with if name in os.environ]
     names += sorted(filter(_USED_BY_AGENTS.fullmatch, os.environ))
     return list(dict.fromkeys(names))
 

@@ -74,8 +74,8 @@ async def run_coding_agent(
 
     Each row that the program prints is a heartbeat, what it says on the way is the partial result,
     and what it reports as spent is charged to the session. A later call in the same session, as in
-    a resumed run, continues the program's own conversation. The program gets no permission to write that
-    its own settings and `args` do not give it.
+    a resumed run, continues the program's own conversation. The program gets no permission to
+    write that its own settings and `args` do not give it.
 
     It is stopped as `run_command` stops a program. What it had reported by then stays charged.
 

@@ -68,6 +68,19 @@ def test_codex_is_told_the_names_of_the_variables_and_is_given_no_approval(print
     assert "default_tools_approval_mode" not in entry
 
 
+def test_codex_passes_on_what_the_agents_need(printed, monkeypatch):
+    monkeypatch.setenv("ZETA_TOKEN", "made-up-for-tests")
+    Path("ng.toml").write_text("""\
+[agents.a]
+cli = "codex"
+args = ["-c", "model_provider=zeta", "-c", "model_providers.zeta.env_key=ZETA_TOKEN"]
+env = ["GITHUB_TOKEN"]
+""")
+    options = ["--base-url", "http://127.0.0.1:1/v1", "--api-key-env", "LOCAL_TOKEN"]
+    names = printed("codex", *options)["env_vars"]
+    assert {"ZETA_TOKEN", "GITHUB_TOKEN", "LOCAL_TOKEN"} <= set(names)
+
+
 def test_codex_waits_for_longer_than_the_server_takes_to_reply(printed):
     entry = printed("codex", "--reply-within", "600")
     assert (entry["args"][-2:], entry["tool_timeout_sec"]) == (["--reply-within", "600"], 660)

@@ -163,6 +163,7 @@ def test_a_program_that_is_its_own_subagent_stops_at_the_depth_and_is_charged(
 
     home = offline(always_delegates)
     config = f"[limits]\ndepth = 2\n[agents.a]\ncli = '{client}'\nargs = {ARGUMENTS[client]}\n"
+    config += "access = ['shell']\n"  # a read-only agent has no MCP servers
     trace = home.path / "trace"
     install(client, home, config, "--trace", trace, "--trace-append", edit=edit)
     converse(client, home, "LEVEL1")

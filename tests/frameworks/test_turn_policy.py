@@ -16,6 +16,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, start_subagent
+from nursery_guard.agents import Agent
 from nursery_guard.loop import (
     ContextError,
     LoopError,
@@ -26,8 +27,7 @@ from nursery_guard.loop import (
     _failures,
 )
 from nursery_guard.notices import Notice, parse_notices
-from nursery_guard.notices._outcome import outcome_of
-from nursery_guard.tools import Tool
+from nursery_guard.tools import Tool, Toolset
 from tests.frameworks.scripts import open_tree
 
 HALF = "It is safe to drop the table, unless"
@@ -197,9 +197,11 @@ async def test_an_earlier_remark_does_not_stand_in_for_an_empty_answer(blank, an
 @pytest.mark.parametrize(("tokens", "is_marked"), [(10, True), (1000, False)])
 async def test_an_answer_that_a_budget_forced_is_marked(tokens, is_marked, running):
     async with running(Server(Says(echo="a"), Says("So far."))) as (root, run):
-        child = start_subagent(root, run, "Go", budget=Budget(tokens=tokens))
-        assert await child.result() == "So far."
-        assert ("budget was spent" in str(outcome_of(child).warning)) == is_marked
+        worker = Agent("worker", "", run, budget=lambda: Budget(tokens=tokens))
+        job = {"description": "A job", "prompt": "Go", "subagent_type": "worker"}
+        result = await Toolset(root, [worker]).call(root, "task", job)
+    assert (result.state, ">So far.<" in result.text) == ("completed", True)
+    assert ("its budget was spent" in result.text) == is_marked
 
 
 async def test_an_empty_last_turn_is_no_answer(running):

@@ -38,7 +38,9 @@ def install(client, home, config, *options, edit=lambda entry: entry + APPROVE):
     if client == "claude":
         (home.project / "mcp.json").write_text(entry.stdout)
     elif client == "codex":
-        home.codex_config.write_text(home.codex_config.read_text() + edit(entry.stdout))
+        # A busy machine can take this long to start the server. Claude Code has MCP_TIMEOUT.
+        patient = entry.stdout.replace("startup_timeout_sec = 30", "startup_timeout_sec = 120")
+        home.codex_config.write_text(home.codex_config.read_text() + edit(patient))
     else:
         with home.opencode_settings() as settings:
             settings.update(json.loads(entry.stdout))

@@ -25,7 +25,7 @@ from benchmarks._measure import table
 from benchmarks._metered_provider import Meter, Provider
 from nursery_guard import Capacity, Limits, open_session, start_subagent
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 from tests.quota.servers import Server, server_program
 
 PROCESSES, SUBAGENTS = 4, 32
@@ -116,7 +116,9 @@ async def cost(store, uses_quota, count):
     ):
         began = time.perf_counter(), time.process_time()
         for _ in range(count):
-            async with PlaceInLine(root, "acme/big", quota if uses_quota else None).request():
+            async with QueuedRequest(
+                root, "acme/big", [quota._gate] if uses_quota else []
+            ).attempt():
                 root.charge(usd=0.01, tokens=500)
         elapsed = time.perf_counter() - began[0], time.process_time() - began[1]
     return [f"{seconds / count * 1e6:,.0f}" for seconds in elapsed]

@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,14 @@ settings.load_profile("default")
 # The suite may itself run under a command agent, or in the background with Ctrl-C ignored.
 os.environ.pop("NURSERY_GUARD_DEPTH_LEFT", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def scratch_data_folder():
+    """A host stores its tasks, by default in the user's own data folder."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", folder)
+        yield
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard.quota import open_quota
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import (
     DeadlockDetected,
     Fault,
@@ -178,7 +178,7 @@ async def test_the_leak_check_sees_a_lease_from_a_quota_or_from_the_capacity():
         async with quota.request(root, "acme/big", usd=1):
             with pytest.raises(AssertionError, match="leases: 1, quotas with dollars set aside: 1"):
                 assert_no_leaks(root, quota)
-        async with PlaceInLine(root, "acme/big", None, pools=True).request_costing(None, None):
+        async with QueuedRequest(root, "acme/big").attempt_costing(None, None):
             with pytest.raises(AssertionError, match=r"still held: leases: 1$"):
                 assert_no_leaks(root)
     assert_no_leaks(root, quota)

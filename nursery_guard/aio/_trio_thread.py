@@ -1,22 +1,29 @@
 """The trio thread that all of a process's asyncio code shares. It runs while it has users."""
 
+import asyncio
 import contextvars
 import os
 import queue
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import trio
 
+from nursery_guard import Capacity, open_session
 from nursery_guard._crossing.call_client import CallClient
 from nursery_guard._crossing.call_server import PATIENCE, CallServer
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected_contextmanager
+from nursery_guard.quota._pools import unlimited
 
 under_shared_thread = contextvars.ContextVar("under the shared trio thread", default=False)
 """Whether this code runs in that thread, or was started from it."""
+
+_unlimited: weakref.WeakKeyDictionary[object, Capacity] = weakref.WeakKeyDictionary()
+"""By event loop. It keeps providers' pauses between two blocks, while the thread is gone."""
 
 
 class _Resolver(trio.abc.HostnameResolver):
@@ -42,6 +49,7 @@ class _Resolver(trio.abc.HostnameResolver):
 
 class _TrioThread:
     def __init__(self) -> None:
+        self._unlimited = _unlimited.setdefault(asyncio.get_running_loop(), Capacity(default=None))
         self.users = 0
         started: queue.SimpleQueue[CallClient | BaseException] = queue.SimpleQueue()
         self._thread = threading.Thread(
@@ -66,6 +74,9 @@ class _TrioThread:
         self._token = trio.lowlevel.current_trio_token()
         under_shared_thread.set(True)
         trio.socket.set_custom_hostname_resolver(_Resolver())
+        unlimited.set(self._unlimited)
+        async with open_session(capacity=self._unlimited):  # this resumes its pauses
+            pass
         self._server = CallServer()
         self._empty = trio.Event()
         client = CallClient.to_thread(self._token, self._server.receive)

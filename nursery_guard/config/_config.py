@@ -18,6 +18,7 @@ from nursery_guard.config._nesting import within_depth_left
 from nursery_guard.config._tables import CapacityTable, QuotaTable, Tables
 from nursery_guard.events import Event
 from nursery_guard.quota import Quota, Rate, open_quota
+from nursery_guard.quota._quota import LocalQuota, check_settings
 
 _DEFAULT = Tables()
 
@@ -27,7 +28,7 @@ class Config:
     """Every setting. Times are seconds, and None is unlimited.
 
     `Config()` has the defaults, `load_config` reads a file, and `attrs.evolve` makes a changed
-    copy. A config holds no state, so any number of trees can use it.
+    copy. Any number of trees can use one config. They share its quota, and nothing else.
 
     Example:
         ```python
@@ -70,6 +71,7 @@ class Config:
     _capacity: CapacityTable = attrs.field(default=_DEFAULT.capacity, alias="_capacity")
     _budget: BudgetTable = attrs.field(default=_DEFAULT.budget, alias="_budget")
     _quota: QuotaTable = attrs.field(default=_DEFAULT.quota, alias="_quota")
+    _local_quota: LocalQuota = attrs.field(factory=LocalQuota, init=False, eq=False, repr=False)
 
     def capacity(self) -> Capacity:
         """Make the capacity that `[capacity]` describes.
@@ -88,16 +90,21 @@ class Config:
         return self._budget.new_budget()
 
     def open_quota(self) -> AbstractAsyncContextManager[Quota]:
-        """Open the quota that `[rates.NAME]` and `[quota]` describe, for a `ModelLoop`.
+        """Open the quota that `[rates.NAME]` and `[quota]` describe, as `open_meter` does.
 
-        Without a `store`, each call opens a quota of its own.
+        Every call on this config opens the same quota, with what has been spent so far. A copy of
+        the config has a quota of its own, unless both name one `store`.
 
         Returns:
             An async context manager that gives the `Quota`.
 
         Raises:
             QuotaError: The store cannot be used, or another process has other settings in it.
+                Or there is no store, and another thread has the quota open.
         """
+        if quota_identity(self) is self._local_quota:
+            usd = check_settings(self.rates, self._quota.name, self._quota.usd)
+            return self._local_quota.open(self._quota.name, self.rates, usd)
         return open_quota(self.rates, **attrs.asdict(self._quota))
 
     def open_session(
@@ -127,6 +134,14 @@ class Config:
             first_heartbeat=self.first_heartbeat,
             stop_grace=self.stop_grace,
         )
+
+
+def quota_identity(config: Config) -> object:
+    """Equal for configs that open the same quota. None if the config's would limit nothing."""
+    table = config._quota
+    if table.store is not None:
+        return table.store, table.name
+    return config._local_quota if config.rates or table.usd is not None else None
 
 
 def key_variables(config: Config) -> list[str]:

@@ -5,12 +5,12 @@ import math
 import attrs
 import trio
 
+from nursery_guard._metering.failures import Failure, FailureKind
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.events import Requested
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._cut_prompts import why_prompt_was_cut
-from nursery_guard.loop._failures import Failure, FailureKind
 from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._stream import OUT_OF_ROOM, TOO_LONG, Stream

@@ -5,11 +5,11 @@ from typing import Literal
 import attrs
 import trio
 
+from nursery_guard._metering.failures import BAD_REQUEST
 from nursery_guard._util.interrupts import protected
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._failures import BAD_REQUEST
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._steering import Steering
 from nursery_guard.loop._turn_policy import FinishedCall

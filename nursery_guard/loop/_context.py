@@ -5,6 +5,7 @@ from typing import Literal
 
 import attrs
 
+from nursery_guard._metering.failures import OUTAGES, FailureKind
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
@@ -12,7 +13,6 @@ from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._compaction import Compaction, size_of, without_middle
 from nursery_guard.loop._conversation import Conversation, ModelTurn
 from nursery_guard.loop._errors import ContextError
-from nursery_guard.loop._failures import OUTAGES, FailureKind
 from nursery_guard.loop._requests import FailedForGood, Requester
 from nursery_guard.loop._usage import estimated_tokens
 from nursery_guard.tools import Toolset

@@ -11,6 +11,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Usage
+from nursery_guard._metering.failures import REFUSALS
 from nursery_guard._util.checks import (
     check_callable,
     check_limit,
@@ -31,7 +32,6 @@ from nursery_guard.loop._context import ContextFitter
 from nursery_guard.loop._conversation import Conversation
 from nursery_guard.loop._endpoints import Endpoints
 from nursery_guard.loop._errors import ContextError, LoopError, ProviderError
-from nursery_guard.loop._failures import REFUSALS
 from nursery_guard.loop._fallbacks import Models
 from nursery_guard.loop._outages import health_of
 from nursery_guard.loop._output_type import OutputType

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from nursery_guard import Session
+from nursery_guard._metering.failures import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
@@ -17,13 +18,12 @@ from nursery_guard.loop._attempts import Attempt
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._conversation import ModelTurn
 from nursery_guard.loop._errors import ProviderError
-from nursery_guard.loop._failures import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard.loop._outages import Health
 from nursery_guard.loop._partial_output import PartialOutput
 from nursery_guard.loop._routes import Route
 from nursery_guard.loop._usage import CHARACTERS_PER_TOKEN, Tokens
 from nursery_guard.quota import Quota
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 
 LONGEST_SILENCE = 600
 
@@ -61,7 +61,9 @@ class Requester:
             FailedForGood: No more attempts are worth making.
             BudgetExhaustedError: The gate refused it.
         """
-        place = PlaceInLine(self.session, self.route.model, self.quota)
+        place = QueuedRequest(
+            self.session, self.route.model, [self.quota._gate] if self.quota else []
+        )
         failures: Counter[FailureKind] = Counter()
         try:
             for number in itertools.count(1):
@@ -83,7 +85,7 @@ class Requester:
         return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
 
     async def _attempt(
-        self, request: ChatRequest, place: PlaceInLine, number: int
+        self, request: ChatRequest, place: QueuedRequest, number: int
     ) -> tuple[Attempt, bool]:
         """Returns it once it has ended, with False after a 429 that the gate has given up on."""
         size = request.size()
@@ -97,9 +99,8 @@ class Requester:
             first_patience=self._patience(first=True),
             patience=self._patience(first=False),
         )
-        async with place.request(
+        async with place.attempt(
             input_tokens=estimate.input,
-            input_usd=estimate.usd(self.route.price),
             max_output=self.route.max_output,
             overdraw=request.overdraw,
         ):
@@ -159,7 +160,7 @@ class Requester:
         code = None if failure.code is None else self.partial.fit_to_show(failure.code)
         return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
 
-    async def _wait_to_retry(self, failure: Failure, count: int, place: PlaceInLine) -> None:
+    async def _wait_to_retry(self, failure: Failure, count: int, place: QueuedRequest) -> None:
         logger.info(
             "%s will be asked again: %s", self.route.model, self.partial.fit_to_show(failure.why)
         )

@@ -1,5 +1,7 @@
 """What a request is expected to cost, from what its caller knows and what earlier ones cost."""
 
+from collections.abc import Callable
+
 import attrs
 
 from nursery_guard import Usage
@@ -16,7 +18,7 @@ FIRST_REPLY_TOKENS = 1_000
 
 @attrs.define
 class Costs:
-    """What the replies of one model have cost lately, beyond their known input."""
+    """What the replies of one model have cost lately. The tokens leave out their known input."""
 
     usd: float = 0
     tokens: float = 0
@@ -32,18 +34,25 @@ class Estimate:
     """One request's estimate. It sharpens while the request waits, as others are charged."""
 
     costs: Costs
-    input_usd: float = 0
     input_tokens: int = 0
     usd: float | None = None
     """The caller's own figure for the whole request, which is taken at its word."""
     tokens: int | None = None
     """The same, in tokens."""
+    hold: Callable[[], Usage] | None = None
+    """The most that it can cost, from a caller that knows the model's price."""
+
+    @property
+    def usual_reply(self) -> int:
+        return round(self.costs.tokens) if self.costs.samples else FIRST_REPLY_TOKENS
 
     def to_hold(self) -> Usage:
         """What to set aside in a budget, or under a cap."""
+        if self.hold is not None:
+            return self.hold()
         costs, usd, tokens = self.costs, self.usd, self.tokens
         if usd is None:
-            usd = self.input_usd + max(costs.usd, UNKNOWN.usd * costs.doubt)
+            usd = max(costs.usd, UNKNOWN.usd * costs.doubt)
         if tokens is None:
             tokens = self.input_tokens + round(max(costs.tokens, UNKNOWN.tokens * costs.doubt))
         return Usage(usd, tokens)
@@ -52,8 +61,7 @@ class Estimate:
         """The tokens to count against a rate as the request begins."""
         if self.tokens is not None:
             return self.tokens
-        reply = round(self.costs.tokens) if self.costs.samples else FIRST_REPLY_TOKENS
-        return self.input_tokens + reply
+        return self.input_tokens + self.usual_reply
 
     def metered(self, charged: Usage, refund: bool) -> int:
         """The tokens that count in the end. What was only our own guess is always given back."""
@@ -66,6 +74,6 @@ class Estimate:
         """A request that was charged nothing has probably failed, and teaches nothing."""
         if charged.usd or charged.tokens:
             costs = self.costs
-            costs.usd = max(charged.usd - self.input_usd, costs.usd * FADE)
+            costs.usd = max(charged.usd, costs.usd * FADE)
             costs.tokens = max(charged.tokens - self.input_tokens, costs.tokens * FADE)
             costs.samples += 1

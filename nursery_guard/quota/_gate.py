@@ -23,7 +23,7 @@ import trio
 from nursery_guard import Session, Usage
 from nursery_guard._util.models import provider_of
 from nursery_guard.quota._estimates import Costs, Estimate
-from nursery_guard.quota._herd import stagger
+from nursery_guard.quota._learned import LearnedLimits, Sending
 from nursery_guard.quota._pace import Pace
 from nursery_guard.quota._rate import Rate
 
@@ -44,6 +44,7 @@ class LeaseTicket:
     line: str
     order: int
     pace: Pace
+    learned: LearnedLimits
     estimate: Estimate
     charged: Callable[[], Usage]
     queued: bool = False
@@ -54,6 +55,12 @@ class LeaseTicket:
     taken_from: str | None = None
     alarm: trio.CancelScope | None = None
     """Around its task's sleep."""
+    sending: Sending | None = None
+
+    @property
+    def opens_at(self) -> float:
+        """When its provider is ready for it."""
+        return max(self.pace.opens_at, self.learned.ready_at(self.estimate))
 
 
 class Gate(abc.ABC):
@@ -64,9 +71,11 @@ class Gate(abc.ABC):
         self.held: dict[LeaseTicket, None] = {}
         self.held_by_line: Counter[str] = Counter()
         self.paces: dict[str, Pace] = {}
+        self.learned: defaultdict[str, LearnedLimits] = defaultdict(LearnedLimits)
         self.costs: defaultdict[str, Costs] = defaultdict(Costs)
         self._timekeeper: LeaseTicket | None = None
         self._wake_at = math.inf
+        self._run: trio.lowlevel.TrioToken | None = None
 
     @abc.abstractmethod
     def line_for(self, model: str) -> str:
@@ -83,6 +92,10 @@ class Gate(abc.ABC):
     def _settle(self, ticket: LeaseTicket) -> None:  # noqa: B027 (only a quota has books to keep)
         """A lease has ended."""
 
+    def has_room(self, ticket: LeaseTicket, usd: float) -> bool:
+        """Whether a held lease may spend this much."""
+        return True
+
     def pace_of(self, provider: str) -> Pace:
         if provider not in self.paces:
             # Trio's real clock has a random offset, and a virtual one has none. So the jitter
@@ -92,10 +105,18 @@ class Gate(abc.ABC):
         return self.paces[provider]
 
     def pause(self, provider: str, seconds: float) -> None:
-        now, pace = trio.current_time(), self.pace_of(provider)
-        pace.pause(now + seconds)
-        stagger(provider, pace, now)
+        self.pace_of(provider).pause(trio.current_time() + seconds)
         self.serve()
+
+    def paused_until(self, provider: str) -> float:
+        return self.pace_of(provider).paused_until
+
+    def join_this_run(self) -> None:
+        """Each trio run has a clock of its own, on which an earlier run's times mean nothing."""
+        if self._run is not trio.lowlevel.current_trio_token():
+            self._run = trio.lowlevel.current_trio_token()
+            self.paces.clear()
+            self.learned.clear()
 
     def join(self, ticket: LeaseTicket) -> None:
         """Get in line, and take a lease now if there is one. `leave` must follow."""
@@ -132,12 +153,12 @@ class Gate(abc.ABC):
         self._set_alarm(now, self._admit(now, freed_by))
 
     def offers(self, now: float, depth: int = 1) -> list[LeaseTicket]:
-        """The first `depth` tickets of each line that its provider's pace lets go, oldest first."""
+        """The first `depth` tickets of each line that its provider is ready for, oldest first."""
         tickets: list[LeaseTicket] = []
         for line in self.lines.values():
-            pace = line[0].pace
-            if pace.opens_at <= now:
-                tickets += line[: 1 if pace.is_paced else depth]
+            first = line[0]
+            if first.opens_at <= now:
+                tickets += line[: 1 if first.pace.is_paced or first.learned.is_known else depth]
         return sorted(tickets, key=by_order)
 
     def grant(self, ticket: LeaseTicket, now: float, freed_by: str | None) -> None:
@@ -146,6 +167,7 @@ class Gate(abc.ABC):
         self.held_by_line[ticket.line] += 1
         ticket.taken_from = freed_by
         ticket.pace.send(ticket, now)
+        ticket.sending = ticket.learned.send(ticket.estimate, now)
 
     def turn_away(self, make_error: Callable[[LeaseTicket], Exception]) -> None:
         """Fail every waiter."""
@@ -164,7 +186,7 @@ class Gate(abc.ABC):
             ticket.alarm.cancel()
 
     def _set_alarm(self, now: float, room_at: float) -> None:
-        openings = (line[0].pace.opens_at for line in self.lines.values())
+        openings = (line[0].opens_at for line in self.lines.values())
         self._wake_at = min([room_at, *(time for time in openings if time > now)])
         if self._timekeeper is None or not self._timekeeper.queued:
             self._timekeeper = next((line[0] for line in self.lines.values()), None)

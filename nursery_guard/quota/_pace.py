@@ -11,7 +11,6 @@ round is a probe, and the others follow at jittered gaps, which shrink as they g
 
 import math
 import random
-from collections.abc import Iterable
 
 import attrs
 
@@ -96,17 +95,6 @@ class Pace:
         """Take up another process's pause, and do not resume at the same instant as it does."""
         self.pause(until)
         self._next_send = max(self._next_send, until + self.jitter.random() / FIRST_RATE)
-
-    def keep_clear_of(self, others: Iterable[float], jitter: random.Random) -> None:
-        """Resume in the first gap between the times at which other senders do."""
-        gap = max(1, self._backoff) / FIRST_RATE  # wider from the third refusal in a row
-        time = self.opens_at
-        for other in sorted(others):
-            if abs(other - time) < gap:
-                time = other + gap * jitter.uniform(1, 1.2)
-        if time > self.paused_until + LONGEST_DELAY:  # the line is too long to stand in
-            time = self.paused_until + jitter.uniform(0, LONGEST_DELAY)
-        self._next_send = time
 
     def refuse(
         self, request: object, first_round: int, retry_after: float | None, now: float

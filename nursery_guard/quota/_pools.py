@@ -7,7 +7,7 @@ one count for both could fill up with waiters.
 import math
 import weakref
 
-import attrs
+import trio
 from trio.lowlevel import RunVar
 
 from nursery_guard import Capacity
@@ -22,6 +22,18 @@ class PoolGate(Gate):
         super().__init__()
         self._capacity = weakref.proxy(capacity)  # the gate is to be freed with it
         capacity.on_resize(self._resized)
+
+    def pause(self, provider: str, seconds: float) -> None:
+        """The capacity owns the pause. The pace only follows it, to resume slowly."""
+        if "/" not in provider:  # a model that is named by a path has no provider
+            self._capacity.pause(provider, seconds)
+        super().pause(provider, seconds)
+
+    def paused_until(self, provider: str) -> float:
+        until, pace = self._capacity.paused_until(provider), self.pace_of(provider)
+        if until > max(trio.current_time(), pace.paused_until):
+            pace.pause(until)
+        return pace.paused_until
 
     def line_for(self, model: str) -> str:
         return model
@@ -38,20 +50,17 @@ class PoolGate(Gate):
 
     def _admit(self, now: float, freed_by: str | None) -> float:
         while self.lines:
-            self._follow_pauses(now)
-            ticket = next((each for each in self.offers(now) if self._has_room(each.model)), None)
+            for model in self.lines:
+                self.paused_until(paced_as(model))
+            ticket = next(
+                (each for each in self.offers(now) if self._pool_has_room(each.model)), None
+            )
             if ticket is None:
                 break
             self.grant(ticket, now, freed_by)
         return math.inf
 
-    def _follow_pauses(self, now: float) -> None:
-        for model, line in self.lines.items():
-            until = self._capacity.paused_until(paced_as(model))
-            if until > max(now, line[0].pace.paused_until):
-                line[0].pace.pause(until)
-
-    def _has_room(self, model: str) -> bool:
+    def _pool_has_room(self, model: str) -> bool:
         capacity = self._capacity
         if capacity.total is not None and len(self.held) >= capacity.total:
             return False
@@ -63,28 +72,18 @@ class PoolGate(Gate):
         return sum(count for other, count in counts if capacity.pool_for(other) == pool) < limit
 
 
-@attrs.define
-class _Gates:
-    """Those of one trio run. A pace is on that run's clock, which a `Capacity` may outlive."""
+_gates: weakref.WeakKeyDictionary[Capacity, PoolGate] = weakref.WeakKeyDictionary()
 
-    by_capacity: weakref.WeakKeyDictionary[Capacity, PoolGate] = attrs.Factory(
-        weakref.WeakKeyDictionary
-    )
-    unlimited: Capacity = attrs.Factory(lambda: Capacity(default=None))
-    """Stands in for all the trees that have no capacity, since they meet the same providers."""
-
-
-_gates: RunVar[_Gates] = RunVar("nursery_guard's gates")
+unlimited: RunVar[Capacity | None] = RunVar("the capacity with no limits", default=None)
+"""Every request with no quota passes its gate, and so they all share their providers' pauses."""
 
 
 def gate_of(capacity: Capacity | None) -> PoolGate:
-    """The one gate of all the trees that share this capacity."""
-    try:
-        gates = _gates.get()
-    except LookupError:
-        gates = _Gates()
-        _gates.set(gates)
-    capacity = capacity or gates.unlimited
-    if capacity not in gates.by_capacity:
-        gates.by_capacity[capacity] = PoolGate(capacity)
-    return gates.by_capacity[capacity]
+    """The one gate of all the trees that share this capacity, for as long as it lives."""
+    if capacity is None:
+        capacity = unlimited.get() or Capacity(default=None)
+        unlimited.set(capacity)
+    if capacity not in _gates:
+        _gates[capacity] = PoolGate(capacity)
+    _gates[capacity].join_this_run()
+    return _gates[capacity]

@@ -14,9 +14,10 @@ from nursery_guard._util.checks import check_quantity, check_seconds, check_text
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_in_trio, check_thread
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._error import QuotaError
 from nursery_guard.quota._quota_gate import LocalGate, QuotaGate
 from nursery_guard.quota._rate import Rate, check_positive
+from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.quota._shared_gate import SharedGate
 from nursery_guard.quota._statistics import QuotaStatistics
 from nursery_guard.quota._stores import store_at
@@ -32,7 +33,6 @@ class Quota:
 
     def __init__(self, gate: QuotaGate) -> None:
         self._gate = gate
-        self._thread = threading.get_ident()
 
     def __repr__(self) -> str:
         return f"<Quota {self._gate.name!r}>"
@@ -44,7 +44,8 @@ class Quota:
 
         Entering waits, in order, until the request fits the session's budgets, the quota's cap,
         the model's rate and any pause. The session keeps its permit meanwhile, and is not silent.
-        What the session charges inside the block settles the estimate.
+        What the session charges inside the block settles the estimate. This is for a client that
+        `nursery_guard.meter` cannot meter.
 
         An estimate that is left at 0 is made for you, from what the model's requests have been
         charged lately. Until one has been charged, that is $1 and 100,000 tokens of a budget.
@@ -75,8 +76,8 @@ class Quota:
         check_text("model", model)
         check_quantity("tokens", tokens)
         check_quantity("usd", usd)
-        place = PlaceInLine(session, model, self, pools=False)
-        return place.request_costing(float(usd) or None, math.ceil(tokens) or None)
+        request = QueuedRequest(session, model, [self._gate], pools=False)
+        return request.attempt_costing(float(usd) or None, math.ceil(tokens) or None)
 
     def pause(self, provider: str, seconds: float) -> None:
         """Let no request go to a provider for a while, in any process. Call it after a 429.
@@ -95,17 +96,13 @@ class Quota:
         if provider.find("/") > 0:
             raise ValueError(f"provider must be the text before a model's first '/': {provider!r}")
         check_seconds("seconds", seconds)
-        self._check_usable()
+        self._gate.check_usable()
         self._gate.pause(provider, seconds)
 
     def statistics(self) -> QuotaStatistics:
         """Take a snapshot, without waiting for the store. This works after closing, too."""
-        check_thread(self._thread, "A quota")
+        check_thread(self._gate.thread, "A quota")
         return self._gate.statistics()
-
-    def _check_usable(self) -> None:
-        check_thread(self._thread, "A quota")
-        self._gate.check_open()
 
 
 @protected
@@ -149,28 +146,63 @@ def open_quota(
             ...
         ```
     """
+    usd = check_settings(rates, name, usd)
+    check_positive("lease", lease)
+    if store is None:
+        return LocalQuota().open(name, rates, usd)
+    return _open_shared(SharedGate(name, rates, usd, store_at(store), lease))
+
+
+def check_settings(rates: Mapping[str, Rate], name: str, usd: float | None) -> float | None:
     check_type("rates", rates, Mapping)
     for key, rate in rates.items():
         check_text("each key of rates", key)
         check_type(f"rates[{key!r}]", rate, Rate)
     check_text("name", name)
-    if usd is not None:
-        check_quantity("usd", usd)
-        usd = float(usd)
-    check_positive("lease", lease)
-    if store is None:
-        return _open_local(LocalGate(name, rates, usd))
-    return _open_shared(SharedGate(name, rates, usd, store_at(store), lease))
+    if usd is None:
+        return None
+    check_quantity("usd", usd)
+    return float(usd)
 
 
-@protected_asynccontextmanager
-async def _open_local(gate: LocalGate) -> AsyncIterator[Quota]:
-    _check_in_trio()
-    await trio.lowlevel.checkpoint()
-    try:
-        yield Quota(gate)
-    finally:
-        gate.close()
+class LocalQuota:
+    """A quota with no store. Openings share it, whether they overlap or follow each other."""
+
+    def __init__(self) -> None:
+        self._quota: Quota | None = None
+        self._openings = 0
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["LocalQuota"], tuple[()]]:
+        return LocalQuota, ()  # another process can share a quota only through a store
+
+    @protected_asynccontextmanager
+    async def open(
+        self, name: str, rates: Mapping[str, Rate], usd: float | None
+    ) -> AsyncIterator[Quota]:
+        """The settings count only the first time."""
+        _check_in_trio()
+        await trio.lowlevel.checkpoint()
+        with self._lock:
+            if self._quota is None:
+                self._gate = LocalGate(name, rates, usd)
+                self._gate.join_this_run()
+                self._quota = Quota(self._gate)
+            elif not self._openings:
+                self._gate.reopen()
+            elif self._gate.thread != threading.get_ident():
+                raise QuotaError(
+                    f"another thread is using the quota {name!r}. To share it between threads, "
+                    "give [quota] a store in the config."
+                )
+            self._openings += 1
+        try:
+            yield self._quota
+        finally:
+            with self._lock:
+                self._openings -= 1
+                if not self._openings:
+                    self._gate.close()
 
 
 @protected_asynccontextmanager

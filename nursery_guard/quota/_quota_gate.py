@@ -4,6 +4,8 @@ import math
 import os
 import secrets
 import socket
+import threading
+import time
 from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -14,6 +16,7 @@ import trio
 
 from nursery_guard import BudgetExhaustedError
 from nursery_guard._util.models import provider_of
+from nursery_guard._util.threads import check_thread
 from nursery_guard.quota import _rules
 from nursery_guard.quota._gate import Gate, LeaseTicket, paced_as
 from nursery_guard.quota._rate import Rate
@@ -66,6 +69,7 @@ class QuotaGate(Gate):
         self.state: QuotaState | None = None
         """As of the last answer."""
         self.closed = False
+        self.thread = threading.get_ident()
         self._process = secrets.token_hex(6)
         self._label = f"{socket.gethostname()}:{os.getpid()}"
         self._messages = 0
@@ -89,7 +93,16 @@ class QuotaGate(Gate):
         line = self.line_for(model)
         return (line, self.rates[line]) if line in self.rates else None
 
-    def check_open(self) -> None:
+    def has_room(self, ticket: LeaseTicket, usd: float) -> bool:
+        """A lease that did not fit under the cap was granted only because no other was held."""
+        if "cap" not in self.settings:
+            return True
+        return billionths(usd) <= min(
+            self._bills[ticket].held, self.settings["cap"] - self._total()
+        )
+
+    def check_usable(self) -> None:
+        check_thread(self.thread, "A quota")
         if self.closed:
             raise self._closed_error()
 
@@ -189,17 +202,18 @@ class QuotaGate(Gate):
         if self.closed:
             self.turn_away(lambda ticket: self._closed_error())
         elif self._total() >= self.settings.get("cap", math.inf):
-            self.turn_away(self._exhausted_error)
+            self.turn_away(self.refusal)
 
     def _closed_error(self) -> RuntimeError:
         return RuntimeError(f"the quota {self.name!r} is closed: use it inside open_quota()")
 
-    def _exhausted_error(self, ticket: LeaseTicket) -> BudgetExhaustedError:
+    def refusal(self, ticket: LeaseTicket, wanted: float | None = None) -> BudgetExhaustedError:
         return BudgetExhaustedError(
             spawner_id=ticket.session.id,
             unit="usd",
             used=self._total() / PER_USD,
             limit=self.settings["cap"] / PER_USD,
+            wanted=wanted,
             quota=self.name,
         )
 
@@ -227,6 +241,25 @@ class QuotaGate(Gate):
 
 class LocalGate(QuotaGate):
     """Keeps the state itself, so it needs no task and its leases never expire."""
+
+    def close(self) -> None:
+        super().close()
+        self._closed_at = trio.current_time(), time.monotonic()
+
+    def reopen(self) -> None:
+        """Go on from where it was closed, which may have been on another trio run's clock."""
+        closed_at, real_time = self._closed_at
+        now = trio.current_time()
+        shift = now - (closed_at + time.monotonic() - real_time)
+        if self._run is not trio.lowlevel.current_trio_token():
+            pauses = {provider: pace.paused_until + shift for provider, pace in self.paces.items()}
+            self.join_this_run()
+            for provider, until in pauses.items():
+                if until > now:
+                    self.pace_of(provider).pause(until)
+            if self.state is not None:
+                self.state["wall"] += shift
+        self.closed, self.thread = False, threading.get_ident()
 
     def _admit(self, now: float, freed_by: str | None) -> float:
         self._turn_away_if_over()

@@ -7,7 +7,7 @@ import trio
 
 from nursery_guard import Budget, BudgetExhaustedError, Capacity, open_session, start_subagent
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import assert_no_leaks
 from tests.explorer.test_scenarios import LONG, prove
 from tests.quota.helpers import Traffic
@@ -78,9 +78,9 @@ def test_a_429_under_one_permit_and_one_lease_hangs_nobody(log):
         refusals, answered = [None], []
 
         async def ask(session):
-            place = PlaceInLine(session, "acme/big", None)
+            place = QueuedRequest(session, "acme/big")
             while True:
-                async with place.request():
+                async with place.attempt():
                     if not refusals:
                         answered.append(session.name)
                         return

@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 
 
 @attrs.define
@@ -29,7 +29,7 @@ class Traffic:
 
     async def ask(self, session, model="acme/big", *, label=None, seconds=0, charge=None, **guess):
         if self.quota is None:
-            request = PlaceInLine(session, model, None).request()
+            request = QueuedRequest(session, model).attempt()
         else:
             request = self.quota.request(session, model, **guess)
         async with request:
@@ -78,9 +78,9 @@ class Meter:
 
 async def ask_until_answered(session, meter, model="acme/big", quota=None, seconds=1):
     """What a model loop does. Returns whether there was an answer."""
-    place = PlaceInLine(session, model, quota)
+    place = QueuedRequest(session, model, [quota._gate] if quota else [])
     while True:
-        async with place.request():
+        async with place.attempt():
             await trio.sleep(0.02)
             retry_after = meter.admit()
             if retry_after is None:

@@ -15,13 +15,14 @@ from nursery_guard import (
     Capacity,
     Limits,
     NurseryGuardError,
+    Usage,
     open_session,
     start_subagent,
 )
 from nursery_guard.events import LeaseChanged
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import PlaceInLine
 from nursery_guard.quota._pools import gate_of
+from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import assert_no_leaks, run_seeded
 from tests.helpers import of_kind
 
@@ -108,11 +109,11 @@ class World:
 
     async def request(self, session, step):
         model, uses_quota = step["model"], step["gate"] != "loop"
-        place = PlaceInLine(session, model, self.quota if uses_quota else None)
+        place = QueuedRequest(session, model, [self.quota._gate] if uses_quota else [])
         if step["gate"] == "quota":
             lease = self.quota.request(session, model, usd=step["usd"], tokens=100)
         else:
-            lease = place.request(input_usd=step["usd"], input_tokens=100)
+            lease = place.attempt(lambda: Usage(step["usd"], 100), input_tokens=100)
         line = (model.partition("/")[0], uses_quota)
         async with lease:
             self.in_flight[line] += 1

@@ -5,7 +5,7 @@ import trio
 
 from nursery_guard import Capacity, open_session
 from nursery_guard.quota import open_quota
-from nursery_guard.quota._place import MOST_REFUSALS, PlaceInLine
+from nursery_guard.quota._request import MOST_REFUSALS, QueuedRequest
 from nursery_guard.testing import run_seeded
 from tests.helpers import scheduled
 from tests.quota.helpers import Meter, Traffic, ask_until_answered, in_trees
@@ -133,9 +133,9 @@ async def test_a_whole_line_that_is_always_refused_ends_about_as_soon():
 @scheduled(count=1)
 async def test_a_retry_after_of_nothing_does_not_use_up_the_attempts_at_once():
     async with open_session() as root:
-        place, again = PlaceInLine(root, "acme/big", None), True
+        place, again = QueuedRequest(root, "acme/big"), True
         while again:
-            async with place.request():
+            async with place.attempt():
                 again = place.rate_limited(0)
     assert trio.current_time() > 60
 
@@ -143,9 +143,9 @@ async def test_a_retry_after_of_nothing_does_not_use_up_the_attempts_at_once():
 @scheduled(count=1)
 async def test_nobody_gives_up_while_a_long_request_fills_the_providers_one_slot():
     async def ask(root):
-        place = PlaceInLine(root, "acme/big", None)
+        place = QueuedRequest(root, "acme/big")
         while True:
-            async with place.request():
+            async with place.attempt():
                 if not busy:
                     busy.append(root)
                     await trio.sleep(300)
@@ -178,8 +178,8 @@ async def test_a_request_that_is_always_refused_ends_although_others_pass():
 async def test_a_429_pauses_the_capacity_and_the_quota(with_quota):
     capacity = Capacity()
     async with open_quota() as quota, open_session(capacity=capacity) as root:
-        place = PlaceInLine(root, "acme/big", quota if with_quota else None)
-        async with place.request():
+        place = QueuedRequest(root, "acme/big", [quota._gate] if with_quota else [])
+        async with place.attempt():
             assert place.rate_limited(86_400)
         assert capacity.paused_until("acme") == 120
         assert ("acme" in quota.statistics().paused) == with_quota

@@ -7,7 +7,7 @@ import trio
 from nursery_guard import Budget, BudgetExhaustedError, Capacity, open_session
 from nursery_guard.events import LeaseChanged
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._place import PlaceInLine
+from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import run_seeded
 from tests.helpers import of_kind, scheduled
 from tests.quota.helpers import Meter, Traffic, ask_until_answered, in_trees
@@ -82,7 +82,7 @@ async def test_a_pause_of_the_capacity_holds_back_those_already_in_line():
 @scheduled(count=2)
 async def test_a_quota_replaces_the_pool_only_of_a_model_that_it_has_a_rate_for(rates, seconds):
     async def ask(root):
-        async with PlaceInLine(root, "acme/big", quota).request():
+        async with QueuedRequest(root, "acme/big", [quota._gate]).attempt():
             await trio.sleep(1)
 
     async with open_quota(rates) as quota:
@@ -104,7 +104,7 @@ async def test_events_name_the_pool():
 async def test_only_a_last_turn_overdraws_a_soft_budget():
     async with open_session(budget=Budget(usd=1)) as root:
         root.charge(usd=1)
-        async with PlaceInLine(root, "acme/big", None).request(overdraw=True):
+        async with QueuedRequest(root, "acme/big").attempt(overdraw=True):
             root.charge(usd=1)
         with pytest.raises(BudgetExhaustedError):
             await Traffic(None).ask(root)

@@ -1,0 +1,161 @@
+"""Which settings a session's requests are metered by."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
+
+import attrs
+import trio
+
+from nursery_guard import Session, SessionLocal, Subagent
+from nursery_guard._metering.models import MeteredModel, look_up
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.interrupts import protected_asynccontextmanager
+from nursery_guard.config import Config, Price, Provider
+from nursery_guard.config._config import quota_identity
+from nursery_guard.quota import Quota
+
+_meters = SessionLocal["Meter | None"]("meter", None)
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class Meter:
+    """The prices, providers and quota of a session and all below it. `open_meter` gives one."""
+
+    _prices: Mapping[str, Price] = attrs.Factory(dict)
+    _providers: Mapping[str, Provider] = attrs.Factory(dict)
+    _quotas: Mapping[object, Quota] = attrs.Factory(dict)
+    """Innermost first, each under a key that is equal for two openings of one quota."""
+    _models: dict[tuple[str, str | None], MeteredModel] = attrs.Factory(dict)
+
+    @property
+    def quota(self) -> Quota | None:
+        """The nearest quota over its requests, if there is any. Read its `statistics()`."""
+        return next(iter(self._quotas.values()), None)
+
+    def _model(self, name: str, url: str | None) -> MeteredModel:
+        if (name, url) not in self._models:
+            self._models[name, url] = look_up(name, url, self._prices, self._providers)
+        return self._models[name, url]
+
+
+def with_settings(meter: Meter, config: Config, quota: Quota | None, key: object = None) -> Meter:
+    """A meter inside `meter`. Its own prices and providers win, and both quotas bind it."""
+    prices, providers = {**meter._prices, **config.prices}, {**meter._providers, **config.providers}
+    if (prices, providers) != (meter._prices, meter._providers):
+        meter = attrs.evolve(meter, prices=prices, providers=providers, models={})
+    if quota is not None and quota not in meter._quotas.values():
+        meter = attrs.evolve(meter, quotas={key or quota: quota, **meter._quotas})
+    return meter
+
+
+def has_dollar_cap(meter: Meter, session: Session) -> bool:
+    caps = [budget.usd for budget in session.budgets]
+    caps += [quota._gate.usd for quota in meter._quotas.values()]
+    return any(cap is not None for cap in caps)
+
+
+def upward(session: Session) -> Iterator[Session]:
+    """The session and all above it, through the open trees of this thread around its own."""
+    while True:
+        yield session
+        above = session.parent
+        if above is None:
+            above = session.root.enclosing
+            if above is None or not above.is_in_this_thread or above.root.state.ended:
+                return
+        session = above
+
+
+def meter_of(session: Session) -> Meter:
+    """The nearest meter over the session. With none, its outermost tree gets a plain one."""
+    for each in upward(session):
+        meter = _meters.get(each)
+        if meter is not None:
+            return meter
+    meter = Meter()
+    _meters.set(each, meter)
+    return meter
+
+
+def set_meter(session: Session, meter: Meter) -> None:
+    _meters.set(session, meter)
+
+
+@protected_asynccontextmanager
+async def new_meter(
+    outer: Session | None, config: Config, quota: Quota | None = None
+) -> AsyncIterator[Meter]:
+    """Open what a meter inside that session's needs, without giving it to any session yet."""
+    meter = Meter() if outer is None else meter_of(outer)
+    async with AsyncExitStack() as stack:
+        key = None if quota is not None else quota_identity(config)
+        if key is not None and key not in meter._quotas:
+            quota = await stack.enter_async_context(config.open_quota())
+        yield with_settings(meter, config, quota, key)
+
+
+def open_meter(
+    session: Session,
+    config: Config = Config(),  # noqa: B008 (it is frozen)
+    *,
+    quota: Quota | None = None,
+) -> AbstractAsyncContextManager[Meter]:
+    """Meter a session and all below it by a config's settings, for an `async with` block.
+
+    Requests are metered without this too, by the tree's capacity and budgets and at list prices.
+    This adds the config's `[prices]`, `[providers]`, `[rates]` and `[quota]`. It covers trees that
+    are opened inside the session. A meter inside another adds its settings to the outer one's.
+
+    No subagent outlives its meter. Leaving the block waits for the subagents that were started in
+    it. If the block raises or is cancelled, they are cancelled first.
+
+    Args:
+        session: The session, which is usually a root.
+        config: The settings. Its limits and its budget are for `Config.open_session`.
+        quota: An open quota, to use in place of the config's.
+
+    Returns:
+        An async context manager that gives the `Meter`.
+
+    Raises:
+        QuotaError: On entering, if the quota's store cannot be used.
+
+    Example:
+        ```python
+        config = load_config("nursery-guard.toml")
+        async with config.open_session() as root, open_meter(root, config):
+            await spawn_subagent(root, research)
+        ```
+    """
+    check_type("session", session, Session)
+    check_type("config", config, Config)
+    if quota is not None:
+        check_type("quota", quota, Quota)
+    return _metering(session, config, quota)
+
+
+@protected_asynccontextmanager
+async def _metering(session: Session, config: Config, quota: Quota | None) -> AsyncIterator[Meter]:
+    await trio.lowlevel.checkpoint()
+    async with new_meter(session, config, quota) as meter:
+        before, older = _meters.get(session), set(session.children)
+        _meters.set(session, meter)
+        try:
+            yield meter
+            while started := _started_since(session, older):
+                await started[0].wait()
+        finally:
+            with trio.CancelScope(shield=True):
+                while started := _started_since(session, older):
+                    for child in started:
+                        child.cancel()
+                    await started[0].wait()
+            _meters.set(session, before)
+
+
+def _started_since(session: Session, older: set[Subagent[Any]]) -> list[Subagent[Any]]:
+    children = (child for child in session.children if not child.session.is_monitor)
+    return [child for child in children if child not in older]

@@ -1,0 +1,182 @@
+"""What tokens cost: by the config's prices, or else by the list that genai-prices bundles.
+
+The list takes a third of a second to import, so it is imported for the first request. Its newer
+copy on the network is never used, even if the program has fetched that.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from nursery_guard.config import Price
+
+if TYPE_CHECKING:
+    from genai_prices.data_snapshot import DataSnapshot
+    from genai_prices.types import ModelInfo, ModelPrice, Provider
+
+Variant = Mapping[str, str]
+"""What chooses between the prices of one model, such as `{"service_tier": "priority"}`."""
+
+_PLAIN_UNITS = {
+    "input_tokens",
+    "output_tokens",
+    "cache_read_tokens",
+    "cache_write_tokens",
+    "cache_write_5m_tokens",
+    "output_reasoning_tokens",
+}
+"""What a `Price` can price."""
+
+
+@attrs.frozen
+class Tokens:
+    """What one request used."""
+
+    counts: Mapping[str, Any] = attrs.Factory(dict)
+    """By the units of genai-prices, searches among them. A unit that was not used is left out."""
+
+    @classmethod
+    def of(cls, input: int = 0, output: int = 0) -> Tokens:
+        return cls({"input_tokens": input, "output_tokens": output})
+
+    @property
+    def input(self) -> int:
+        """All of the input, with what was read from the cache and written to it."""
+        return int(self.counts.get("input_tokens", 0))
+
+    @property
+    def output(self) -> int:
+        """All of the output, thinking included."""
+        return int(self.counts.get("output_tokens", 0))
+
+    @property
+    def cached(self) -> int:
+        return min(int(self.counts.get("cache_read_tokens", 0)), self.input)
+
+    def usd(self, price: Price) -> float:
+        written = min(int(self.counts.get("cache_write_tokens", 0)), self.input - self.cached)
+        parts = [
+            (self.input - self.cached - written, price.input),
+            (self.cached, price.input if price.cached_input is None else price.cached_input),
+            (written, price.input if price.cache_write is None else price.cache_write),
+            (self.output, price.output),
+        ]
+        return sum(count * per_million for count, per_million in parts) / 1e6
+
+
+@attrs.frozen
+class ConfiguredPrice:
+    """A model's `[prices]` table."""
+
+    price: Price
+    source = "the config"
+
+    def at(self, input_tokens: int, variant: Variant) -> Price:
+        return self.price
+
+    def dearest(self, input_tokens: int, variant: Variant) -> Price:
+        return Price(max(self.price.input, self.price.cache_write or 0), self.price.output)
+
+    def usd(self, tokens: Tokens, variant: Variant) -> float:
+        return tokens.usd(self.price)
+
+
+@attrs.frozen(eq=False)
+class ListedPrice:
+    """A model's entry in genai-prices, which may vary with the prompt's length and the hour."""
+
+    provider: Provider
+    model: ModelInfo
+    source = "genai-prices"
+
+    def at(self, input_tokens: int, variant: Variant) -> Price:
+        """The price of plain text, for a prompt of this length."""
+        return _plain_price(self._now(variant), input_tokens)
+
+    def dearest(self, input_tokens: int, variant: Variant) -> Price:
+        """The same, if all of the prompt were written to the cache."""
+        price = self.at(input_tokens, variant)
+        return Price(max(price.input, price.cache_write or 0), price.output)
+
+    def usd(self, tokens: Tokens, variant: Variant) -> float:
+        prices = self._now(variant)
+        has_extras = vars(prices).keys() & {"requests_kcount", "output_reasoning_mtok"}
+        if has_extras or not tokens.counts.keys() <= _PLAIN_UNITS:
+            from genai_prices import Usage
+
+            # The general sum takes as long as all the rest of a request's metering.
+            with suppress(ValueError):  # the counts contradict each other
+                return float(prices.calc_price(Usage(**tokens.counts))["total_price"])
+        return tokens.usd(_plain_price(prices, tokens.input))
+
+    def _now(self, variant: Variant) -> ModelPrice:
+        return self.model.get_prices(datetime.now(UTC), dict(variant))
+
+
+Tariff = ConfiguredPrice | ListedPrice
+
+
+def _plain_price(prices: ModelPrice, input_tokens: int) -> Price:
+    def per_million(key: str) -> float | None:
+        price = vars(prices).get(key)
+        if price is None or not hasattr(price, "tiers"):
+            return None if price is None else float(price)
+        reached = [tier.price for tier in price.tiers if input_tokens > tier.start]
+        return float(reached[-1] if reached else price.base)
+
+    return Price(
+        per_million("input_mtok") or 0,
+        per_million("output_mtok") or 0,
+        per_million("cache_read_mtok"),
+        cache_write=per_million("cache_write_mtok"),
+    )
+
+
+@functools.cache
+def _price_list() -> DataSnapshot:
+    from genai_prices.data import providers
+    from genai_prices.data_snapshot import DataSnapshot
+
+    return DataSnapshot(providers, from_auto_update=False)
+
+
+def provider_named(id: str) -> Provider:
+    """One that is known to be in the list, such as an API's maker."""
+    return _price_list().find_provider(None, id, None)
+
+
+def provider_at(url: str | None) -> str | None:
+    """The provider whose address this is, if the list knows it."""
+    with suppress(LookupError):
+        return None if url is None else _price_list().find_provider(None, None, url).id
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def listed_price(model: str, served_by: str | None = None) -> ListedPrice | None:
+    """Look a model up at the provider that serves it, and else at the one that its name implies.
+
+    Args:
+        model: Its name, with or without `provider/` in front.
+        served_by: The provider, if its address has shown that.
+    """
+    prefix, _, rest = model.partition("/")
+    bare = model.rpartition("/")[2]
+    # The last finds OpenAI's embeddings, whose names imply no provider.
+    for provider, name in [
+        (served_by, rest if prefix == served_by else model),
+        (prefix, rest),
+        (None, rest or model),
+        (None, bare),
+        ("openai", bare),
+    ]:
+        with suppress(LookupError):
+            if name:
+                return ListedPrice(*_price_list().find_provider_model(name, None, provider, None))
+    return None

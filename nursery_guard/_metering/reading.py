@@ -1,0 +1,136 @@
+"""What a reply says of its own usage and cost, gathered from its events as they pass. No I/O."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from nursery_guard._metering.apis import Api, Json
+from nursery_guard._metering.prices import Tokens, provider_named
+
+# A report beyond these is a server's bug, and would use up any budget.
+_MOST_TOKENS = 100_000_000
+_MOST_USD = 10_000
+
+_TICKS_PER_USD = 10**10
+_LABELS = {"type", "role", "id", "status", "signature", "encrypted_content", "thoughtSignature"}
+"""The keys in a model's output whose values the model did not write."""
+
+
+class Reading:
+    """One reply, so far."""
+
+    def __init__(self, api: Api) -> None:
+        self.characters = 0
+        """How much the model has produced."""
+        self.ending: str | None = None
+        """As `Api.ending` gives it, once the model has finished."""
+        self.error: object = None
+        """What the server reported in the middle of a reply, if anything."""
+        self.model: str | None = None
+        """The server's own name for the model that answered."""
+        self.variant: dict[str, str] = {}
+        self._api = api
+        self._usage: Json = {}
+        self._searches: dict[str, int] = {}
+        self._usd: float | None = None
+
+    def add(self, event: Any) -> None:
+        """Take in one event. Whatever is malformed in it is left for the caller to find."""
+        api = self._api
+        with suppress(AttributeError, LookupError, TypeError, RecursionError):
+            summary = api.summary(event)
+            usage = summary.get(api.usage_key)
+            if usage and isinstance(usage, dict):
+                # Messages reports the input first, and the output at the end.
+                self._usage |= {key: value for key, value in usage.items() if value is not None}
+                self.variant |= variant_of(summary) | variant_of(usage)
+            model = summary.get("model")
+            self.model = model if isinstance(model, str) else self.model
+            self.error = self.error or summary.get("error")
+            self.characters += _characters(api.output(event))
+            self.ending = api.ending(event) or self.ending
+            self._searches |= {unit: count for unit, count in api.searches(event).items() if count}
+
+    def add_headers(self, headers: Mapping[str, str]) -> None:
+        """LiteLLM gives the cost in a header. For a stream it cannot know it yet, and says 0."""
+        with suppress(ValueError):
+            usd = float(headers.get("x-litellm-response-cost", ""))
+            self._usd = usd if 0 < usd <= _MOST_USD else None
+
+    def tokens(self) -> Tokens | None:
+        """What the server has reported, or None if that is missing or absurd."""
+        api, usage = self._api, self._usage
+        if api.flavor == "chat":
+            usage = _in_openai_form(usage)
+        try:
+            _, used = provider_named(api.maker).extract_usage(
+                {api.usage_key: usage}, api_flavor=api.flavor
+            )
+        except (ValueError, TypeError, ArithmeticError):
+            return None
+        counts = {unit: count for unit, count in vars(used).items() if count}
+        if "input_tokens" not in counts or max(counts.values()) > _MOST_TOKENS:
+            return None
+        return Tokens(self._searches | counts)
+
+    def usd(self) -> float | None:
+        """The cost that the server has reported, or None if that is missing or absurd."""
+        usage = self._usage
+        ticks = _number(usage, "cost_in_usd_ticks", _MOST_USD * _TICKS_PER_USD)  # xAI
+        if ticks is not None:
+            return ticks / _TICKS_PER_USD
+        # OpenRouter, Vercel and LiteLLM; Perplexity; DeepInfra.
+        for path in ("cost", "cost.total_cost", "estimated_cost"):
+            cost = _number(usage, path, _MOST_USD)
+            if cost is not None and usage.get("is_byok"):  # then `cost` is only the gateway's fee
+                cost += _number(usage, "cost_details.upstream_inference_cost", _MOST_USD) or 0
+            if cost is not None:
+                return cost
+        return self._usd
+
+
+def variant_of(fields: Json) -> dict[str, str]:
+    """The fields of a request or a reply that choose between a model's prices."""
+    given = ((key, fields.get(key)) for key in ("service_tier", "speed"))
+    return {key: value for key, value in given if isinstance(value, str)}
+
+
+def _in_openai_form(usage: Json) -> Json:
+    """Mend the usage of a server that only resembles OpenAI's."""
+
+    def count(path: str) -> int | None:
+        number = _number(usage, path, _MOST_TOKENS)
+        return None if number is None else int(number)
+
+    read, written, total = map(count, ("prompt_tokens", "completion_tokens", "total_tokens"))
+    if not read or (written is None and total is None):
+        return {}
+    # Some servers leave thinking out of completion_tokens, and that field out when it is 0.
+    written = written or 0
+    thinking = count("completion_tokens_details.reasoning_tokens") or 0
+    if thinking > written:
+        written += thinking
+    mended = usage | {"completion_tokens": max(written, (total or 0) - read)}
+    cached = count("prompt_cache_hit_tokens")  # DeepSeek
+    if cached and not count("prompt_tokens_details.cached_tokens"):
+        mended["prompt_tokens_details"] = {"cached_tokens": cached}
+    return mended
+
+
+def _number(usage: Json, path: str, most: int) -> float | None:
+    value: object = usage
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if 0 <= value <= most else None
+
+
+def _characters(output: object) -> int:
+    if isinstance(output, str):
+        return len(output)
+    if isinstance(output, list):
+        return sum(map(_characters, output))
+    if isinstance(output, dict):
+        return sum(_characters(value) for key, value in output.items() if key not in _LABELS)
+    return 0

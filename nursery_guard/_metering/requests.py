@@ -1,0 +1,306 @@
+"""The way of every model request: a hold, the gate, a cap that fits, a charge and an event.
+
+The HTTP clients, the relay, the model loop and pydantic-ai all come through here.
+
+Invariants:
+
+- An attempt is sent only once the budgets and the quotas have room for its input, estimated on
+  the high side, and for all the output that it allows. If they have less, it allows less.
+- However an attempt ends, it is charged once, before its hold is given back.
+"""
+
+import math
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import nullcontext
+
+import attrs
+import trio
+
+from nursery_guard import Savings, Session, Usage
+from nursery_guard._metering.apis import Api, Json
+from nursery_guard._metering.meter import Meter, has_dollar_cap
+from nursery_guard._metering.models import FEWEST_BYTES_PER_TOKEN, MeteredModel
+from nursery_guard._metering.prices import Tokens, listed_price
+from nursery_guard._metering.reading import Reading, variant_of
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.models import provider_of
+from nursery_guard._util.text import describe
+from nursery_guard.events import Requested
+from nursery_guard.quota._request import QueuedRequest
+
+USUAL_BYTES_PER_TOKEN = 4
+"""For a whole reply whose server reported no usage."""
+
+# In tokens.
+WRAPPING = 50
+"""What a server's template, or a cap that we add, may add to the input."""
+IMAGE = 5_000
+"""What an image counts as, whatever its size in the request."""
+LAST_TURN_NEWS = 2_000
+"""The room that a last turn has for the tool results which come before it."""
+LAST_TURN_OUTPUT = 1_000
+
+_UNKNOWN_USD = 1
+"""Held for the one request that goes to a model with no price."""
+_IMAGE = re.compile(
+    rb'"(?:image_url|input_image)"(?=\s*[,}])'  # as the type of a part, so once for each image
+    rb'|"type":\s*"image"|"mime_?[tT]ype":\s*"image/'
+)
+_IMAGE_DATA = re.compile(rb"(?:iVBORw0KGgo|[/_]9j[/_]|R0lGOD|UklGR)[\w+/-]{1000,}")
+"""PNG, JPEG, GIF and WebP, in base64."""
+
+
+def size_of(content: bytes) -> int:
+    """A request's size in bytes of text, with each image as the text that would cost as much."""
+    if b"image" not in content:
+        return len(content)
+    images = len(_IMAGE.findall(content))
+    data = sum(match.end() - match.start() for match in _IMAGE_DATA.finditer(content))
+    return len(content) - data * bool(images) + images * IMAGE * FEWEST_BYTES_PER_TOKEN
+
+
+@attrs.frozen(kw_only=True)
+class ModelCall:
+    """What a caller wants of a model."""
+
+    api: Api
+    body: Json
+    size: int
+    """As `size_of` gives it."""
+    streams: bool
+    model: str
+    url: str | None
+    label: str | None = None
+    """The model's name in events and messages, if it is not to be `provider/model`."""
+    provider: str | None = None
+    """Who serves it, if the caller knows that better than the address does."""
+
+
+@protected
+@attrs.define(kw_only=True)
+class Attempt:
+    """One sending of a request. Its sender fills this in as the reply comes."""
+
+    body: Json
+    """What to send. It is the call's own object, unless its cap has been lowered."""
+    is_lowered: bool
+    reading: Reading
+    was_sent: bool = True
+    """False if the server cannot have got it, which makes it free."""
+    status: int | None = None
+    error: str | None = None
+    """Why it gave no usable reply, in words that are fit to show."""
+    was_abandoned: bool = False
+    """Whether we stopped waiting for it. A cancel sets this by itself."""
+    charged: Usage = attrs.Factory(Usage)
+    """Once the block has ended."""
+    _queued: QueuedRequest
+
+    def heard(self, status: int, headers: Mapping[str, str]) -> None:
+        """Take in the head of the response, with its names in lower case."""
+        self.status = status
+        self.reading.add_headers(headers)
+        self._queued.learn_limits(headers)
+
+    def rate_limited(self, retry_after: float | None) -> bool:
+        """Pause the provider for everyone, after a 429. Returns whether to ask again."""
+        return self._queued.rate_limited(retry_after)
+
+
+@attrs.define(kw_only=True)
+class _Quote:
+    """The most that one attempt can cost, for each cap on its output."""
+
+    call: ModelCall
+    model: MeteredModel
+    keeps_last_turn: bool
+
+    input: int = 0
+    output: int = 0
+    """What it allows for each choice, or is expected to stay under."""
+    _per_input: float = 0
+    _per_output: float = 0
+
+    def to_hold(self) -> Usage:
+        """Estimate anew, by what the model's replies have shown so far."""
+        call, model = self.call, self.model
+        self.input = math.ceil(call.size / model.bytes_per_token) + WRAPPING
+        self.output = (call.api.cap(call.body) or model.largest_output) * call.api.has_output
+        price = model.price_to_hold(self.input, variant_of(call.body))
+        if price is None:
+            return Usage(_UNKNOWN_USD, self.cost(self.output).tokens)
+        self._per_input, self._per_output = price.input / 1e6, price.output / 1e6
+        return self.cost(self.output)
+
+    def cost(self, cap: int) -> Usage:
+        output = cap * self.call.api.choices(self.call.body)
+        usd = self.input * self._per_input + output * self._per_output
+        return Usage(usd, self.input + output)
+
+    def last_turn(self, reply: int) -> Usage:
+        """The cost of a last turn that would follow a reply of this size."""
+        if not self.keeps_last_turn:
+            return Usage()
+        input, output = self.input + reply + LAST_TURN_NEWS, min(self.output, LAST_TURN_OUTPUT)
+        return Usage(input * self._per_input + output * self._per_output, input + output)
+
+    def cap_within(self, queued: QueuedRequest) -> int:
+        """The largest cap, up to `output`, that the attempt has room for.
+
+        Raises:
+            BudgetExhaustedError: That cap would be useless.
+        """
+        if queued.has_room(self.cost(self.output), self.last_turn(self.output)):
+            return self.output
+        api, body = self.call.api, self.call.body
+        fits = min(api.least_cap(body), self.output) if api.cap_fields else self.output
+        queued.require(self.cost(fits), self.last_turn(fits))
+        too_large = self.output
+        while too_large - fits > 1:
+            cap = (fits + too_large) // 2
+            if queued.has_room(self.cost(cap), self.last_turn(cap)):
+                fits = cap
+            else:
+                too_large = cap
+        return fits
+
+
+@protected
+class MeteredRequest:
+    """A request for one reply of one model. It keeps its place at the gate over all attempts."""
+
+    def __init__(self, meter: Meter, session: Session, call: ModelCall) -> None:
+        self._session = session
+        self._is_capped = has_dollar_cap(meter, session)
+        self._model = meter._model(call.model, call.url)
+        self._label = call.label or self._model.name
+        self._queued = QueuedRequest(
+            session,
+            self._model.name,
+            [quota._gate for quota in meter._quotas.values()],
+            alias=call.model,
+        )
+        self._attempts = 0
+
+    @protected_asynccontextmanager
+    async def attempt(
+        self, call: ModelCall, *, savings: Savings | None = None, is_last_turn: bool = False
+    ) -> AsyncIterator[Attempt]:
+        """Wait until the request may go, and charge for it as the block ends, however it ends.
+
+        Args:
+            call: What to send this time. Its model must be the one that the request was made for.
+            savings: Where a conversation keeps back the cost of its last turn. Each attempt
+                leaves enough there for a last turn after its reply.
+            is_last_turn: Whether this attempt is the one that may spend the savings.
+
+        Raises:
+            BudgetExhaustedError: A budget or a quota's cap has no room for a useful reply.
+            MeterError: The model has no price, under a cap in dollars.
+        """
+        session, model, queued_at = self._session, self._model, trio.current_time()
+        self._attempts += 1
+        quote = _Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
+        priced = model.priced_or_alone(session, self._label) if self._is_capped else nullcontext()
+        async with priced:
+            quote.to_hold()
+            async with self._queued.attempt(
+                quote.to_hold,
+                keep=lambda: quote.last_turn(quote.output),
+                input_tokens=math.ceil(call.size / USUAL_BYTES_PER_TOKEN),
+                max_output=call.api.cap(call.body) if call.api.has_output else 0,
+                savings=savings,
+                overdraw=is_last_turn,
+            ):
+                cap = quote.cap_within(self._queued)
+                is_lowered, body = cap < quote.output, call.body
+                if is_lowered:
+                    body = call.api.with_cap(body, cap, provider_of(model.name))
+                attempt = Attempt(
+                    body=body, is_lowered=is_lowered, reading=Reading(call.api), queued=self._queued
+                )
+                sent_at = trio.current_time()
+                try:
+                    yield attempt
+                except BaseException as error:
+                    is_cancel = not isinstance(error, Exception)
+                    attempt.was_abandoned |= is_cancel
+                    attempt.error = "cancelled" if is_cancel else attempt.error or describe(error)
+                    raise
+                finally:
+                    tokens, usd = self._settle(call, attempt, cap)
+                    if savings is not None and attempt.reading.ending is not None:
+                        savings.keep(quote.last_turn(min(tokens.output, cap)))
+                    if session.observed:
+                        self._emit(call, attempt, tokens, usd, sent_at - queued_at, sent_at)
+
+    def _settle(self, call: ModelCall, attempt: Attempt, cap: int) -> tuple[Tokens, float | None]:
+        """Charge for the attempt. The dollars are None if they are not known."""
+        model, reading = self._model, attempt.reading
+        reported, usd = reading.tokens(), reading.usd()
+        has_failed = (attempt.status or 0) >= 300 or bool(reading.error)
+        is_empty = not (reported or usd or reading.characters)
+        if is_empty and (has_failed or not attempt.was_sent):
+            return Tokens(), 0
+
+        is_whole = reading.ending is not None
+        tokens = reported if reported and is_whole else _guess(call, attempt, reported, cap)
+        variant = variant_of(call.body) | reading.variant
+        if usd is None and model.tariff is None and reading.model:
+            # A deployment or an alias has a name of its own, and its reply gives the real one.
+            real = listed_price(reading.model)
+            usd = None if real is None else real.usd(tokens, variant)
+        if is_whole:
+            model.learn_cost(tokens, variant, usd)
+        if is_whole and reported:
+            model.learn_sizes(call.size, reported, call.api.choices(call.body))
+
+        if usd is None and model.tariff is not None:
+            usd = model.tariff.usd(tokens, variant)
+        elif usd is None and (learned := model.price_to_hold(tokens.input, variant)):
+            usd = tokens.usd(learned)
+        attempt.charged = Usage(usd or 0, tokens.input + tokens.output)
+        self._session.charge(attempt.charged.usd, attempt.charged.tokens, model=self._label)
+        return tokens, usd
+
+    def _emit(
+        self,
+        call: ModelCall,
+        attempt: Attempt,
+        tokens: Tokens,
+        usd: float | None,
+        waited: float,
+        sent_at: float,
+    ) -> None:
+        event = Requested(
+            session_id=self._session.id,
+            run=self._session.run,
+            model=self._label,
+            provider=call.provider or self._model.provider,
+            attempt=self._attempts,
+            status=attempt.status,
+            waited=waited,
+            latency=trio.current_time() - sent_at,
+            input_tokens=tokens.input,
+            cached_tokens=tokens.cached,
+            output_tokens=tokens.output,
+            usd=usd or 0,
+            unpriced=usd is None,
+            error=attempt.error,
+        )
+        self._session.emit(event)
+
+
+def _guess(call: ModelCall, attempt: Attempt, reported: Tokens | None, cap: int) -> Tokens:
+    """The usage of a reply that broke off, or whose server reported none."""
+    reading = attempt.reading
+    is_blind = reading.ending is None and reported is None
+    bytes_per_token = FEWEST_BYTES_PER_TOKEN if is_blind else USUAL_BYTES_PER_TOKEN
+    output = math.ceil(reading.characters / bytes_per_token)
+    if attempt.was_abandoned and not call.streams:
+        # Only a stream tells its server that the caller has left. This one is finished and billed.
+        output = cap * call.api.choices(call.body)
+    if reported is None:
+        return Tokens.of(math.ceil(call.size / bytes_per_token) + WRAPPING * is_blind, output)
+    return Tokens({**reported.counts, "output_tokens": max(reported.output, output)})

@@ -208,6 +208,7 @@ class LocalQuota:
 @protected_asynccontextmanager
 async def _open_shared(gate: SharedGate) -> AsyncIterator[Quota]:
     _check_in_trio()
+    gate.thread = threading.get_ident()  # `aio.enter` enters in another thread than made it
     error: BaseException | None = None  # raised outside the nursery, which would wrap it in a group
     try:
         async with trio.open_nursery() as nursery:

@@ -8,8 +8,8 @@ from nursery_guard import NurseryGuardError
 class SubagentLostError(NurseryGuardError):
     """The subagent's process or actor died, or fell silent and was killed.
 
-    Its subtree has been cancelled, and it is not run again. Charges that it had not yet sent
-    are lost.
+    Its subtree has been cancelled, and it is not run again. Every `charge` that had returned
+    is counted.
     """
 
 

@@ -23,6 +23,7 @@ from nursery_guard._crossing.outcomes import Outcome
 from nursery_guard._util.text import describe
 from nursery_guard.portals._errors import Missing, RemoteError, UnpicklableError
 from nursery_guard.portals._exceptions import reduce_exception, reduce_traceback, traceback_text
+from nursery_guard.portals._home_calls import Heartbeat
 from nursery_guard.portals._references import (
     Originals,
     find_at_home,
@@ -174,6 +175,8 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     """What is pickled along with a value. The library's own wrappers have no labels."""
     if isinstance(value, Outcome):
         yield "", value.value
+    elif isinstance(value, Heartbeat):
+        yield "", value.partial
     elif isinstance(value, functools.partial):
         yield from (("", part) for part in (value.func, *value.args, value.keywords))
     elif isinstance(value, tuple | list | set | frozenset):

@@ -84,7 +84,8 @@ class Portal:
     def charge(self, usd: float = 0, tokens: int = 0, *, model: str | None = None) -> None:
         """Record spending, without waiting for home. It counts after a cancel, too.
 
-        Inside a block of `enter`, it draws on what that block has reserved.
+        Inside a block of `enter`, it draws on what that block has reserved. On Ray alone it waits
+        until home has the charge, which an actor that died would otherwise take with it.
 
         Args:
             usd: Dollars spent.

@@ -130,19 +130,26 @@ def _give_up() -> NoReturn:
 class SubagentActor:
     def __init__(self, max_silence: float) -> None:
         self._max_silence = max_silence
-        self._outbox: queue.Queue[bytes] = queue.Queue(MOST_UNREAD)
-        self._worker = Worker(self._write, max_silence, _give_up)
+        self._outbox: queue.Queue[bytes | threading.Event] = queue.Queue(MOST_UNREAD)
+        self._flushes: list[threading.Event] = []
+        """Those that the last `get` took from the outbox."""
+        self._worker = Worker(self._write, max_silence, _give_up, self._flush)
         threading.Thread(target=self._worker.run, name="subagent", daemon=True).start()
 
-    def _write(self, frame: bytes) -> None:
+    def _write(self, item: bytes | threading.Event) -> None:
         """Code that reports faster than home reads must wait, as it does at a full socket.
 
         The wait is counted in steps, so that a pause of this process is not held against home.
         """
         for _ in range(10):
             with contextlib.suppress(queue.Full):
-                return self._outbox.put(frame, timeout=self._max_silence / 10)
+                return self._outbox.put(item, timeout=self._max_silence / 10)
         _give_up()
+
+    def _flush(self) -> None:
+        arrived = threading.Event()
+        self._write(arrived)
+        arrived.wait()
 
     def put(self, frames: list[bytes]) -> None:
         for frame in frames:
@@ -150,6 +157,9 @@ class SubagentActor:
 
     def get(self) -> list[bytes]:
         """Wait for frames. Pings see to it that the wait is short."""
-        frames = [self._outbox.get()]
-        frames.extend(self._outbox.get() for _ in range(self._outbox.qsize()))
-        return frames
+        for arrived in self._flushes:  # home asks again only once it has the last batch
+            arrived.set()
+        items = [self._outbox.get()]
+        items.extend(self._outbox.get() for _ in range(self._outbox.qsize()))
+        self._flushes = [item for item in items if isinstance(item, threading.Event)]
+        return [item for item in items if isinstance(item, bytes)]

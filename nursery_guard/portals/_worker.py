@@ -16,7 +16,7 @@ from nursery_guard._crossing.callers import Caller, ThreadCaller, TrioCaller
 from nursery_guard._crossing.messages import BODY, Kind, Message
 from nursery_guard._crossing.outcomes import CANCELLED, Outcome
 from nursery_guard.portals._blocking import BlockingPortal, run_plain
-from nursery_guard.portals._home_calls import Arguments, Function, Identity
+from nursery_guard.portals._home_calls import Arguments, Charge, Function, Identity
 from nursery_guard.portals._nested_trees import set_current_portal
 from nursery_guard.portals._pickling import Envelope, decode, encode
 from nursery_guard.portals._portal import Portal
@@ -24,21 +24,34 @@ from nursery_guard.portals._remote import ping_interval
 
 
 class Worker:
-    """Runs one subagent's function. Its owner passes it each frame from home, in order."""
+    """Runs one subagent's function. Its owner passes it each frame from home, in order.
+
+    `flush` waits until all that was written would reach home even if this process died.
+    """
 
     def __init__(
-        self, write: Callable[[bytes], None], max_silence: float, give_up: Callable[[], NoReturn]
+        self,
+        write: Callable[[bytes], None],
+        max_silence: float,
+        give_up: Callable[[], NoReturn],
+        flush: Callable[[], None] = lambda: None,
     ) -> None:
         self._write = write
+        self._flush = flush
         self._max_silence = max_silence
         self._give_up = give_up
-        self._client = CallClient(lambda message: write(encode(message)), shares_memory=False)
+        self._client = CallClient(self._send, shares_memory=False)
         self._job: queue.SimpleQueue[Envelope] = queue.SimpleQueue()
         self._silence = 0.0
         self._loading = False
         self._lock = threading.Lock()
         self._stopped = False
         self._body: Caller | None = None
+
+    def _send(self, message: Message) -> None:
+        self._write(encode(message))
+        if isinstance(message.payload, Charge):
+            self._flush()
 
     def receive(self, frame: bytes) -> None:
         self._silence = 0

@@ -93,6 +93,18 @@ async def test_an_exit_there_does_not_end_home(place):
             await spawn_subagent(root, place.put(lambda _: sys.exit(3)))
 
 
+async def test_a_sudden_death_loses_no_charge(place):
+    def agent(portal):
+        for _ in range(20):
+            portal.charge(tokens=1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    async with tree() as root:
+        with pytest.raises(SubagentLostError):
+            await spawn_subagent(root, place.put(agent))
+    assert root.statistics().subtree.tokens == 20
+
+
 async def test_a_frozen_far_end_is_given_up_and_killed(place):
     async with tree() as root:
         child = start_subagent(root, place.put(spin, max_silence=3))

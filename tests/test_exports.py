@@ -39,7 +39,7 @@ PUBLIC = {
         OutputError
     """,
     "nursery_guard.live": "open_live_view",
-    "nursery_guard.meter": "Meter MeterError async_client client open_meter",
+    "nursery_guard.meter": "Meter MeterError async_client client open_meter open_relay",
     "nursery_guard.otel": "SpanObserver",
     "nursery_guard.trace": "EventsLost TraceError open_trace read_trace",
     "nursery_guard.plan": "Decision Phase Plan PlanError Task parse_plan read_plan save_plan",

@@ -10,17 +10,22 @@ from nursery_guard._metering.replies import Reply
 CODE = "nursery_guard_refusal"
 """In a refusal's body, and so in the text of the error that any SDK or framework makes of it."""
 STATUS = 402
+MARK = (b"x-nursery-guard", CODE.encode())
+HEADERS = [(b"content-type", b"application/json"), (b"x-should-retry", b"false"), MARK]
 
 _MOST_CAUSES = 100
 _last_refusal = SessionLocal[NurseryGuardError | None]("the last refused request", None)
 
 
-def refuse(reply: Reply, message: str, status: int = STATUS) -> None:
-    """Answer in a form that the SDKs of all the APIs show, and do not retry."""
+def body(message: str) -> bytes:
+    """An error in a form that the SDKs of all the APIs show."""
     error = {"type": "error", "error": {"type": CODE, "code": CODE, "message": message}}
-    headers = [(b"content-type", b"application/json"), (b"x-should-retry", b"false")]
-    reply.begin(status, [*headers, (b"x-nursery-guard", CODE.encode())])
-    reply.add(json.dumps(error).encode())
+    return json.dumps(error).encode()
+
+
+def refuse(reply: Reply, message: str, status: int = STATUS) -> None:
+    reply.begin(status, HEADERS)
+    reply.add(body(message))
 
 
 def remember(session: Session, refusal: NurseryGuardError) -> None:

@@ -68,10 +68,16 @@ class _Overrun(Exception):
 
 
 @protected
-async def send(session: Session, request: WireRequest) -> Reply:
+async def send(session: Session, request: WireRequest, *, in_helper: bool = False) -> Reply:
     """Send a request, and return once its reply has begun. The caller must `aclose` the reply.
 
     A refusal comes back as a reply. Cancelling this ends the request, and charges for it.
+
+    Args:
+        session: Who pays.
+        request: What to send.
+        in_helper: Whether even a reply that is not streamed is received by a helper task. That
+            costs more, but ends the request with the session if the caller is outside it.
 
     Raises:
         httpx2.HTTPError: There was no response.
@@ -87,7 +93,7 @@ async def send(session: Session, request: WireRequest) -> Reply:
         return reply
 
     exchange = _Exchange(session, request, reply)
-    if call is not None and not call.streams:
+    if call is not None and not (call.streams or in_helper):
         await exchange.run(call)
     else:
         session.start_soon(exchange.run, call)

@@ -183,34 +183,35 @@ async def _supervise(run: RootRun, capacity: Capacity | None) -> AsyncIterator[R
     check_outside_expense("open a tree")
     root, previous = RootSession(run, capacity), current.get()
     last_wait = None
-    async with nested(root) as outer, _in_this_thread(run, capacity):
-        try:
-            async with trio.open_nursery() as nursery:
-                run.open_root(nursery, outer)
-                try:
-                    if run.tree.observers:
-                        run.tree.emit(_opened(run))
-                    with trio.CancelScope(shield=True):
-                        await nursery.start(run.watch_for_cancel)
-                    current.set(root)
-                    yield root
-                except BaseException as exc:
-                    run.body_raised(exc)
-                if run.tasks > 1:
-                    last_wait = Wait(outer)
-                    last_wait.open()
-                run.function_done()
-        except BaseException as exc:  # Ctrl-C or an outer cancellation, as the nursery was closing
-            run.fail(exc)
-        current.set(previous)
-        error = run.close()
-        if run.tree.observers:
-            run.tree.emit(_closed(run, error))
+    async with nested(root) as outer:
+        async with _in_this_thread(run, capacity):
+            try:
+                async with trio.open_nursery() as nursery:
+                    run.open_root(nursery, outer)
+                    try:
+                        if run.tree.observers:
+                            run.tree.emit(_opened(run))
+                        with trio.CancelScope(shield=True):
+                            await nursery.start(run.watch_for_cancel)
+                        current.set(root)
+                        yield root
+                    except BaseException as exc:
+                        run.body_raised(exc)
+                    if run.tasks > 1:
+                        last_wait = Wait(outer)
+                        last_wait.open()
+                    run.function_done()
+            except BaseException as exc:  # Ctrl-C or an outer cancel, as the nursery was closing
+                run.fail(exc)
+            current.set(previous)
+            error = run.close()
+            if run.tree.observers:
+                run.tree.emit(_closed(run, error))
 
-    if last_wait is not None:
-        await last_wait.close(error)
-    if error is not None:
-        raise_as_it_is(error)  # its context is not the cancellation with which it ended the body
+        if last_wait is not None:
+            await last_wait.close(error)
+        if error is not None:
+            raise_as_it_is(error)  # its context is not the cancel with which it ended the body
     await trio.lowlevel.checkpoint_if_cancelled()
 
 

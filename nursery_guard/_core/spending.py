@@ -66,9 +66,10 @@ class Expense:
             raise refusal
 
     def _lack_of_room(self, amount: Usage) -> BudgetExhaustedError | None:
-        run, wanted = self._run, Amount.of(amount.usd, amount.tokens)
-        rooms = (*rooms_of_holds(run.budget_scopes, self._holds), *self._far_rooms)
-        return lack_of_room(rooms, run.id, wanted)
+        return lack_of_room(self._rooms(), self._run.id, Amount.of(amount.usd, amount.tokens))
+
+    def _rooms(self) -> tuple[Room, ...]:
+        return *rooms_of_holds(self._run.budget_scopes, self._holds), *self._far_rooms
 
 
 @protected
@@ -234,8 +235,7 @@ async def expense(
                     usage = estimate().usage()
                     with throttled(run, "budget"):
                         far = enclosure.expense(usage.usd, usage.tokens, overdraw)
-                        rooms = await far_hold.enter_async_context(far)
-                    opened._far_rooms = rooms if isinstance(rooms, tuple) else ()
+                        opened._far_rooms = await far_hold.enter_async_context(far)
             except BudgetExhaustedError as refusal:
                 run.refused("a request", refusal)
                 raise

@@ -9,7 +9,7 @@ import httpx2
 import trio
 
 from nursery_guard import Session, SessionLocal
-from nursery_guard._metering.meter import upward
+from nursery_guard._metering.settings import upward
 from nursery_guard._util.interrupts import protected
 
 _KEEP_ALIVE = 4

@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 
 from nursery_guard import NurseryGuardError, Session, SessionLocal
-from nursery_guard._metering.meter import upward
 from nursery_guard._metering.replies import Reply
+from nursery_guard._metering.settings import upward
 
 CODE = "nursery_guard_refusal"
 """In a refusal's body, and so in the text of the error that any SDK or framework makes of it."""

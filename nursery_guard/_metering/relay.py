@@ -21,9 +21,9 @@ import trio
 
 from nursery_guard import NurseryGuardError, Session
 from nursery_guard._metering import refusals, wire
-from nursery_guard._metering.errors import MeterError
-from nursery_guard._metering.meter import meter_of
+from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.replies import Headers, Reply
+from nursery_guard._metering.settings import meter_of
 from nursery_guard._util.checks import check_type, url_fault
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager

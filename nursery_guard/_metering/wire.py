@@ -17,12 +17,12 @@ import trio
 from nursery_guard import NurseryGuardError, Session, SessionClosedError
 from nursery_guard._metering import apis, refusals
 from nursery_guard._metering.connections import Network, connections_of
-from nursery_guard._metering.errors import MeterError
-from nursery_guard._metering.failures import Failure, FailureKind
 from nursery_guard._metering.frames import FrameSplitter, data_of
-from nursery_guard._metering.meter import has_dollar_cap, meter_of
+from nursery_guard._metering.meter_error import MeterError
+from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall, size_of
+from nursery_guard._metering.provider_failures import Failure, FailureKind
 from nursery_guard._metering.replies import Headers, Reply
-from nursery_guard._metering.requests import Attempt, MeteredRequest, ModelCall, size_of
+from nursery_guard._metering.settings import has_dollar_cap, meter_of
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import describe, one_line

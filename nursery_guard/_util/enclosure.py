@@ -44,8 +44,8 @@ class Enclosure(Protocol):
 
     def expense(
         self, usd: float, tokens: int, overdraw: bool
-    ) -> AbstractAsyncContextManager[object]:
-        """Do `Session.expense` there. Yield a tuple of its `Room`s, if they are known."""
+    ) -> AbstractAsyncContextManager[tuple[Room, ...]]:
+        """Do `Session.expense` there, and yield what room it has."""
 
 
 class FarSession(Protocol):

@@ -5,7 +5,7 @@ import math
 import attrs
 import trio
 
-from nursery_guard._metering.failures import Failure, FailureKind
+from nursery_guard._metering.provider_failures import Failure, FailureKind
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 from nursery_guard.events import Requested

@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 import trio
 
-from nursery_guard._metering.failures import BAD_REQUEST
+from nursery_guard._metering.provider_failures import BAD_REQUEST
 from nursery_guard._util.interrupts import protected
 from nursery_guard.loop._body import ChatRequest
 from nursery_guard.loop._conversation import Conversation, ModelTurn, ToolCall

@@ -5,7 +5,7 @@ from typing import Literal
 
 import attrs
 
-from nursery_guard._metering.failures import OUTAGES, FailureKind
+from nursery_guard._metering.provider_failures import OUTAGES, FailureKind
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted

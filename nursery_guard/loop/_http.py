@@ -11,7 +11,7 @@ from typing import Any, Self
 import httpx2
 import trio
 
-from nursery_guard._metering.failures import error_fields
+from nursery_guard._metering.provider_failures import error_fields
 from nursery_guard._util.text import describe
 from nursery_guard.loop._endpoints import Endpoint
 from nursery_guard.loop._routes import Receive

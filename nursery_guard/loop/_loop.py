@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Usage
-from nursery_guard._metering.failures import REFUSALS
+from nursery_guard._metering.provider_failures import REFUSALS
 from nursery_guard._util.checks import (
     check_callable,
     check_limit,

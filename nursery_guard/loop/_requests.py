@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._metering.failures import ATTEMPTS, OUTAGES, Failure, FailureKind
+from nursery_guard._metering.provider_failures import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable

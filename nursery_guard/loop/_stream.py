@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard._metering.failures import Failure, FailureKind
+from nursery_guard._metering.provider_failures import Failure, FailureKind
 from nursery_guard.loop._conversation import ModelTurn, ToolCall
 from nursery_guard.loop._pieces import join_fields, join_items, size_of
 from nursery_guard.loop._thinking import without_thinking

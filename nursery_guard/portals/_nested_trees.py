@@ -29,7 +29,7 @@ from nursery_guard._crossing.call_server import PendingCall
 from nursery_guard._crossing.callers import ThreadCaller, TrioCaller
 from nursery_guard._crossing.messages import Kind, Message
 from nursery_guard._crossing.remote_run import RemoteRun
-from nursery_guard._util.enclosure import far_session
+from nursery_guard._util.enclosure import Room, far_session
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard.portals import _home_calls
 from nursery_guard.portals._blocking import BlockingPortal, Driven, drive
@@ -90,7 +90,7 @@ class PortalEnclosure:
 
     def expense(
         self, usd: float, tokens: int, overdraw: bool
-    ) -> AbstractAsyncContextManager[object]:
+    ) -> AbstractAsyncContextManager[tuple[Room, ...]]:
         options = {"overdraw": overdraw}
         request = functools.partial(_home_calls.enter, _expense, (usd, tokens), options)
         return self._client.enter(TrioCaller, request)
@@ -175,10 +175,10 @@ async def _includes(budget: Any, _: PendingCall) -> bool:
 
 
 @protected_asynccontextmanager
-async def _expense(session: Session, *args: Any, **options: Any) -> AsyncIterator[None]:
+async def _expense(session: Session, *args: Any, **options: Any) -> AsyncIterator[tuple[Room, ...]]:
     """The `Expense` stays here, since it cannot be pickled."""
-    async with session.expense(*args, **options):
-        yield
+    async with session.expense(*args, **options) as expense:
+        yield expense._rooms()
 
 
 async def _idle(_: Session) -> None:

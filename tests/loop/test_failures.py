@@ -7,7 +7,7 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, SubagentTimeoutError, spawn_subagent, start_subagent
-from nursery_guard._metering.failures import Failure, FailureKind
+from nursery_guard._metering.provider_failures import Failure, FailureKind
 from nursery_guard.config import Config
 from nursery_guard.loop import ProviderError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel

@@ -3,7 +3,7 @@ import pytest
 from genai_prices.data import providers
 from genai_prices.data_snapshot import DataSnapshot, set_custom_snapshot
 
-from nursery_guard._metering.models import look_up
+from nursery_guard._metering.metered_model import look_up
 from nursery_guard._metering.prices import ListedPrice, Tokens, listed_price
 
 

@@ -225,3 +225,16 @@ def test_asyncio_code_finds_its_portal_in_tasks_threads_and_the_roots_block():
         assert current_portal() is None
 
     asyncio.run(main())
+
+
+@everywhere
+async def test_a_request_has_only_the_room_that_is_left_at_home(place):
+    async def own_tree():
+        async with open_session() as inner, inner.expense(usd=5) as expense:
+            return expense.has_room(Usage(3)), expense.has_room(Usage(3.01))
+
+    async def agent(portal):
+        return await in_own_trio(own_tree)
+
+    async with tree(budget=Budget(usd=3)) as root:
+        assert await spawn_subagent(root, place(agent)) == (True, False)

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._metering.errors import MeterError
+from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.prices import (
     ConfiguredPrice,
     Tariff,

@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Subagent
-from nursery_guard._metering.models import MeteredModel, look_up
+from nursery_guard._metering.metered_model import MeteredModel, look_up
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.config import Config, Price, Provider

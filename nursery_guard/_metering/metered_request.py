@@ -19,10 +19,10 @@ import trio
 
 from nursery_guard import Savings, Session, Usage
 from nursery_guard._metering.apis import Api, Json
-from nursery_guard._metering.meter import Meter, has_dollar_cap
-from nursery_guard._metering.models import FEWEST_BYTES_PER_TOKEN, MeteredModel
+from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN, MeteredModel
 from nursery_guard._metering.prices import Tokens, listed_price
 from nursery_guard._metering.reading import Reading, variant_of
+from nursery_guard._metering.settings import Meter, has_dollar_cap
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
 from nursery_guard._util.text import describe

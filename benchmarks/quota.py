@@ -24,8 +24,8 @@ import trio
 from benchmarks._measure import table
 from benchmarks._metered_provider import Meter, Provider
 from nursery_guard import Capacity, Limits, open_session, start_subagent
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._request import QueuedRequest
 from tests.quota.servers import Server, server_program
 
 PROCESSES, SUBAGENTS = 4, 32

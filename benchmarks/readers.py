@@ -8,12 +8,13 @@ from pathlib import Path
 
 from benchmarks._hostile import SHAPES
 from benchmarks._measure import medians, table
-from nursery_guard import NurseryGuardError, _cli
+from nursery_guard import NurseryGuardError
+from nursery_guard._app import cli
+from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
+from nursery_guard._policy.config.agent_folders import read_agents
+from nursery_guard._policy.config.config_front_matter import MAX_LENGTH
 from nursery_guard.approval import requested_limits
-from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.config import load_config
-from nursery_guard.config._agent_folders import read_agents
-from nursery_guard.config._front_matter import MAX_LENGTH
 from nursery_guard.notices import parse_notices
 from nursery_guard.plan import parse_plan
 from nursery_guard.store import Store
@@ -30,7 +31,7 @@ def delegation(path):
 def view(path):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(out):
         for options in [], ["--json"], ["--html", str(path.with_suffix(".html"))]:
-            _cli.main(["view", str(path), *options])
+            cli.main(["view", str(path), *options])
 
 
 def of_text(*readers):

@@ -25,7 +25,7 @@ SIZES = (10_000, 100_000)
 # Not getrusage, whose peak for a child includes that of the process which started it.
 VIEW = """
 import pathlib, re, sys
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 assert main(["view", *sys.argv[1:]]) == 0
 print(re.search(r"VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1], file=sys.stderr)
 """

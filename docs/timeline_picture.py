@@ -24,8 +24,8 @@ from nursery_guard import (
     start_subagent,
     wait_any,
 )
-from nursery_guard._views.history import History
-from nursery_guard._views.timeline import render
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.timeline import render
 from nursery_guard.testing import run_seeded
 
 BROWSER = (

@@ -1,7 +1,7 @@
 """A supervisor for trees of subagents that cannot run away, deadlock or leak."""
 
-from nursery_guard._accounting.budget import Budget, Usage
-from nursery_guard._accounting.errors import (
+from nursery_guard._core.accounting.budget import Budget, Usage
+from nursery_guard._core.accounting.errors import (
     BudgetExhaustedError,
     DeadlockError,
     DepthLimitError,
@@ -15,8 +15,8 @@ from nursery_guard._accounting.errors import (
     TreeLimitError,
     WaiterCancelledError,
 )
-from nursery_guard._accounting.ledger import Grant
-from nursery_guard._accounting.limits import Limits
+from nursery_guard._core.accounting.ledger import Grant
+from nursery_guard._core.accounting.limits import Limits
 from nursery_guard._core.capacity import Capacity, CapacityStatistics, PoolStatistics
 from nursery_guard._core.locals import SessionLocal
 from nursery_guard._core.root import open_session

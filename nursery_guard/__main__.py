@@ -1,5 +1,5 @@
 import sys
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 
 sys.exit(main())

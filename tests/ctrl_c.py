@@ -10,7 +10,7 @@ import nursery_guard
 from nursery_guard.testing import run_seeded
 
 LIBRARY = str(Path(nursery_guard.__file__).parent)
-KIT = str(Path(LIBRARY, "testing"))
+KIT = str(Path(LIBRARY, "_testing"))
 FINALISERS = {"__del__", "_remove"}
 """Python drops what these raise. The second is the callback of a weak set."""
 

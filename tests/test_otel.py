@@ -658,7 +658,8 @@ def test_by_default_it_uses_the_global_provider_even_one_set_later():
 
 @pytest.mark.parametrize("missing", ["opentelemetry", "opentelemetry.trace"])
 def test_without_the_package_the_import_gives_the_install_command(missing, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("nursery_guard.otel")]:
+    ours = "nursery_guard.otel", "nursery_guard._observe.otel"
+    for name in [name for name in sys.modules if name.startswith(ours)]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.delattr(sys.modules["opentelemetry"], "trace")
     monkeypatch.setitem(sys.modules, missing, None)

@@ -13,12 +13,13 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from nursery_guard import _cli, events, open_session, spawn_subagent
-from nursery_guard._cli.watching import _summarise
+from nursery_guard import events, open_session, spawn_subagent
+from nursery_guard._app import cli
+from nursery_guard._app.cli.watching import _summarise
+from nursery_guard._observe.views.history import History
 from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import one_line
-from nursery_guard._views.history import History
 from nursery_guard.otel import SpanObserver
 from nursery_guard.store import Delegation, Store
 from nursery_guard.trace import open_trace, read_trace
@@ -158,7 +159,7 @@ def test_no_view_shows_a_secret_that_a_trace_holds(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     trio.run(record)
     monkeypatch.setenv("SOME_TOKEN", SECRET)
-    assert _cli.main(["view", "trace", *form]) == 0
+    assert cli.main(["view", "trace", *form]) == 0
     assert_hidden(capsys.readouterr().out or (tmp_path / "page").read_text())
 
 
@@ -183,8 +184,8 @@ def test_no_secret_reaches_an_error_of_the_command_line(secret, monkeypatch, cap
     def fail(args):
         raise error
 
-    monkeypatch.setattr(_cli.view, "main", fail)
-    assert _cli.main(["view", "trace"]) == 1
+    monkeypatch.setattr(cli.view, "main", fail)
+    assert cli.main(["view", "trace"]) == 1
     assert_hidden(capsys.readouterr().err)
 
 

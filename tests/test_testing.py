@@ -18,8 +18,8 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.quota import open_quota
-from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import (
     DeadlockDetected,
     Fault,

@@ -8,10 +8,12 @@ import pytest
 import trio
 
 from nursery_guard import open_session
+from nursery_guard._delegation.workspace import folder as _folder
+from nursery_guard._delegation.workspace import queries, walk
 from nursery_guard._util.blocking import Abandoned
 from nursery_guard.agents import Agent
 from nursery_guard.tools import Toolset
-from nursery_guard.workspace import _folder, _queries, _walk, workspace_tools
+from nursery_guard.workspace import workspace_tools
 
 EACH_TOOL = pytest.mark.parametrize(
     ("tool", "arguments"),
@@ -357,8 +359,8 @@ async def test_at_any_limit_a_search_or_listing_goes_on_and_loses_nothing(
         ("list_files", {"path": "a/b/c"}),
     ]
     whole = [await pages(tmp_path, tool, **arguments) for tool, arguments in calls]
-    monkeypatch.setattr(_queries, limit, value)
-    monkeypatch.setattr(_walk, limit, value, raising=False)
+    monkeypatch.setattr(queries, limit, value)
+    monkeypatch.setattr(walk, limit, value, raising=False)
     paged = [await pages(tmp_path, tool, **arguments) for tool, arguments in calls]
     assert [len(rows(found)) for found in whole] == [27, 3, 13, 5]
     assert list(map(rows, paged)) == list(map(rows, whole))
@@ -367,7 +369,7 @@ async def test_at_any_limit_a_search_or_listing_goes_on_and_loses_nothing(
 
 async def test_going_on_from_a_file_that_has_since_gone_loses_nothing(tmp_path, monkeypatch):
     write(tmp_path, dict.fromkeys(["a/1", "b", "c", "d"], ""))
-    for module in (_queries, _walk):
+    for module in (queries, walk):
         monkeypatch.setattr(module, "MAX_ENTRIES", 2)
     found = await pages(tmp_path, "list_files", glob="*", start="a/2")
     assert [row[0] for row in rows(found)] == ["b", "c", "d"]
@@ -388,7 +390,7 @@ async def test_a_very_deep_tree_says_where_to_go_on(ws):
 
 async def test_a_cancel_returns_at_once_and_the_thread_stops(ws, monkeypatch):
     started, resume, ends = threading.Event(), threading.Event(), []
-    real_pieces = _queries.pieces
+    real_pieces = queries.pieces
 
     def stalled(*args):
         started.set()
@@ -401,7 +403,7 @@ async def test_a_cancel_returns_at_once_and_the_thread_stops(ws, monkeypatch):
         finally:
             started.clear()
 
-    monkeypatch.setattr(_queries, "pieces", stalled)
+    monkeypatch.setattr(queries, "pieces", stalled)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(lambda: call(ws, "read_file", path="b.txt"))
         await trio.to_thread.run_sync(started.wait, 60)

@@ -32,7 +32,7 @@ from mutants import Mutant, mutants_of
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parent.parent
 VERDICTS = PROJECT / ".pytest_cache" / "mutants.json"
-TARGETS = ["_accounting/*.py", "_core/*.py", "events.py"]
+TARGETS = ["_core/accounting/*.py", "_core/*.py"]
 PYTEST = [
     *("tests/accounting", "tests/core", "-q", "--capture=no", "-p", "pytest_trio.plugin"),
     # Generated trees are too slow to run for each mutant, and a subprocess would not be mutated.

@@ -11,8 +11,8 @@ import attrs
 import trio
 from trio.lowlevel import ParkingLot, Task
 
-from nursery_guard._accounting.errors import DeadlockError, WaiterCancelledError
-from nursery_guard._accounting.permits import PermitQueue, Sizes, check_provider
+from nursery_guard._core.accounting.errors import DeadlockError, WaiterCancelledError
+from nursery_guard._core.accounting.permits import PermitQueue, Sizes, check_provider
 from nursery_guard._core.failures import call_safely
 from nursery_guard._core.run import calling_run
 from nursery_guard._core.spending import check_outside_expense

@@ -14,7 +14,7 @@ from typing import Protocol
 import attrs
 import trio
 
-from nursery_guard._accounting.errors import SubagentTimeoutError
+from nursery_guard._core.accounting.errors import SubagentTimeoutError
 from nursery_guard._core.tree import Tree
 from nursery_guard._util.checks import check_seconds
 from nursery_guard.events import State

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import trio
 
-from nursery_guard._accounting.errors import BudgetExhaustedError
+from nursery_guard._core.accounting.errors import BudgetExhaustedError
 from nursery_guard._util.exceptions import is_a, leaves
 from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import describe

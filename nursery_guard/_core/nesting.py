@@ -14,7 +14,8 @@ import attrs
 import trio
 from trio.lowlevel import ParkingLot
 
-from nursery_guard._accounting.budget import (
+from nursery_guard._core import spending
+from nursery_guard._core.accounting.budget import (
     ENCLOSING_TREE,
     NOTHING,
     WHOLE_TREE,
@@ -26,7 +27,6 @@ from nursery_guard._accounting.budget import (
     lack_of_room,
     rooms_without_holds,
 )
-from nursery_guard._core import spending
 from nursery_guard._core.run import Run
 from nursery_guard._core.session import RootSession, calling_session
 from nursery_guard._util.checks import check_type

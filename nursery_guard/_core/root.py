@@ -9,9 +9,9 @@ import trio
 from trio.lowlevel import Abort
 
 from nursery_guard import events
-from nursery_guard._accounting.budget import Budget
-from nursery_guard._accounting.ledger import Account, Ledger
-from nursery_guard._accounting.limits import Limits
+from nursery_guard._core.accounting.budget import Budget
+from nursery_guard._core.accounting.ledger import Account, Ledger
+from nursery_guard._core.accounting.limits import Limits
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import is_ordinary, log_lost, split, without_cancelled
 from nursery_guard._core.nesting import nested

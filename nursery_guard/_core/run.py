@@ -34,16 +34,16 @@ import trio
 from trio.lowlevel import ParkingLot, Task, disable_ki_protection
 
 from nursery_guard import events
-from nursery_guard._accounting.budget import Budget, BudgetScopes
-from nursery_guard._accounting.errors import (
+from nursery_guard._core.accounting.budget import Budget, BudgetScopes
+from nursery_guard._core.accounting.errors import (
     SessionClosedError,
     SpawnRefusedError,
     Stopped,
     SubagentCancelledError,
     WaiterCancelledError,
 )
-from nursery_guard._accounting.ledger import Account
-from nursery_guard._accounting.permits import Ticket
+from nursery_guard._core.accounting.ledger import Account
+from nursery_guard._core.accounting.permits import Ticket
 from nursery_guard._core.clocks import Clocks
 from nursery_guard._core.failures import (
     Uncollected,

@@ -12,15 +12,15 @@ from typing import Any, Generic, Literal, TypeVar, TypeVarTuple, cast
 import attrs
 import trio
 
-from nursery_guard._accounting.budget import Amount, Budget, Usage
-from nursery_guard._accounting.errors import (
+from nursery_guard._core import spending, throttling
+from nursery_guard._core.accounting.budget import Amount, Budget, Usage
+from nursery_guard._core.accounting.errors import (
     SpawnRefusedError,
     SubagentCancelledError,
     SubagentConcurrencyError,
 )
-from nursery_guard._accounting.ledger import Grant
-from nursery_guard._accounting.limits import Limits
-from nursery_guard._core import spending, throttling
+from nursery_guard._core.accounting.ledger import Grant
+from nursery_guard._core.accounting.limits import Limits
 from nursery_guard._core.capacity import Capacity
 from nursery_guard._core.failures import Uncollected, call_safely
 from nursery_guard._core.run import COMPLETED, Run, calling_run, current

@@ -6,9 +6,14 @@ from typing import Any, TypeVar, TypeVarTuple
 import attrs
 import trio
 
-from nursery_guard._accounting.budget import Budget, BudgetScope, BudgetScopes, check_not_used_up
-from nursery_guard._accounting.errors import DeadlockError, ResumeError, SpawnRefusedError
-from nursery_guard._accounting.ledger import Grant
+from nursery_guard._core.accounting.budget import (
+    Budget,
+    BudgetScope,
+    BudgetScopes,
+    check_not_used_up,
+)
+from nursery_guard._core.accounting.errors import DeadlockError, ResumeError, SpawnRefusedError
+from nursery_guard._core.accounting.ledger import Grant
 from nursery_guard._core.clocks import Inheritable, choose_clocks
 from nursery_guard._core.run import AsyncFn, Run, SessionRecord
 from nursery_guard._core.session import Session, Subagent

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 import trio
 from trio.lowlevel import ParkingLot
 
-from nursery_guard._accounting.budget import (
+from nursery_guard._core.accounting.budget import (
     NOTHING,
     Amount,
     Budget,
@@ -18,7 +18,7 @@ from nursery_guard._accounting.budget import (
     lack_of_room,
     rooms_of_holds,
 )
-from nursery_guard._accounting.errors import BudgetExhaustedError, DeadlockError
+from nursery_guard._core.accounting.errors import BudgetExhaustedError, DeadlockError
 from nursery_guard._core.run import Run, calling_run
 from nursery_guard._core.throttling import throttled
 from nursery_guard._util.enclosure import Room, already_told

@@ -9,8 +9,8 @@ from typing import Any
 import attrs
 import trio
 
-from nursery_guard._accounting.ledger import Ledger
-from nursery_guard._accounting.permits import PermitQueue
+from nursery_guard._core.accounting.ledger import Ledger
+from nursery_guard._core.accounting.permits import PermitQueue
 from nursery_guard._core.alarms import Alarms
 from nursery_guard._util.enclosure import Enclosure
 from nursery_guard._util.logs import log_failure

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import trio
 from trio.lowlevel import Abort
 
-from nursery_guard._accounting.deadlock import would_deadlock
-from nursery_guard._accounting.errors import DeadlockError
+from nursery_guard._core.accounting.deadlock import would_deadlock
+from nursery_guard._core.accounting.errors import DeadlockError
 from nursery_guard._core.failures import is_ordinary, log_lost
 from nursery_guard._core.run import (
     Run,

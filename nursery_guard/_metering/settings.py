@@ -11,10 +11,10 @@ import trio
 
 from nursery_guard import Session, SessionLocal, Subagent
 from nursery_guard._metering.metered_model import MeteredModel, look_up
+from nursery_guard._policy.config.config import quota_identity
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.config import Config, Price, Provider
-from nursery_guard.config._config import quota_identity
 from nursery_guard.quota import Quota
 
 _meters = SessionLocal["Meter | None"]("meter", None)

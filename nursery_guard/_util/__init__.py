@@ -1,1 +1,1 @@
-"""Small helpers that every layer may use. They import nothing else from the library."""
+"""Small helpers that every wing may use. They import nothing else from the library."""

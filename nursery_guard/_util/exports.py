@@ -7,7 +7,7 @@ from types import FunctionType
 def publish(package: str) -> None:
     """Give each class and function in the package's `__all__` that package as its `__module__`.
 
-    Tracebacks, reprs and pickles then show the public path. Call it last in an `__init__.py`.
+    Tracebacks, reprs and pickles then show the public path. Call it last in a public module.
     """
     module = sys.modules[package]
     for name in module.__all__:

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nursery_guard._accounting.permits import PermitQueue, Sizes
+from nursery_guard._core.accounting.permits import PermitQueue, Sizes
 
 MODELS = [None, "a/x", "a/x", "a/y", "b/x", "b/x", "a/y", "b/y"]
 small = st.none() | st.integers(1, 3)

@@ -11,6 +11,7 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
+from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
 from nursery_guard.approval import (
     Answer,
     LimitChange,
@@ -23,7 +24,6 @@ from nursery_guard.approval import (
     set_approver,
     status_line,
 )
-from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.notices import Notice
 from tests.helpers import forever, scheduled, sleep
 

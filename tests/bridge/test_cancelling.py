@@ -7,7 +7,8 @@ import trio
 import trio.testing
 
 from nursery_guard import Limits, State, SubagentTimeoutError, spawn_subagent, start_subagent
-from nursery_guard.bridge import _crossings, to_asyncio, to_trio
+from nursery_guard._places.bridge import crossings
+from nursery_guard.bridge import to_asyncio, to_trio
 from tests.bridge.helpers import LONG, Flag, Hang, bridged, cancel_at, throw
 from tests.helpers import sleep
 
@@ -235,7 +236,7 @@ async def test_one_calls_end_leaves_anothers_tasks_alone():
 
 
 async def test_a_swallowed_cancel_comes_again_with_a_warning(monkeypatch, log):
-    monkeypatch.setattr(_crossings, "PATIENCE", 0.01)
+    monkeypatch.setattr(crossings, "PATIENCE", 0.01)
     started = Flag()
 
     async def stubborn():

@@ -1,6 +1,6 @@
 import pytest
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 from nursery_guard.store import Store
 from tests.store.samples import AWKWARD, ID, done, no_descriptors_left
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from nursery_guard import open_session, spawn_subagent
-from nursery_guard._cli import demo
+from nursery_guard._app.cli import demo
 from nursery_guard.events import Progress
 from tests.helpers import cli, of_kind
 
@@ -107,7 +107,7 @@ def test_a_fault_is_one_clear_line(run, tmp_path):
 
 INTERRUPTIBLE = """
 import sys
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 sys.addaudithook(lambda name, args: name == "open" and str(args[0]).endswith("endless")
                  and print("reading", file=sys.stderr, flush=True))
 sys.exit(main(["demo", sys.argv[1]]))

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 from nursery_guard.store import find_stores
 from nursery_guard.testing import Call, Hang, HttpError, Reply, ScriptedModel
 

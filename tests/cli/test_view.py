@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 
 
 @pytest.fixture

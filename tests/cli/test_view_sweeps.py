@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from nursery_guard import events, open_session, spawn_subagent
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 from nursery_guard.testing import run_seeded
 from nursery_guard.trace import open_trace
 from tests.cli.test_view import view

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from nursery_guard.commands import _command, run_coding_agent
+from nursery_guard._programs.commands import command as _command
+from nursery_guard.commands import run_coding_agent
 from tests.commands.programs import PRICES, VARIABLE
 
 

@@ -14,10 +14,8 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.commands import (
-    _command,
-    run_command,
-)
+from nursery_guard._programs.commands import command as _command
+from nursery_guard.commands import run_command
 from nursery_guard.config import Price
 
 PRICES = {"acme/m": Price(input=1, output=4, cached_input=0.5)}

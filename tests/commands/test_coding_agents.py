@@ -16,9 +16,10 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.commands import CommandError, _coding_agent, run_coding_agent
-from nursery_guard.commands._dialects import DIALECTS
-from nursery_guard.commands._metering import Bill, Meter, Spending
+from nursery_guard._programs.commands import coding_agent
+from nursery_guard._programs.commands.dialects import DIALECTS
+from nursery_guard._programs.commands.metering import Bill, Meter, Spending
+from nursery_guard.commands import CommandError, run_coding_agent
 from tests.commands.programs import PRICES, STREAMS, codex_says, is_alive, rows, until
 from tests.helpers import of_kind
 
@@ -89,7 +90,7 @@ async def test_an_error_that_was_retried_is_no_failure(playing):
 
 @each_program
 async def test_rows_that_mean_nothing_to_us_are_skipped(cli, playing, monkeypatch):
-    monkeypatch.setattr(_coding_agent, "MAX_ROW", 20_000)
+    monkeypatch.setattr(coding_agent, "MAX_ROW", 20_000)
     too_long = {"type": "text", "part": {"text": "x" * 200_000}}
     noise = ["Update available!", "", "[1]", "{", "[" * 10_000, {"type": "new"}, too_long]
     mixed = [each for row in rows(cli, "first") for each in (*noise, row)]

@@ -14,9 +14,10 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._programs.commands import captured_output
 from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
-from nursery_guard.commands import CommandError, _captured_output, run_command
+from nursery_guard.commands import CommandError, run_command
 from nursery_guard.notices import MessageError, send
 from nursery_guard.tools import Toolset
 from tests.commands.programs import python, run, sh, speaking, until
@@ -135,7 +136,7 @@ async def test_output_up_to_the_limit_is_a_result_and_endless_output_is_stopped(
 async def test_reports_of_partial_work_add_up_to_a_multiple_of_its_size():
     seen = []
     async with open_session(observers=[seen.append]) as root:
-        output = _captured_output.CapturedOutput(root, Keys(()))
+        output = captured_output.CapturedOutput(root, Keys(()))
         for _ in range(2000):
             output.take_work(b"x" * 100)
         beats = of_kind(seen, events.Progress)
@@ -176,7 +177,7 @@ async def test_a_success_with_no_output_shows_standard_error(blank):
 async def test_terminal_escapes_are_dropped_wherever_the_writes_are_cut(written, kept):
     seen = []
     async with open_session(observers=[seen.append]) as root:
-        output = _captured_output.CapturedOutput(root, Keys(()))
+        output = captured_output.CapturedOutput(root, Keys(()))
         for byte in written.encode():
             output.take_work(bytes([byte]))
             output.take_stderr(bytes([byte]))
@@ -216,7 +217,11 @@ async def test_a_guardian_that_cannot_run_is_named_as_the_cause(monkeypatch):
         ("sys.frozen", True, "a Python interpreter"),
         ("sys.executable", None, "a Python interpreter"),
         ("sys.executable", "", "a Python interpreter"),
-        ("nursery_guard.commands._guardian._SCRIPT", "app.pyz/guardian.py", "nursery_guard on"),
+        (
+            "nursery_guard._programs.commands.guardian._SCRIPT",
+            "app.pyz/guardian.py",
+            "nursery_guard on",
+        ),
     ],
 )
 async def test_a_packed_application_is_told_what_a_guardian_needs(

@@ -11,8 +11,9 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._cli import main
-from nursery_guard.commands import _command, run_command
+from nursery_guard._app.cli import main
+from nursery_guard._programs.commands import command
+from nursery_guard.commands import run_command
 from nursery_guard.config import Config, ConfigError
 from tests.commands.programs import STUBBORN, VARIABLE, is_alive, linux, python, sh, until
 
@@ -83,11 +84,11 @@ async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
     monkeypatch, tmp_path
 ):
     monkeypatch.setattr(
-        _command, "GRACE_PER_LEVEL", 60
+        command, "GRACE_PER_LEVEL", 60
     )  # ours has a level left, and its own has none
     pid = tmp_path / "pid"
     stubborn = sh(f"exec >{shlex.quote(str(pid))}; {STUBBORN} wait")
-    quick = "from nursery_guard.commands import _command; _command.GRACE = 0.2"
+    quick = "from nursery_guard._programs.commands import command; command.GRACE = 0.2"
     async with open_session(Limits(depth=3)) as root:
         child = start_subagent(root, run_command, "", [*python(quick + NESTED), *stubborn])
         await until(lambda: pid.exists() and pid.read_text())
@@ -98,7 +99,9 @@ async def test_a_nested_supervisor_has_time_to_kill_its_own_stubborn_commands(
 @linux
 @pytest.mark.integration
 async def test_the_depth_left_can_be_found_after_a_program_has_dropped_the_variable():
-    code = "from nursery_guard.commands._guardian import *; print(depth_left_by_guardian())"
+    code = (
+        "from nursery_guard._programs.commands.guardian import *; print(depth_left_by_guardian())"
+    )
     dropping = sh(f"env -i {shlex.join(python(code))}; true")
     async with open_session(Limits(depth=4)) as root:
         assert await spawn_subagent(root, run_command, "", dropping) == "2\n"

@@ -18,14 +18,10 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
-from nursery_guard.commands import (
-    CommandError,
-    _command,
-    _guardian,
-    _pipes,
-    run_coding_agent,
-    run_command,
-)
+from nursery_guard._programs.commands import command as _command
+from nursery_guard._programs.commands import guardian as _guardian
+from nursery_guard._programs.commands import pipes as _pipes
+from nursery_guard.commands import CommandError, run_coding_agent, run_command
 from nursery_guard.config import Config
 from tests.commands.programs import (
     GRACES,
@@ -126,7 +122,8 @@ async def test_an_orphan_in_a_session_of_its_own_gets_term_before_kill(monkeypat
 SUPERVISOR = """
 import os, sys, trio
 from nursery_guard import events, open_session
-from nursery_guard.commands import _command, run_command
+from nursery_guard._programs.commands import command as _command
+from nursery_guard.commands import run_command
 
 def show(event):
     if isinstance(event, events.Progress) and event.partial:

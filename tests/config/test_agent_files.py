@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from nursery_guard.config import AgentConfig, ConfigError, _agent_folders, load_agents
+from nursery_guard._policy.config import agent_folders
+from nursery_guard.config import AgentConfig, ConfigError, load_agents
 
 SAMPLES = Path(__file__).with_name("agents")
 ALL = "read write shell network"
@@ -236,6 +237,6 @@ def test_the_faults_of_all_files_are_listed_at_once(tmp_path):
 
 
 def test_a_folder_with_too_many_files_is_refused(monkeypatch):
-    monkeypatch.setattr(_agent_folders, "MAX_FILES", 1)
+    monkeypatch.setattr(agent_folders, "MAX_FILES", 1)
     with pytest.raises(ConfigError, match="more than the limit of 1 "):
         load_agents(SAMPLES)

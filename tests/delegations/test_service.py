@@ -17,8 +17,9 @@ from nursery_guard import (
     open_session,
     spawn_subagent,
 )
+from nursery_guard._delegation.delegations import service
 from nursery_guard.agents import AccessError, Agents, presets
-from nursery_guard.delegations import Delegations, _service
+from nursery_guard.delegations import Delegations
 from nursery_guard.notices import inbox_of
 from nursery_guard.plan import save_plan
 from nursery_guard.store import InvalidNameError, Store, UnknownDelegationError
@@ -139,7 +140,7 @@ async def test_a_refusal_leaves_no_file(tree):
 
 async def test_an_id_is_unique_against_memory_and_disk(tree, monkeypatch):
     ids = (f"{word}-b-c" for word in itertools.chain("a", "ab", "abc"))
-    monkeypatch.setattr(_service, "ids_from", lambda seed: ids)
+    monkeypatch.setattr(service, "ids_from", lambda seed: ids)
     async with tree() as (root, delegations):
         await delegations.read(root, await delegations.delegate(root, "explore", "first"))
         assert [await delegations.delegate(root, "explore", "hang") for _ in "12"] == [

@@ -10,8 +10,8 @@ import attrs
 import trio
 import trio.testing
 
+from nursery_guard._testing.trio_internals import require_known_trio, task_order
 from nursery_guard.testing import detect_deadlock
-from nursery_guard.testing._trio_internals import require_known_trio, task_order
 
 
 @attrs.frozen

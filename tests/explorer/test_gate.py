@@ -6,8 +6,8 @@ import pytest
 import trio
 
 from nursery_guard import Budget, BudgetExhaustedError, Capacity, open_session, start_subagent
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import assert_no_leaks
 from tests.explorer.test_scenarios import LONG, prove
 from tests.quota.helpers import Traffic

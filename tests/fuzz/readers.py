@@ -6,12 +6,12 @@ import io
 import json
 from pathlib import Path
 
-from nursery_guard._cli import view
+from nursery_guard._app.cli import view
+from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
+from nursery_guard._policy.config.agent_folders import read_agents
 from nursery_guard.agents import Agent
 from nursery_guard.approval import requested_limits
-from nursery_guard.approval._words import split_description, split_prompt
 from nursery_guard.config import ConfigError, load_config
-from nursery_guard.config._agent_folders import read_agents
 from nursery_guard.notices import Notice, parse_notices
 from nursery_guard.plan import PlanError, parse_plan
 from nursery_guard.store import DamagedFileError, Store

@@ -7,9 +7,10 @@ import re
 import pytest
 
 from nursery_guard import Limits
+from nursery_guard._models.loop import turn_policy
+from nursery_guard._policy.quota import pace
 from nursery_guard.config import Config, ModelConfig
-from nursery_guard.loop import ContextError, LoopError, ProviderError, TurnLimitError, _turn_policy
-from nursery_guard.quota import _pace
+from nursery_guard.loop import ContextError, LoopError, ProviderError, TurnLimitError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import PROJECT
 from tests.loop import answer, task, task_id
@@ -40,8 +41,8 @@ async def test_runs():
 
 
 async def test_replies_in_a_run(monkeypatch, autojump_clock):
-    most_free, free, max_turns = _turn_policy.MOST_FREE_TURNS, 5, 3
-    monkeypatch.setattr(_turn_policy, "MOST_FREE_TURNS", free)
+    most_free, free, max_turns = turn_policy.MOST_FREE_TURNS, 5, 3
+    monkeypatch.setattr(turn_policy, "MOST_FREE_TURNS", free)
 
     def script(request):
         if request.prompt == "Slow":
@@ -74,7 +75,7 @@ async def test_requests_for_a_reply():
 
 
 async def test_attempts_at_a_request(monkeypatch, autojump_clock):
-    monkeypatch.setattr(_pace, "ROUNDS", math.inf)  # as if the provider took other requests
+    monkeypatch.setattr(pace, "ROUNDS", math.inf)  # as if the provider took other requests
     all_but_the_last = [
         HttpError(400, "stream_options is unknown"),
         *[HttpError(500), Cut()] * 4,

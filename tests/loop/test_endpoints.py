@@ -2,9 +2,9 @@
 
 import pytest
 
+from nursery_guard._models.loop.endpoints import OPENAI_URL, Endpoints
 from nursery_guard.config import Provider
 from nursery_guard.loop import ProviderError
-from nursery_guard.loop._endpoints import OPENAI_URL, Endpoints
 
 ACME, LOCAL, GIVEN, PROXY = (
     f"http://127.0.0.1/{name}" for name in ("acme", "local", "given", "proxy")

@@ -7,8 +7,9 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Limits, Usage, events, spawn_subagent
+from nursery_guard._models.loop import steering, turn_policy
 from nursery_guard.config import Config, Price
-from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError, _steering, _turn_policy
+from nursery_guard.loop import LoopError, RepetitionError, TurnLimitError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import of_kind, scheduled
 from tests.loop import answer, task, task_id, tree
@@ -60,7 +61,7 @@ async def test_a_last_turn_has_the_results_of_earlier_notices_too():
 
 @scheduled(count=1)
 async def test_a_last_turn_names_the_results_that_it_cannot_bring(monkeypatch):
-    monkeypatch.setattr(_steering, "MOST_UNREAD_RESULTS", 1)
+    monkeypatch.setattr(steering, "MOST_UNREAD_RESULTS", 1)
     lead = [[task(job, background=True) for job in "AB"], "Waiting.", "Waiting.", "Summed up."]
     jobs = {"A": [Reply("a", delay=1)], "B": [Reply("b", delay=9, usage=(99_999, 1))]}
     model = ScriptedModel({"Lead": lead, **jobs})
@@ -254,7 +255,7 @@ async def test_a_poll_that_really_waits_is_not_counted():
 async def test_no_way_of_polling_makes_requests_without_end(
     timeout, free, monkeypatch, autojump_clock
 ):
-    monkeypatch.setattr(_turn_policy, "MOST_FREE_TURNS", 7)
+    monkeypatch.setattr(turn_policy, "MOST_FREE_TURNS", 7)
     model = polling(timeout)
     with pytest.raises(TurnLimitError):
         await answer(model, loop={"max_turns": 4})

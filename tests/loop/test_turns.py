@@ -13,9 +13,9 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._models.loop.conversation import Conversation
 from nursery_guard.config import Config
 from nursery_guard.loop import LoopError, ModelLoop
-from nursery_guard.loop._conversation import Conversation
 from nursery_guard.notices import Notice, parse_notices
 from nursery_guard.testing import Call, Hang, Reply, ScriptedModel
 from nursery_guard.tools import Toolset

@@ -11,7 +11,8 @@ import pytest
 import trio
 
 from nursery_guard import events
-from nursery_guard.loop import ModelLoop, ProviderError, _connections, _failures, _http
+from nursery_guard._models.loop import http, loop_connections
+from nursery_guard.loop import ModelLoop, ProviderError, _failures
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 from tests.loop import answer, chunk, tree
@@ -69,14 +70,14 @@ async def test_the_loops_of_a_tree_share_a_connection_which_closes_when_idle(mon
             await loop.run(root, "One")
             await ModelLoop(Toolset(root), "other", seen.url).run(root, "Two")
             assert (len(seen.heads), seen.connections, seen.hung_up.is_set()) == (3, 1, False)
-            monkeypatch.setattr(_connections, "KEEP_ALIVE", 0.01)
+            monkeypatch.setattr(loop_connections, "KEEP_ALIVE", 0.01)
             await loop.run(root, "Three")
         with trio.fail_after(30):
             await seen.hung_up.wait()
 
 
 async def test_a_tree_opens_a_connection_again_and_is_not_observed_for_it(monkeypatch):
-    monkeypatch.setattr(_connections, "KEEP_ALIVE", 0)
+    monkeypatch.setattr(loop_connections, "KEEP_ALIVE", 0)
     async with server() as seen, tree(url=seen.url) as (root, loop):
         await loop.run(root, "One")
         await seen.hung_up.wait()
@@ -125,7 +126,7 @@ WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]
     ],
 )
 async def test_a_reply_is_read_however_it_is_framed(reply, monkeypatch):
-    monkeypatch.setattr(_http, "_GRACE", 0.01)
+    monkeypatch.setattr(http, "_GRACE", 0.01)
     async with server(reply) as seen:
         assert await answer(url=seen.url) == "é ok"
     assert len(seen.heads) == 1
@@ -150,7 +151,7 @@ BLOCK = b"x" * 2**16
     ],
 )
 async def test_what_can_never_pass_ends_after_one_request(reply, words, monkeypatch):
-    monkeypatch.setattr(_http, "MOST_BYTES", 5_000_000)
+    monkeypatch.setattr(http, "MOST_BYTES", 5_000_000)
     async with server(reply) as seen:
         with pytest.raises(ProviderError, match=words):
             await answer(url=seen.url)

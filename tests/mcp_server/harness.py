@@ -10,7 +10,7 @@ from mcp import Client, types
 from mcp.shared.memory import create_client_server_memory_streams
 
 from nursery_guard import Limits
-from nursery_guard._mcp import serve
+from nursery_guard._app.mcp import serve
 from nursery_guard.agents import Agent
 from nursery_guard.config import Config
 from nursery_guard.notices import parse_notices

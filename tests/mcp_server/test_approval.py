@@ -4,7 +4,7 @@ import pytest
 import trio
 from mcp import types
 
-from nursery_guard._mcp import calls
+from nursery_guard._app.mcp import calls
 from tests.helpers import scheduled
 from tests.mcp_server.harness import (
     NEW,

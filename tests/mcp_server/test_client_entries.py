@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from nursery_guard._cli import main
-from nursery_guard._cli.client_entries import REPLY_WITHIN
+from nursery_guard._app.cli import main
+from nursery_guard._app.cli.client_entries import REPLY_WITHIN
 
 CONFIG = """
 [agents.a]

@@ -14,7 +14,7 @@ import trio
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 from nursery_guard.events import Ended
 from nursery_guard.store import Store, project_name
 from nursery_guard.testing import ScriptedModel
@@ -37,7 +37,7 @@ time.sleep(120)
 """
 PRINTING = """
 import atexit, sys
-from nursery_guard._cli import main
+from nursery_guard._app.cli import main
 atexit.register(print, "stray")
 sys.exit(main())
 """
@@ -157,7 +157,7 @@ async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documen
         assert_stopped_and_kept(store, *agent)
 
 
-PATIENT = f"from nursery_guard.commands import _command; _command.GRACE = 300\n{PRINTING}"
+PATIENT = f"from nursery_guard._programs.commands import command; command.GRACE = 300\n{PRINTING}"
 
 
 @pytest.mark.integration

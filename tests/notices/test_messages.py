@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nursery_guard import Capacity, open_session, resume_subagent, start_subagent
+from nursery_guard._delegation.notices.parent_messages import refusing_messages, takes_no_messages
 from nursery_guard.agents import Agent, Agents
 from nursery_guard.notices import MessageError, Notice, inbox_of, parse_notices, send
-from nursery_guard.notices._messages import refusing_messages, takes_no_messages
 from nursery_guard.testing import run_seeded
 from tests.helpers import fail, forever, scheduled, sleep, slow_cleanup
 

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nursery_guard import Budget, Capacity, Limits, SubagentTimeoutError, events, open_session
+from nursery_guard._testing import play
 from nursery_guard.notices import inbox_of, send
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.testing import InjectedError, _play, assert_no_leaks, faults, run_seeded, trees
+from nursery_guard.testing import InjectedError, assert_no_leaks, faults, run_seeded, trees
 from tests.core.test_properties import MODELS, Model, abort, check_abort, limits, seeds, small
 from tests.helpers import of_kind
 
@@ -28,7 +29,7 @@ async def play_tree(tree, limits, permits=None, abort_at=None, quota=None, **opt
         async with open_session(limits, **options) as root:
             if abort_at is not None:
                 root.start_soon(abort, root, abort_at)
-            await _play.play(root, tree, quota)
+            await play.play(root, tree, quota)
     assert_no_leaks(root, *([quota] if quota else []))
     ended, admitted = (len(of_kind(seen, kind)) for kind in (events.Ended, events.Admitted))
     assert ended == admitted
@@ -54,8 +55,8 @@ def noting_survivors(survivors):
             survivors.extend(each for each in sessions if not each.state.ended)
 
     names = ("map_subagents", "race_subagents", "retry_subagent")
-    wrapped = {name: functools.partial(checked, getattr(_play, name)) for name in names}
-    with mock.patch.multiple(_play, **wrapped):
+    wrapped = {name: functools.partial(checked, getattr(play, name)) for name in names}
+    with mock.patch.multiple(play, **wrapped):
         yield
 
 
@@ -87,7 +88,7 @@ def test_each_message_is_read_once_and_in_order_or_its_sender_is_told(
         send(child, text)
         sent[text] = child.session
 
-    with mock.patch.object(_play, "send", noted_send):
+    with mock.patch.object(play, "send", noted_send):
         seen = run_seeded(play_tree, tree, Limits(), permits, abort_at, seed=seed)
     readings = of_kind(seen, events.Progress)
     notices = [each.partial for each in readings]

@@ -3,7 +3,7 @@
 import threading
 
 from nursery_guard import Usage, events, start_subagent
-from nursery_guard._crossing.call_client import MOST_UNREAD
+from nursery_guard._places.crossing.call_client import MOST_UNREAD
 from tests.helpers import of_kind
 from tests.portals.places import ASYNCIO, THREAD, each_of, reaches, tree
 

@@ -20,9 +20,9 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._places.portals.nested_trees import current_portal
 from nursery_guard.bridge import to_asyncio, to_trio
 from nursery_guard.portals import in_thread, on_asyncio
-from nursery_guard.portals._nested_trees import current_portal
 from tests.helpers import of_kind
 from tests.portals.far_code import (
     in_own_trio,

@@ -13,11 +13,11 @@ from nursery_guard import (
     SubagentCancelledError,
     SubagentTimeoutError,
 )
-from nursery_guard._crossing.messages import Kind, Message
-from nursery_guard._crossing.outcomes import Outcome
+from nursery_guard._places.crossing.outcomes import Outcome
+from nursery_guard._places.crossing.wire_messages import Kind, Message
+from nursery_guard._places.portals.pickling import decode, encode
+from nursery_guard._places.portals.references import Originals
 from nursery_guard.portals import RemoteError, UnpicklableError
-from nursery_guard.portals._pickling import decode, encode
-from nursery_guard.portals._references import Originals
 
 
 def cross(error):

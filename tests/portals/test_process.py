@@ -13,9 +13,9 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Session, open_session, spawn_subagent, start_subagent
+from nursery_guard._places.portals.home_calls import Placed
+from nursery_guard._places.portals.process import InProcess
 from nursery_guard.portals import PlacementError, SubagentLostError, in_process, in_thread
-from nursery_guard.portals._home_calls import Placed
-from nursery_guard.portals._process import InProcess
 from tests.portals.far_code import spin
 from tests.portals.places import first_partial, is_running, tree, wait_until_gone
 

@@ -19,6 +19,7 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._places.portals.ray import OnRay
 from nursery_guard.portals import (
     PlacementError,
     SubagentLostError,
@@ -27,7 +28,6 @@ from nursery_guard.portals import (
     on_asyncio,
     on_ray,
 )
-from nursery_guard.portals._ray import OnRay
 from tests.helpers import PROJECT, of_kind
 from tests.portals import sealed_ray
 from tests.portals.far_code import as_plain, hang, sleep, spin

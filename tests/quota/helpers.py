@@ -6,7 +6,7 @@ import attrs
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota._request import QueuedRequest
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 
 
 @attrs.define

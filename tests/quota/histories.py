@@ -5,7 +5,7 @@ import json
 import random
 from collections import Counter
 
-from nursery_guard.quota._rules import PER_USD, step
+from nursery_guard._policy.quota.rules import PER_USD, step
 
 LINES = ["acme", "acme/big", 'o"ther/ü', "unrated/model"]
 DIME = PER_USD // 10

@@ -19,10 +19,10 @@ from nursery_guard import (
     open_session,
     start_subagent,
 )
+from nursery_guard._policy.quota.pools import gate_of
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.events import LeaseChanged
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._pools import gate_of
-from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import assert_no_leaks, run_seeded
 from tests.helpers import of_kind
 

@@ -4,8 +4,8 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, open_session
+from nursery_guard._policy.quota.quota_request import MOST_REFUSALS, QueuedRequest
 from nursery_guard.quota import open_quota
-from nursery_guard.quota._request import MOST_REFUSALS, QueuedRequest
 from nursery_guard.testing import run_seeded
 from tests.helpers import scheduled
 from tests.quota.helpers import Meter, Traffic, ask_until_answered, in_trees

@@ -5,9 +5,9 @@ import pytest
 import trio
 
 from nursery_guard import Budget, BudgetExhaustedError, Capacity, open_session
+from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.events import LeaseChanged
 from nursery_guard.quota import Rate, open_quota
-from nursery_guard.quota._request import QueuedRequest
 from nursery_guard.testing import run_seeded
 from tests.helpers import of_kind, scheduled
 from tests.quota.helpers import Meter, Traffic, ask_until_answered, in_trees

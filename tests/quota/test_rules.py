@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from nursery_guard.quota._rules import REGROUP, REMEMBER, WISH_LIFE, step
+from nursery_guard._policy.quota.rules import REGROUP, REMEMBER, WISH_LIFE, step
 from tests.quota.histories import DIME, Process, history
 
 LEASE = 30
@@ -143,7 +143,7 @@ def test_no_limit_is_passed_whatever_is_lost_or_repeated(seed):
 
 @pytest.mark.integration
 async def test_the_lua_rules_agree_with_the_python_rules(server):
-    from nursery_guard.quota._valkey import RULES
+    from nursery_guard._policy.quota.valkey import RULES
 
     source = f"""{RULES}
     local results = {{}}

@@ -9,7 +9,8 @@ import pytest
 import trio
 
 from nursery_guard import open_session
-from nursery_guard.quota import QuotaError, Rate, _rules, _shared_gate, _sqlite, open_quota
+from nursery_guard._policy.quota import rules, shared_gate, sqlite
+from nursery_guard.quota import QuotaError, Rate, open_quota
 from tests.ctrl_c import interrupt_everywhere
 from tests.quota.helpers import Traffic, assert_idle, until
 
@@ -35,10 +36,10 @@ def locked(path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_sqlite, "LOCK_WAIT", 0.02)
-    monkeypatch.setattr(_shared_gate, "PATIENCE", 0.02)
-    monkeypatch.setattr(_shared_gate, "HEARTBEAT", 0.05)
-    monkeypatch.setattr(_shared_gate, "RETRY", 0.02)
+    monkeypatch.setattr(sqlite, "LOCK_WAIT", 0.02)
+    monkeypatch.setattr(shared_gate, "PATIENCE", 0.02)
+    monkeypatch.setattr(shared_gate, "HEARTBEAT", 0.05)
+    monkeypatch.setattr(shared_gate, "RETRY", 0.02)
 
 
 async def refusal(store):
@@ -117,8 +118,8 @@ async def test_a_locked_store_stops_requests_with_one_warning_and_fails_none(pat
 
 
 async def test_a_lock_that_is_soon_released_is_waited_for_in_silence(path, log, monkeypatch):
-    monkeypatch.setattr(_sqlite, "LOCK_WAIT", 0.01)
-    monkeypatch.setattr(_shared_gate, "RETRY", 0.01)
+    monkeypatch.setattr(sqlite, "LOCK_WAIT", 0.01)
+    monkeypatch.setattr(shared_gate, "RETRY", 0.01)
 
     async def release():
         await trio.sleep(0.1)
@@ -140,8 +141,8 @@ async def test_opening_a_store_that_stays_locked_fails_and_says_why(path, impati
 
 @pytest.mark.parametrize("once_open", [False, True])
 async def test_a_cancel_does_not_wait_for_the_lock(path, impatient, monkeypatch, once_open):
-    monkeypatch.setattr(_shared_gate, "PATIENCE", 3600)
-    monkeypatch.setattr(_shared_gate, "LAST_WORD", 3600)
+    monkeypatch.setattr(shared_gate, "PATIENCE", 3600)
+    monkeypatch.setattr(shared_gate, "LAST_WORD", 3600)
     with contextlib.ExitStack() as lock, trio.CancelScope() as scope:
         if not once_open:
             lock.enter_context(locked(path))
@@ -157,7 +158,7 @@ async def test_a_cancel_does_not_wait_for_the_lock(path, impatient, monkeypatch,
 async def test_a_store_that_is_deleted_in_use_is_rebuilt(
     path, impatient, log, monkeypatch, suffixes
 ):
-    monkeypatch.setattr(_rules, "REGROUP", 0.1)
+    monkeypatch.setattr(rules, "REGROUP", 0.1)
     options = {"rates": {"acme": Rate(concurrent=1)}, "store": path, "usd": 5}
     async with open_quota(**options) as quota, open_session() as root:
         await Traffic(quota).ask(root, charge={"usd": 0.5})
@@ -184,7 +185,7 @@ async def test_a_new_store_and_its_side_files_are_private(path):
 
 
 async def test_spending_that_could_not_be_recorded_is_logged(path, impatient, log, monkeypatch):
-    monkeypatch.setattr(_shared_gate, "LAST_WORD", 0.1)
+    monkeypatch.setattr(shared_gate, "LAST_WORD", 0.1)
     with contextlib.ExitStack() as lock:
         async with (
             open_quota(store=path) as quota,

@@ -8,9 +8,9 @@ import pytest
 import trio
 
 from nursery_guard import BudgetExhaustedError, open_session, start_subagent
+from nursery_guard._policy.quota.backend import StoreLost
+from nursery_guard._policy.quota.stores import store_at
 from nursery_guard.quota import QuotaError, Rate, open_quota
-from nursery_guard.quota._backend import StoreLost
-from nursery_guard.quota._stores import store_at
 from tests.quota.helpers import Traffic, in_trees, until
 
 ONE_AT_A_TIME = {"acme": Rate(concurrent=1)}

@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 
-from nursery_guard.commands._dialects import DIALECTS
+from nursery_guard._programs.commands.dialects import DIALECTS
 from tests.helpers import PROJECT
 from tests.real_clients.model_apis import Refusal, Shell
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, offline_home

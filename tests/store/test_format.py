@@ -6,14 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nursery_guard.store import (
-    DamagedFileError,
-    Listing,
-    Status,
-    Store,
-    _delegation_file,
-    find_stores,
-)
+from nursery_guard._delegation.store import delegation_file
+from nursery_guard.store import DamagedFileError, Listing, Status, Store, find_stores
 from tests.store.samples import AWKWARD, HERE, ID, PLUGIN_FILE, done, running
 
 TRAPS = ["---", "\n\n---\n\n", "**ID:** a-b-c", "**Format-Version:** 2", "**Started:** x", "# "]
@@ -61,16 +55,16 @@ def test_any_delegation_makes_the_round_trip(tmp_path_factory, delegation, body)
 
 
 def test_a_stray_carriage_return_is_listed_as_it_is_read(store):
-    put(store, _delegation_file.render(done(), "body").replace(b"# ", b"# Stray\r", 1))
+    put(store, delegation_file.render(done(), "body").replace(b"# ", b"# Stray\r", 1))
     assert store.list() == Listing((store.read(ID)[0],))
 
 
 def test_the_largest_header_is_listed_without_its_body():
     wide = dict.fromkeys(["title", "description", "agent", "session", "error"], "🐦" * 5000)
-    data = _delegation_file.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)
+    data = delegation_file.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)
     assert (
-        _delegation_file.parse_head(data[: _delegation_file.HEAD], len(data))
-        == _delegation_file.parse(data)[0]
+        delegation_file.parse_head(data[: delegation_file.HEAD], len(data))
+        == delegation_file.parse(data)[0]
     )
 
 
@@ -121,14 +115,14 @@ def test_a_file_saved_again_by_an_editor_reads_the_same(store, encoding, newline
     body = "één\n\n---\n\ntwo\n"
     put(
         store,
-        _delegation_file.render(done(), body).decode().replace("\n", newline).encode(encoding),
+        delegation_file.render(done(), body).decode().replace("\n", newline).encode(encoding),
     )
     assert store.read(ID) == (done(), body)
     assert store.list() == Listing((done(),))
 
 
 def test_spaces_that_an_editor_adds_or_trims_are_no_damage(store):
-    data = _delegation_file.render(done(), "one  \ntwo\n")
+    data = delegation_file.render(done(), "one  \ntwo\n")
     put(store, data.replace(b"  \n", b"\n").rstrip())
     assert store.read(ID) == (done(), "one\ntwo")
     put(store, b"\n" + data.replace(b"\n", b" \t\n"))
@@ -136,7 +130,7 @@ def test_spaces_that_an_editor_adds_or_trims_are_no_damage(store):
 
 
 def test_a_file_cut_anywhere_is_damaged(store):
-    data = _delegation_file.render(running(), "één two")
+    data = delegation_file.render(running(), "één two")
     for size in range(len(data)):
         put(store, data[:size])
         assert (store.list().delegations, len(store.list().damaged)) == ((), 1)
@@ -164,7 +158,7 @@ def test_a_file_cut_anywhere_is_damaged(store):
 )
 def test_a_damaged_file_is_named_with_the_cause_and_the_rest_list(store, old, new, cause):
     store.create(done(id="a-b-c"))
-    put(store, _delegation_file.render(done(), "body").replace(old, new))
+    put(store, delegation_file.render(done(), "body").replace(old, new))
     with pytest.raises(DamagedFileError, match=f"{ID}.md: .*{cause}") as caught:
         store.read(ID)
     assert store.list() == Listing((done(id="a-b-c"),), (str(caught.value),))

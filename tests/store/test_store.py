@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from nursery_guard._delegation.store import disk
 from nursery_guard._util.ids import WORDS, ids_from
 from nursery_guard.store import (
     DamagedFileError,
@@ -19,7 +20,6 @@ from nursery_guard.store import (
     Status,
     Store,
     UnknownDelegationError,
-    _disk,
     find_stores,
     project_name,
 )
@@ -195,9 +195,9 @@ def test_a_version_replaced_under_a_reader_is_not_taken_for_dead(store, monkeypa
     def save_first(file):
         monkeypatch.undo()
         store.save(running(), "new")
-        return _disk.is_claimed(file)
+        return disk.is_claimed(file)
 
-    monkeypatch.setattr(_disk, "is_claimed", save_first)
+    monkeypatch.setattr(disk, "is_claimed", save_first)
     assert store.read(ID) == (running(), "new")
 
 
@@ -207,7 +207,7 @@ def test_a_sweep_takes_litter_and_spares_a_write_in_progress(store, monkeypatch)
     litter.touch()
 
     def sweep_first(*names):
-        _disk.sweep(store.path)
+        disk.sweep(store.path)
         replace(*names)
 
     monkeypatch.setattr(os, "replace", sweep_first)
@@ -218,7 +218,7 @@ def test_a_sweep_takes_litter_and_spares_a_write_in_progress(store, monkeypatch)
 
 def test_what_is_too_large_to_read_is_not_written(store, monkeypatch):
     store.create(done(), "x" * 1000)
-    monkeypatch.setattr(_disk, "LIMIT", 1000)
+    monkeypatch.setattr(disk, "LIMIT", 1000)
     with pytest.raises(OSError, match="larger than the limit"):
         store.save(done(), "y" * 1000)
     with pytest.raises(DamagedFileError, match="larger than the limit"):
@@ -254,14 +254,14 @@ def test_running_out_of_descriptors_is_not_damage(store, look):
 @pytest.mark.parametrize("number", [errno.ENFILE, errno.ENOMEM, errno.ENOLCK, errno.EIO])
 def test_no_other_failure_of_the_machine_is_damage(store, monkeypatch, number):
     store.create(done())
-    monkeypatch.setattr(_disk, "is_claimed", Mock(side_effect=OSError(number, "failed")))
+    monkeypatch.setattr(disk, "is_claimed", Mock(side_effect=OSError(number, "failed")))
     with pytest.raises(OSError, match="failed"):
         store.list()
 
 
 def test_a_file_that_may_not_be_read_does_not_hide_the_rest(store, monkeypatch):
     store.create(done())
-    monkeypatch.setattr(_disk, "open_to_read", Mock(side_effect=OSError(errno.EACCES, "denied")))
+    monkeypatch.setattr(disk, "open_to_read", Mock(side_effect=OSError(errno.EACCES, "denied")))
     assert store.list().damaged == (f"{store.path / ID}.md: denied",)
 
 

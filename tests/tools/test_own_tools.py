@@ -12,8 +12,9 @@ import pytest
 import trio
 
 from nursery_guard import open_session, resume_subagent, spawn_subagent, start_subagent
+from nursery_guard._delegation.tools import long_results
 from nursery_guard.agents import Agent
-from nursery_guard.tools import Tool, ToolError, ToolResult, Toolset, _long_results
+from nursery_guard.tools import Tool, ToolError, ToolResult, Toolset
 from tests.helpers import scheduled
 from tests.tools.conftest import obey
 
@@ -187,7 +188,7 @@ async def test_a_parked_text_stays_readable_by_its_session_alone_even_after_a_re
 
 
 async def test_the_oldest_long_results_make_room_for_the_newest(tree, monkeypatch):
-    monkeypatch.setattr(_long_results, "MOST_CHARACTERS", 10)
+    monkeypatch.setattr(long_results, "MOST_CHARACTERS", 10)
     async with tree() as (root, toolset):
         ids = [toolset._park(root, text) for text in ("x" * 50, "aaaa", "bbbb", "cccc")]
         results = [await toolset.call(root, "delegation_read", {"id": id}) for id in ids]

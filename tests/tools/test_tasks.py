@@ -8,11 +8,12 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, Limits, start_subagent
+from nursery_guard._delegation.tools import registry
 from nursery_guard.approval import Answer, set_approver
 from nursery_guard.config import Config
 from nursery_guard.events import Named
 from nursery_guard.notices import inbox_of
-from nursery_guard.tools import ToolResult, Toolset, _registry
+from nursery_guard.tools import ToolResult, Toolset
 from tests.helpers import of_kind, scheduled, sleep, slow_cleanup
 from tests.tools.conftest import either_way, id_in, in_background, obey, task
 
@@ -208,7 +209,7 @@ async def test_delegations_are_listed_waited_for_and_stopped(tree):
 
 
 async def test_old_tasks_are_forgotten_but_never_a_running_one(tree, monkeypatch):
-    monkeypatch.setattr(_registry, "MOST_KEPT", 3)
+    monkeypatch.setattr(registry, "MOST_KEPT", 3)
     sessions = weakref.WeakSet()
 
     async def run(session, prompt):
@@ -361,7 +362,7 @@ async def test_observers_learn_each_id_that_a_model_is_given_once(tree):
 
 @scheduled(count=1)
 async def test_running_tasks_push_out_no_result(tree, monkeypatch):
-    monkeypatch.setattr(_registry, "MOST_KEPT", 3)
+    monkeypatch.setattr(registry, "MOST_KEPT", 3)
     async with tree(limits=Limits(breadth=None)) as (root, toolset):
         done = await in_background(toolset, root, "task", "x")
         for _ in range(5):

@@ -6,7 +6,8 @@ import pytest
 import trio
 
 from nursery_guard import events
-from nursery_guard.trace import TraceError, _file, _writing, open_trace, read_trace
+from nursery_guard._observe.trace import file, writing
+from nursery_guard.trace import TraceError, open_trace, read_trace
 from tests.trace import EVENTS, SAMPLE
 
 STORED = SAMPLE.read_bytes()
@@ -59,7 +60,7 @@ async def test_a_file_that_could_not_be_read_afterwards_is_left_as_it_is(path, b
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no shared locks")
 async def test_a_row_that_another_appender_is_still_writing_is_not_taken_for_a_torn_one(path):
-    other = _file.File(str(path), append=True)
+    other = file.File(str(path), append=True)
     other.write(STORED[:-20])
     async with open_trace(path, append=True) as trace:
         other.write(STORED[-20:])
@@ -69,7 +70,7 @@ async def test_a_row_that_another_appender_is_still_writing_is_not_taken_for_a_t
 
 
 async def test_appenders_side_by_side_never_split_each_others_rows(path, monkeypatch):
-    monkeypatch.setattr(_writing, "_CHUNK", 250)
+    monkeypatch.setattr(writing, "_CHUNK", 250)
     async with trio.open_nursery() as nursery:
         for _ in range(3):
             nursery.start_soon(append, path, *[NEW] * 300)

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nursery_guard import Limits, NurseryGuardError, State, events
+from nursery_guard._observe.trace import decoding
+from nursery_guard._observe.trace.schema import KINDS, MAX_LINE
+from nursery_guard._observe.trace.trace_reading import Parser
 from nursery_guard.approval import Answer
-from nursery_guard.trace import TraceError, _decoding, read_trace
-from nursery_guard.trace._reading import Parser
-from nursery_guard.trace._schema import KINDS, MAX_LINE
+from nursery_guard.trace import TraceError, read_trace
 from tests.trace import EVENTS, SAMPLE, feed, rows_of
 
 ROWS = rows_of(SAMPLE)
@@ -52,8 +53,8 @@ class LaterLimits(Limits):
 
 def test_a_field_that_is_added_with_a_default_leaves_old_traces_readable(monkeypatch):
     monkeypatch.setitem(KINDS, "charged", LaterCharged)
-    monkeypatch.setattr(_decoding, "Limits", LaterLimits)
-    monkeypatch.setattr(_decoding, "_reader", _decoding._reader.__wrapped__)
+    monkeypatch.setattr(decoding, "Limits", LaterLimits)
+    monkeypatch.setattr(decoding, "_reader", decoding._reader.__wrapped__)
     read = list(read_trace(SAMPLE))
     assert (len(read), read[0].limits.resumes) == (len(EVENTS), 7)
     assert (read[11].tokens, read[11].currency, read[11].tags) == (900, "usd", ())

@@ -19,8 +19,8 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._observe.trace.schema import KINDS
 from nursery_guard.trace import open_trace, read_trace
-from nursery_guard.trace._schema import KINDS
 from tests.helpers import fail, of_kind, scheduled, sleep
 from tests.trace import EVENTS, LATER_EVENTS, SAMPLE, rows_of
 

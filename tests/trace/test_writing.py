@@ -13,8 +13,10 @@ import pytest
 import trio
 
 from nursery_guard import Limits, events, open_session, spawn_subagent, start_subagent
-from nursery_guard.trace import EventsLost, _file, _writing, open_trace, read_trace
-from nursery_guard.trace._reading import Parser
+from nursery_guard._observe.trace import file as _file
+from nursery_guard._observe.trace import writing
+from nursery_guard._observe.trace.trace_reading import Parser
+from nursery_guard.trace import EventsLost, open_trace, read_trace
 from tests.helpers import scheduled, sleep
 from tests.trace import feed
 
@@ -23,12 +25,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's de
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(_writing, "WRITE_EVERY", 0.005)
+    monkeypatch.setattr(writing, "WRITE_EVERY", 0.005)
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(_writing, "CLOSE_WITHIN", 0.05)
+    monkeypatch.setattr(writing, "CLOSE_WITHIN", 0.05)
 
 
 class Disk:
@@ -152,7 +154,7 @@ async def test_a_full_disk_costs_the_tree_nothing_and_is_reported_once(log):
 async def test_a_disk_that_recovers_has_no_torn_line_and_a_row_for_the_gap(
     path, disk, log, monkeypatch
 ):
-    monkeypatch.setattr(_writing, "MAX_QUEUED", 1000)
+    monkeypatch.setattr(writing, "MAX_QUEUED", 1000)
     disk.room = 50
     async with open_trace(path) as trace:
         tell(trace, [0])
@@ -169,7 +171,7 @@ async def test_a_disk_that_recovers_has_no_torn_line_and_a_row_for_the_gap(
 
 
 async def test_a_disk_that_stays_full_counts_exactly_what_it_lacks(path, disk, monkeypatch):
-    monkeypatch.setattr(_writing, "MAX_QUEUED", 1000)
+    monkeypatch.setattr(writing, "MAX_QUEUED", 1000)
     disk.room = 250
     async with open_trace(path) as trace:
         tell(trace, range(100))

@@ -3,7 +3,7 @@
 import trio
 
 from nursery_guard import Limits, events, open_session, spawn_subagent, start_subagent
-from nursery_guard._views.history import History
+from nursery_guard._observe.views.history import History
 from nursery_guard.testing import run_seeded
 from tests.helpers import sleep
 

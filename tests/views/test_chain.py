@@ -22,11 +22,11 @@ from nursery_guard import (
     start_subagent,
     wait_any,
 )
-from nursery_guard._views.chain import critical_chain
-from nursery_guard._views.history import History
-from nursery_guard._views.report import chain_lines
-from nursery_guard._views.summary import as_data
-from nursery_guard._views.tree_lines import tree_lines
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.report import chain_lines
+from nursery_guard._observe.views.summary import as_data
+from nursery_guard._observe.views.tree_drawing import tree_lines
 from nursery_guard.approval import ask_to_spawn, set_approver
 from nursery_guard.patterns import Retry, map_subagents, race_subagents, retry_subagent
 from nursery_guard.testing import InjectedError, faults, play, run_seeded, trees

@@ -16,8 +16,8 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._views.timeline.gate_charts import gate_charts
-from nursery_guard._views.timeline.resource_charts import resource_charts
+from nursery_guard._observe.views.timeline.gate_charts import gate_charts
+from nursery_guard._observe.views.timeline.resource_charts import resource_charts
 from tests.helpers import sleep
 from tests.views import history_of
 

@@ -16,11 +16,11 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._views.chain import critical_chain
-from nursery_guard._views.history import History
-from nursery_guard._views.report import chain_lines, summary_lines
-from nursery_guard._views.summary import as_data
-from nursery_guard._views.tree_lines import footer, tree_lines
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.report import chain_lines, summary_lines
+from nursery_guard._observe.views.summary import as_data
+from nursery_guard._observe.views.tree_drawing import footer, tree_lines
 from nursery_guard.approval import status_line
 from nursery_guard.testing import InjectedError, faults, play, run_seeded, trees
 from tests.helpers import fail, forever, scheduled, sleep

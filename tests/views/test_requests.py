@@ -5,13 +5,14 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, open_session, spawn_subagent, start_subagent
-from nursery_guard._views.chain import critical_chain
-from nursery_guard._views.history import History
-from nursery_guard._views.report import chain_lines, summary_lines
-from nursery_guard._views.summary import as_data
-from nursery_guard._views.sweep import Sweep
-from nursery_guard._views.timeline.data import page_data
-from nursery_guard._views.tree_lines import tree_lines
+from nursery_guard._observe.trace.trace_reading import read_entries
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.report import chain_lines, summary_lines
+from nursery_guard._observe.views.summary import as_data
+from nursery_guard._observe.views.sweep import Sweep
+from nursery_guard._observe.views.timeline.data import page_data
+from nursery_guard._observe.views.tree_drawing import tree_lines
 from nursery_guard.agents import Agent
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import ModelLoop
@@ -19,7 +20,6 @@ from nursery_guard.quota import Rate, open_quota
 from nursery_guard.testing import Call, HttpError, Reply, ScriptedModel
 from nursery_guard.tools import Toolset
 from nursery_guard.trace import open_trace
-from nursery_guard.trace._reading import read_entries
 from tests.helpers import scheduled
 from tests.test_otel import ROOT, Spans
 from tests.views import plain

@@ -20,9 +20,9 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._views.chain import critical_chain
-from nursery_guard._views.history import History
-from nursery_guard._views.timeline import render
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.timeline import render
 from nursery_guard.testing import run_seeded
 from tests.helpers import fail, forever, sleep, slow_cleanup
 from tests.views import admitted, folded, history_of, opened, waits_behind_a_hog

@@ -1,0 +1,158 @@
+"""Show what traced trees did: as text, as JSON, as a page, or live."""
+
+import argparse
+import contextlib
+import functools
+import gc
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show, warn
+from nursery_guard._observe.trace.trace_reading import Parser, read_entries
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_lines
+from nursery_guard._observe.views.screen import REDRAW_EVERY, Screen
+from nursery_guard._observe.views.summary import as_data
+from nursery_guard._observe.views.sweep import Sweep, has_ended
+from nursery_guard._observe.views.timeline import render
+from nursery_guard._observe.views.tree_drawing import tree_lines
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import printable
+
+_CHUNK = 1 << 20
+_PRIVATE = 0o600
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("traces", nargs="+", metavar="TRACE", help="a file that --trace wrote")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the same as data, with every row")
+    form.add_argument("--html", metavar="OUT", help="write a timeline, as one page")
+    parser.add_argument("--follow", action="store_true", help="first watch until the tree ends")
+    parser.add_argument("--rows", type=int, default=60, metavar="N", help="fold a tree to N rows")
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.rows < 1:
+        raise UsageError(f"--rows must be at least 1, not {args.rows}")
+    if args.follow and len(args.traces) > 1:
+        raise UsageError("--follow takes one trace")
+    for path in args.traces:
+        refuse_to_overwrite("--html", args.html, path)
+    if args.follow:
+        _present(_follow(args.traces[0]), args)
+    else:
+        with _no_collection():
+            _present(_read(args.traces), args)
+    return 0
+
+
+def _read(paths: Sequence[str]) -> Sweep:
+    """A file that is named twice, as overlapping patterns do, counts once."""
+    distinct = {os.path.realpath(path): path for path in paths}.values()
+    sweep = Sweep()
+    for path in distinct:
+        sweep.begin_file(path if len(distinct) > 1 else None)
+        sweep.take(read_entries(path))
+    return sweep
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Every row is kept to the end, so the collector would only walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _present(sweep: Sweep, args: argparse.Namespace) -> None:
+    trees = [tree for tree in sweep.trees if tree.roots]
+    if args.json:
+        print(Keys().hide(json.dumps(as_data(trees, sweep.lost))))
+    elif args.html is not None:
+        first, *others = args.traces
+        title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")
+        _write_privately(args.html, render(trees, title, sweep.warnings()))
+    elif trees:
+        show(_lines(trees, args.rows))
+    warn(sweep.warnings())
+
+
+def _lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
+    several = len(trees) > 1
+    for tree in trees:
+        if several:
+            yield Text(f"Tree {tree.label}", "bold underline")
+        yield from tree_lines(tree, rows)
+        yield from summary_lines(tree)
+        yield from chain_lines(tree, critical_chain(tree))
+        if several:
+            yield Text()
+    if several:
+        yield from sweep_lines(trees)
+
+
+def _write_privately(path: str, page: str) -> None:
+    """The page quotes its trace, so it gets the mode that a trace has."""
+    opener = functools.partial(os.open, mode=_PRIVATE)
+    with open(path, "w", encoding="utf-8", errors="backslashreplace", opener=opener) as file:
+        if os.path.isfile(path):
+            with contextlib.suppress(PermissionError):  # not every file system has modes
+                os.chmod(path, _PRIVATE)
+        file.write(page)
+
+
+def _follow(path: str) -> Sweep:
+    if not os.path.exists(path) and os.path.isdir(os.path.dirname(path) or "."):
+        warn([f"waiting for {printable(path)} to be written"])
+        while not os.path.exists(path):
+            time.sleep(REDRAW_EVERY)
+    screen, sweep = Screen(sys.stderr), None
+    try:
+        while sweep is None:
+            sweep = _follow_until_replaced(path, screen)
+    finally:
+        screen.clear()
+    return sweep
+
+
+def _follow_until_replaced(path: str, screen: Screen) -> Sweep | None:
+    """Read until the newest tree ends. None means that a new run has replaced the file."""
+    sweep, parser, head = Sweep(), Parser(path), b""
+    with open(path, "rb", buffering=0) as file:
+        while not _replaced(path, file.fileno(), head):
+            data = file.read(_CHUNK)
+            head += data[: 512 - len(head)]
+            sweep.take(parser.parse(data))
+            if len(data) == _CHUNK:
+                continue
+            newest = sweep.trees[-1] if sweep.trees else History()
+            if has_ended(newest):
+                return sweep
+            silence = max(0, time.time() - os.fstat(file.fileno()).st_mtime)
+            screen.draw(newest, newest.now + silence)
+            time.sleep(REDRAW_EVERY)
+    return None
+
+
+def _replaced(path: str, fd: int, head: bytes) -> bool:
+    """Its size alone would not tell, since the new trace may already be the longer."""
+    try:
+        if not os.path.samestat(os.stat(path), os.fstat(fd)):
+            return True
+    except FileNotFoundError:
+        return False
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as again:
+        return again.read(len(head)) != head

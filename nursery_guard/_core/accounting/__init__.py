@@ -1,0 +1,1 @@
+"""The rules of counting, as plain data and functions. No I/O, no await, no clock."""

@@ -1,0 +1,384 @@
+"""The loop's public face, and the parts that it puts together for each run."""
+
+import copy
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Generic, TypeVar, overload
+
+import attrs
+import trio
+
+from nursery_guard import Session, SessionLocal, Usage
+from nursery_guard._metering.provider_failures import REFUSALS
+from nursery_guard._models.loop.chat_rounds import ChatRounds
+from nursery_guard._models.loop.context import ContextFitter
+from nursery_guard._models.loop.conversation import Conversation
+from nursery_guard._models.loop.endpoints import Endpoints
+from nursery_guard._models.loop.fallbacks import Models
+from nursery_guard._models.loop.loop_connections import connections_of
+from nursery_guard._models.loop.loop_errors import ContextError, LoopError, ProviderError
+from nursery_guard._models.loop.outages import health_of
+from nursery_guard._models.loop.output_type import OutputType
+from nursery_guard._models.loop.partial_output import PartialOutput
+from nursery_guard._models.loop.requests import Requester
+from nursery_guard._models.loop.routes import Receive, Route, Transport
+from nursery_guard._models.loop.steering import Steering, Stop
+from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
+from nursery_guard._policy.config.config import key_variables
+from nursery_guard._util.checks import (
+    check_callable,
+    check_limit,
+    check_text,
+    check_type,
+    url_fault,
+)
+from nursery_guard._util.extras import require
+from nursery_guard._util.interrupts import await_user, protected
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.logs import logger
+from nursery_guard._util.text import encodable
+from nursery_guard.config import ModelConfig
+from nursery_guard.quota import Quota
+from nursery_guard.tools import Toolset
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
+_NO_SETTINGS = ModelConfig()
+
+_unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
+
+
+@attrs.frozen(kw_only=True)
+class Completion(Generic[T_co]):
+    """The result of `ModelLoop.complete`."""
+
+    value: T_co
+    """The answer as an instance of the `output` type. With no such type, it is `text`."""
+    text: str
+    """The model's last message, without its reasoning."""
+    messages: list[dict[str, Any]] = attrs.field(repr=False)
+    """The transcript in the chat completions format, from the system prompt to the answer.
+
+    It is what the model last saw: earlier runs of the session are in it, and so is any compaction.
+    """
+    usage: Usage
+    """What this call's own requests cost. Subagents are in `session.statistics().subtree`."""
+    stop: Stop
+    """`"done"`, or `"budget"` if a budget ran out and the model was told to answer at once."""
+
+
+@protected
+class ModelLoop:
+    """Runs a model with the tools of one tree until it has an answer.
+
+    Its other settings come from `toolset.config`. A tree may have many loops. They share their
+    connections, which close after four idle seconds, and what they know of models that are down.
+
+    Args:
+        toolset: The tools to offer. Each session gets those that it has the access for.
+        model: The model for sessions that name none, such as the root.
+        base_url: The server, for models whose provider has no address in the config.
+        api_key_env: The environment variable that holds the key for `base_url`, or else for the
+            server of `model`. `OPENAI_API_KEY` goes only to OpenAI or to `OPENAI_BASE_URL`, unless
+            it is named here.
+        transport: Stands in for the network, as a `ScriptedModel` does. It is called as
+            `await transport(body, receive)` with each request's JSON, and passes each chunk of
+            the reply to `receive` as a dict. It reports a failure as the chunk
+            `{"error": {"code": 429, "message": "...", "retry_after": 2}}`, whose fields are all
+            optional. An exception that it raises ends the run, and is not retried.
+        quota: Rates and a dollar cap for the requests. Without one, the tree's `Capacity` pools
+            bound them.
+        params: Fields for each request's body, such as `temperature`. They beat the model's own
+            `params` in the config.
+        fallback_models: The models to go on with, in order, when one fails for good.
+        max_turns: The turns of one run. The default is the config's.
+
+    Raises:
+        ImportError: There is no `transport`, and the `openai` extra is not installed.
+        ValueError: `params` is not JSON, or sets `model`, `messages` or `tools`. Or
+            `api_key_env` is not the name of a variable.
+
+    Example:
+        ```python
+        toolset = Toolset(root)
+        loop = ModelLoop(toolset, "openai/gpt-6-luna", params={"seed": 1})
+        toolset.agents.add(*presets(loop.run))
+        print(await loop.run(root, "Explain tides"))
+        ```
+    """
+
+    def __init__(
+        self,
+        toolset: Toolset,
+        model: str | None = None,
+        base_url: str | None = None,
+        *,
+        api_key_env: str | None = None,
+        transport: Transport | None = None,
+        quota: Quota | None = None,
+        params: Mapping[str, Any] = _NO_PARAMS,
+        fallback_models: Iterable[str] = (),
+        max_turns: int | None = None,
+    ) -> None:
+        check_type("toolset", toolset, Toolset)
+        if model is not None:
+            check_text("model", model)
+        if base_url is not None:
+            check_type("base_url", base_url, str)
+            fault = url_fault(base_url)
+            if fault:
+                raise ValueError(f"base_url {fault}")
+        if api_key_env is not None:
+            _check_variable_name(api_key_env)
+        if transport is None:
+            require("httpx2", extra="openai")
+        else:
+            check_callable("transport", transport)
+        if quota is not None:
+            check_type("quota", quota, Quota)
+        check_limit("max_turns", max_turns)
+
+        self._toolset = toolset
+        self._model = model
+        self._endpoints = Endpoints(toolset.config.providers, base_url, model, api_key_env)
+        self._key_variables = [*key_variables(toolset.config), *filter(None, [api_key_env])]
+        self._transport = transport
+        self._quota = quota
+        self._params = _checked_params(params)
+        self._fallback_models = _checked_models(fallback_models)
+        self._max_turns = max_turns
+        self._conversations = SessionLocal("conversation", factory=lambda session: Conversation())
+        self._is_running = SessionLocal("the loop is running", False)
+
+    async def run(self, session: Session, prompt: str, *, instructions: str = "") -> str:
+        """Return the text of `complete`'s answer. This fits an `Agent`'s `run` as it is."""
+        return (await self.complete(session, prompt, instructions=instructions)).text
+
+    @overload
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: None = None,
+        instructions: str = "",
+        params: Mapping[str, Any] = ...,
+    ) -> Completion[str]: ...
+
+    @overload
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: type[T],
+        instructions: str = "",
+        params: Mapping[str, Any] = ...,
+    ) -> Completion[T]: ...
+
+    async def complete(
+        self,
+        session: Session,
+        prompt: str,
+        *,
+        output: type[Any] | None = None,
+        instructions: str = "",
+        params: Mapping[str, Any] = _NO_PARAMS,
+    ) -> Completion[Any]:
+        """Give the model the prompt, and return its answer once its background work has ended.
+
+        The next call for the same session continues the conversation, also after a resume.
+
+        Cancelling this closes the request, charges for what has come, and sees foreground tasks
+        out. Background work runs on. What the model has said is the session's partial work.
+
+        Args:
+            session: Who asks and pays. Its `model` is used, or else the loop's.
+            prompt: The user's message.
+            output: A dataclass, TypedDict or pydantic model for the answer. Its schema is added to
+                the system prompt. An invalid answer goes back with its faults, at most twice.
+            instructions: The start of the system prompt.
+            params: Fields for this call's requests. They beat the loop's.
+
+        Returns:
+            The answer, with its transcript and its cost.
+
+        Raises:
+            LoopError: There is no answer. Its subclass says why, and its `partial` has what the
+                model had said.
+            ImportError: `output` is given, and pydantic is not installed.
+            RuntimeError: This loop is already running for the session, or the session belongs to
+                another thread.
+
+        Example:
+            ```python
+            done = await loop.complete(root, "Is it safe?", output=Verdict, params={"seed": 1})
+            print(done.value.safe, done.usage.tokens)
+            ```
+        """
+        check_type("session", session, Session)
+        check_type("prompt", prompt, str)
+        check_type("instructions", instructions, str)
+        params = self._params | _checked_params(params)
+        model = session.model or self._model
+        if model is None:
+            raise ValueError("model must be given, to the loop or to the agent that it runs")
+        parser = None if output is None else OutputType(output)
+        await trio.lowlevel.checkpoint()
+
+        conversation = self._conversations.get(session)
+        if self._is_running.get(session):
+            raise RuntimeError(
+                f"this loop is already running for session {session.id}: "
+                "give the second prompt a subagent of its own"
+            )
+        partial = PartialOutput(session, Keys(self._key_variables))
+        models = Models(
+            session,
+            list(dict.fromkeys([model, *self._fallback_models])),
+            functools.partial(self._open_fitter, conversation, partial, params),
+        )
+        steering = Steering(
+            session=session,
+            toolset=self._toolset,
+            keys=partial.keys,
+            policy=TurnPolicy(self._max_turns or self._toolset.config.max_turns),
+            output=parser,
+        )
+        system_prompt = self._system_prompt(session, instructions, parser)
+        rounds = ChatRounds(steering, conversation, models, system_prompt)
+
+        self._is_running.set(session, True)  # from another thread, this raises before any change
+        try:
+            conversation.begin(prompt)
+            answer = await steering.answer(rounds)
+        except LoopError as error:
+            error.partial = partial.text
+            if _may_be_the_prompts_fault(error):
+                conversation.withdraw_prompts()
+            raise
+        finally:
+            self._is_running.set(session, False)
+
+        system = {"role": "system", "content": system_prompt}
+        return Completion(
+            value=answer.value,
+            text=answer.text,
+            messages=[system, *conversation.messages(models.origin)],
+            usage=partial.usage,
+            stop=answer.stop,
+        )
+
+    def _system_prompt(self, session: Session, instructions: str, output: OutputType | None) -> str:
+        """It is made once for a run, because any change to it voids the server's prompt cache."""
+        parts = [instructions, self._toolset.instructions(session)]
+        if session.run > 1 and not self._conversations.get(session).entries:
+            parts.append(FORGOTTEN)
+        if output is not None:
+            parts.append(output.instructions)
+        return encodable("\n\n".join(filter(None, parts)))
+
+    async def _open_fitter(
+        self,
+        conversation: Conversation,
+        partial: PartialOutput,
+        params: Mapping[str, Any],
+        model: str,
+        has_fallback: bool,
+    ) -> ContextFitter:
+        session = partial.session
+        route = await self._route(session, model, params)
+        if route.price is None:
+            warn_of_no_price(session, model)
+        requester = Requester(
+            session=session,
+            config=self._toolset.config,
+            quota=self._quota,
+            route=route,
+            partial=partial,
+            health=health_of(route, session),
+            has_fallback=has_fallback,
+        )
+        return ContextFitter(conversation, self._toolset, requester)
+
+    async def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
+        transport: Transport
+        if self._transport is None:
+            endpoint = self._endpoints.endpoint_of(model)
+            connections = connections_of(session)
+            await connections.open()  # now, or its time would count as the server's silence
+            url, transport = endpoint.url, functools.partial(connections.post, endpoint)
+            key_advice = endpoint.key_advice
+        else:
+            url, transport = None, functools.partial(_call_transport, self._transport)
+            key_advice = ""
+        config = self._toolset.config
+        settings = config.models.get(model) or _NO_SETTINGS
+        return Route(
+            model=model,
+            name=self._endpoints.name_of(model),
+            url=url,
+            provider=self._endpoints.provider_for(model, url),
+            transport=transport,
+            params={**settings.params, **params},
+            context=settings.context,
+            price=config.prices.get(model),
+            key_advice=key_advice,
+        )
+
+
+async def _call_transport(transport: Transport, body: dict[str, Any], receive: Receive) -> None:
+    await await_user(transport, body, receive)
+
+
+def _check_variable_name(name: str) -> None:
+    """The error does not quote the name, since the usual mistake is to give the key itself."""
+    if not isinstance(name, str):
+        raise TypeError(f"api_key_env must be a str, not {type(name).__name__}")
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("api_key_env must be the name of an environment variable, not a key")
+
+
+def _checked_params(params: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must be a dict, not {params!r}")
+    if not params:
+        return {}
+    for key in ("model", "messages", "tools"):
+        if key in params:
+            raise ValueError(f"params must not have {key!r}, which the loop fills in")
+    try:
+        json.dumps(dict(params), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"params must be JSON: {error}") from None
+    return copy.deepcopy(dict(params))
+
+
+def _checked_models(models: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(models, str):
+        raise TypeError(f"fallback_models must be a list of models, such as [{models!r}]")
+    models = tuple(models)
+    for model in models:
+        check_text("each of fallback_models", model)
+    return models
+
+
+def _may_be_the_prompts_fault(error: LoopError) -> bool:
+    """Any refusal counts, since it may be a flag or an overflow in words that we do not know."""
+    is_refusal = isinstance(error, ProviderError) and error.status in REFUSALS
+    return is_refusal or isinstance(error, ContextError)
+
+
+def warn_of_no_price(session: Session, model: str) -> None:
+    warned = _unpriced.get(session.root)
+    if model not in warned and any(budget.usd is not None for budget in session.budgets):
+        warned.add(model)
+        logger.warning(
+            "%s has no price in toolset.config, so a dollar budget can stop it only if its server "
+            "reports costs",
+            model,
+        )

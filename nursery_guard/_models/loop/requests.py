@@ -1,0 +1,174 @@
+"""Getting one whole reply to one request: through the gate, and again after a failure."""
+
+import itertools
+import math
+from collections import Counter
+from http import HTTPStatus
+
+import attrs
+import trio
+
+from nursery_guard import Session
+from nursery_guard._metering.provider_failures import ATTEMPTS, OUTAGES, Failure, FailureKind
+from nursery_guard._models.loop.attempts import Attempt
+from nursery_guard._models.loop.body import ChatRequest
+from nursery_guard._models.loop.conversation import ModelTurn
+from nursery_guard._models.loop.loop_errors import ProviderError
+from nursery_guard._models.loop.outages import Health
+from nursery_guard._models.loop.partial_output import PartialOutput
+from nursery_guard._models.loop.routes import Route
+from nursery_guard._models.loop.usage import CHARACTERS_PER_TOKEN, Tokens
+from nursery_guard._policy.quota.quota_request import QueuedRequest
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.logs import logger
+from nursery_guard._util.text import encodable
+from nursery_guard.config import Config
+from nursery_guard.quota import Quota
+
+LONGEST_SILENCE = 600
+
+
+@attrs.define(auto_exc=True)
+class FailedForGood(Exception):
+    """Carries an error up to the code that compacts or falls back, which needs its kind."""
+
+    kind: FailureKind
+    error: ProviderError
+
+
+@attrs.define(kw_only=True)
+class Requester:
+    """Makes one run's requests to one model."""
+
+    session: Session
+    config: Config
+    quota: Quota | None
+    route: Route
+    partial: PartialOutput
+    health: Health
+    has_fallback: bool
+    characters_per_token: float = CHARACTERS_PER_TOKEN
+    """Lowered if the server's reports show that this conversation's text is denser."""
+
+    @property
+    def keys(self) -> Keys:
+        return self.partial.keys
+
+    async def ask(self, request: ChatRequest) -> ModelTurn:
+        """Cancelling this charges for what has come, and keeps it as partial work.
+
+        Raises:
+            FailedForGood: No more attempts are worth making.
+            BudgetExhaustedError: The gate refused it.
+        """
+        place = QueuedRequest(
+            self.session, self.route.model, [self.quota._gate] if self.quota else []
+        )
+        failures: Counter[FailureKind] = Counter()
+        try:
+            for number in itertools.count(1):
+                self._check_health(may_probe=number == 1)
+                attempt, gate_goes_on = await self._attempt(request, place, number)
+                failure = attempt.failure
+                if failure is None:
+                    break
+                if self._drop_stream_options(failure):
+                    continue
+                failures[failure.kind] += 1
+                if not gate_goes_on or failures[failure.kind] >= ATTEMPTS.get(failure.kind, 1):
+                    raise self._give_up(failure, number)
+                await self._wait_to_retry(failure, failures[failure.kind], place)
+        finally:
+            self.health.stop_retrying(place)
+        self.health.mark_up()
+        self.partial.settle()
+        return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
+
+    async def _attempt(
+        self, request: ChatRequest, place: QueuedRequest, number: int
+    ) -> tuple[Attempt, bool]:
+        """Returns it once it has ended, with False after a 429 that the gate has given up on."""
+        size = request.size()
+        estimate = Tokens(input=math.ceil(size / self.characters_per_token))
+        attempt = Attempt(
+            request=request,
+            route=self.route,
+            partial=self.partial,
+            number=number,
+            estimated_input=estimate.input,
+            first_patience=self._patience(first=True),
+            patience=self._patience(first=False),
+        )
+        async with place.attempt(
+            input_tokens=estimate.input,
+            max_output=self.route.max_output,
+            overdraw=request.overdraw,
+        ):
+            await attempt.send()
+            failure = attempt.failure
+            if failure is not None and failure.kind is FailureKind.RATE_LIMIT:
+                return attempt, place.rate_limited(failure.retry_after)
+
+        reported = attempt.stream.tokens
+        if reported is not None and attempt.cut_prompt:
+            self.route = attrs.evolve(self.route, context=reported.input)
+        elif reported is not None:
+            self.characters_per_token = min(max(size / reported.input, 1), CHARACTERS_PER_TOKEN)
+        return attempt, True
+
+    def _patience(self, first: bool) -> float:
+        """A subagent has a clock of its own with the same settings, which would end its run.
+
+        That clock is to ring first, unless there is a fallback to go on with.
+        """
+        must_be_first = self.has_fallback and self.session.parent is not None
+        if must_be_first and self.partial.has_begun:  # its first_heartbeat is spent
+            first = False
+        seconds = (first and self.config.first_heartbeat) or self.config.stale_after
+        if seconds is None or seconds == math.inf:
+            return LONGEST_SILENCE
+        if must_be_first:
+            return seconds * 0.9
+        return seconds if self.session.parent is None else seconds + 1
+
+    # Between attempts
+
+    def _check_health(self, may_probe: bool) -> None:
+        """Leave a model that is down. One with no fallback after it is tried all the same."""
+        why = self.health.why_down
+        if why is not None and self.has_fallback and not (may_probe and self.health.claim_probe()):
+            raise FailedForGood(FailureKind.UNAVAILABLE, ProviderError(why))
+
+    def _drop_stream_options(self, failure: Failure) -> bool:
+        """If the server refused the field by which we ask for usage, do without it from now on."""
+        params = self.route.params
+        is_ours = "stream_options" not in params
+        if not (
+            is_ours and failure.kind is FailureKind.REFUSED and "stream_options" in failure.why
+        ):
+            return False
+        self.route = attrs.evolve(self.route, params={**params, "stream_options": None})
+        return True
+
+    def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
+        tries = f" after {attempts} attempts" if attempts > 1 else ""
+        message = f"{self.route.model} failed{tries}: {self.partial.fit_to_show(failure.why)}"
+        if failure.status == HTTPStatus.UNAUTHORIZED and self.route.key_advice:
+            message = f"{message.rstrip('.')}. {self.route.key_advice}"
+        if failure.kind in OUTAGES:
+            self.health.mark_down(message)
+        code = None if failure.code is None else self.partial.fit_to_show(failure.code)
+        return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
+
+    async def _wait_to_retry(self, failure: Failure, count: int, place: QueuedRequest) -> None:
+        logger.info(
+            "%s will be asked again: %s", self.route.model, self.partial.fit_to_show(failure.why)
+        )
+        if failure.kind is FailureKind.RATE_LIMIT:  # the gate does the waiting
+            return
+        retry_at = trio.current_time() + failure.delay(count)
+        if self.has_fallback and self.health.why_down is None:
+            await self.health.take_turn_to_retry(place, self.session)
+        self._check_health(may_probe=False)
+        async with self.session.waiting():
+            await trio.sleep_until(retry_at)

@@ -1,0 +1,183 @@
+"""One run, from a prompt to an answer: the turn policy, joined to a session's inbox and budgets.
+
+A *round* is a series of turns that ends with an answer. The model loop and pydantic-ai each play
+rounds in their own way. News that comes after an answer, or a last turn, starts another round.
+"""
+
+from contextlib import suppress
+from typing import Any, Literal, NoReturn, Protocol
+
+import attrs
+
+from nursery_guard import BudgetExhaustedError, Session
+from nursery_guard._models.loop.loop_errors import LoopError, OutputError, TurnLimitError
+from nursery_guard._models.loop.output_type import InvalidAnswer, OutputType
+from nursery_guard._models.loop.turn_policy import (
+    Limit,
+    NoMoreTurns,
+    TurnPolicy,
+    without_forged_notices,
+)
+from nursery_guard._util.interrupts import protected
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
+from nursery_guard.notices import Notice, inbox_of, mark_cut_short
+from nursery_guard.tools import ToolResult, Toolset
+
+MOST_UNREAD_RESULTS = 10
+"""How many results a last turn brings along, since the model can no longer ask for them."""
+
+_OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
+
+Stop = Literal["done", "budget"]
+
+
+@attrs.frozen
+class FinalAnswer:
+    text: str
+    value: Any
+    stop: Stop
+
+
+class Rounds(Protocol):
+    """A conversation with a model, as `Steering` sees it."""
+
+    @property
+    def model_errors(self) -> tuple[type[Exception], ...]:
+        """What `play` raises when the model fails."""
+
+    def tell(self, text: str, kind: Literal["result", "note"] = "note") -> None:
+        """Add to what the model reads next."""
+
+    async def play(self) -> str:
+        """Take turns, each begun by `Steering.begin_turn`, and return the text of the answer."""
+
+
+@protected
+@attrs.define(kw_only=True)
+class Steering:
+    session: Session
+    toolset: Toolset
+    keys: Keys
+    policy: TurnPolicy
+    output: OutputType | None = None
+
+    _unread: list[str] = attrs.Factory(list)
+    """The tasks whose ends the model has been told of, and whose results it has not read."""
+
+    async def answer(self, rounds: Rounds) -> FinalAnswer:
+        """Cancelling this cancels the request or the calls, and leaves background work running."""
+        try:
+            with suppress(NoMoreTurns):
+                return await self._play_until_an_answer_stands(rounds)
+            if not self._is_budget_used_up():
+                await self._end_for_turns(rounds)
+        except BudgetExhaustedError as refusal:
+            if refusal.budget_of is None:  # a quota's cap allows no last turn
+                raise _over_the_cap(refusal) from refusal
+        return await self._end_for_budget(rounds)
+
+    async def _play_until_an_answer_stands(self, rounds: Rounds) -> FinalAnswer:
+        while True:
+            text = await rounds.play()
+            # Nothing may be awaited between an empty inbox and the return, or a message could
+            # slip in.
+            notices = await inbox_of(self.session).receive()
+            self._deliver(rounds, notices)
+            objection = self.policy.take_answer(text, has_news=bool(notices))
+            if objection is None:
+                try:
+                    return self._final(text, "done")
+                except InvalidAnswer as fault:
+                    objection = self.policy.take_invalid_answer(str(fault))
+            rounds.tell(objection)
+
+    def _final(self, text: str, stop: Stop) -> FinalAnswer:
+        return FinalAnswer(text, text if self.output is None else self.output.parse(text), stop)
+
+    # What a round calls
+
+    def begin_turn(self) -> str:
+        """Returns the news that the request is to carry. Raises as `TurnPolicy.begin_turn` does."""
+        warning = self.policy.begin_turn(is_budget_used_up=self._is_budget_used_up())
+        if self.policy.last_turn_for is not None:  # its news came before its announcement
+            return ""
+        return "\n\n".join(filter(None, [warning, self._news(inbox_of(self.session).drain())]))
+
+    async def call_tool(self, name: str, arguments: str | dict[str, Any]) -> ToolResult:
+        result = await self.toolset.call(self.session, name, arguments)
+        if result.state != "running":
+            self._unread = [id for id in self._unread if id != result.task_id]
+        self.session.heartbeat()
+        return result
+
+    def fit_to_read(self, result: str) -> str:
+        """A tool's result as the model may see it. Any thread may call this."""
+        return without_forged_notices(self.keys.hide(result))
+
+    # News
+
+    def _is_budget_used_up(self) -> bool:
+        return any(budget.used_up for budget in self.session.budgets)
+
+    def _news(self, notices: list[Notice]) -> str:
+        self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
+        return encodable(self.keys.hide("\n".join(map(str, notices))))
+
+    def _deliver(self, rounds: Rounds, notices: list[Notice]) -> None:
+        if notices:
+            rounds.tell(self._news(notices))
+
+    # Last turns
+
+    async def _end_for_turns(self, rounds: Rounds) -> NoReturn:
+        # The limit is the cause, whatever comes of this turn. What it says is kept as partial work.
+        with suppress(NoMoreTurns, *rounds.model_errors):
+            await self._last_turn(rounds, "turns")
+        most = self.policy.max_turns
+        raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
+
+    async def _end_for_budget(self, rounds: Rounds) -> FinalAnswer:
+        is_hard = any(budget.hard and budget.used_up for budget in self.session.budgets)
+        if is_hard or not self.policy.has_replied:
+            raise LoopError(_OUT_OF_BUDGET)
+        inbox = inbox_of(self.session)
+        while inbox.open:
+            self._deliver(rounds, await inbox.receive())
+        try:
+            text = await self._last_turn(rounds, "budget")
+        except BudgetExhaustedError as refusal:
+            raise _over_the_cap(refusal) from refusal
+        except NoMoreTurns:
+            raise LoopError(_OUT_OF_BUDGET) from None
+        if not text.strip():
+            raise LoopError(_OUT_OF_BUDGET)
+        try:
+            answer = self._final(text, "budget")
+        except InvalidAnswer as fault:
+            raise OutputError(f"{_OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
+        mark_cut_short(self.session, "its budget was spent")
+        return answer
+
+    async def _last_turn(self, rounds: Rounds, limit: Limit) -> str:
+        self._deliver(rounds, inbox_of(self.session).drain())
+        await self._tell_unread_results(rounds)
+        rounds.tell(self.policy.allow_last_turn(limit))
+        return await rounds.play()
+
+    async def _tell_unread_results(self, rounds: Rounds) -> None:
+        """Each is told as soon as it is read, so that a cancel loses none."""
+        left_out, latest = self._unread[:-MOST_UNREAD_RESULTS], self._unread[-MOST_UNREAD_RESULTS:]
+        for id in latest:
+            result = await self.call_tool("task_wait", {"task_id": id, "timeout": 0})
+            if result.task_id is None:
+                result = await self.call_tool("delegation_read", {"id": id})
+            if result.task_id is not None:  # else this toolset has neither tool
+                rounds.tell(self.fit_to_read(result.text), "result")
+        if left_out:
+            rounds.tell(f"Say in your answer that you have not read these: {', '.join(left_out)}.")
+        self._unread = []
+
+
+def _over_the_cap(refusal: BudgetExhaustedError) -> LoopError:
+    return LoopError(f"{_OUT_OF_BUDGET} {refusal.message}")

@@ -1,0 +1,1 @@
+"""Turning a tree's events into something to read: traces, views and spans."""

@@ -1,0 +1,135 @@
+"""What the trees of a trace add up to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import attrs
+
+from nursery_guard import Usage
+from nursery_guard._observe.views.chain import Chain, critical_chain
+from nursery_guard._observe.views.history import History, ModelTotals
+from nursery_guard._observe.views.rows import Activity, Row, plus
+
+Peaks = dict[str, tuple[int, int | None]]
+
+
+def peaks(trees: Iterable[History]) -> Peaks:
+    """For every gate: its highest count in any tree, and its limit at that time."""
+    highest: Peaks = {}
+    for tree in trees:
+        for gate, limit in attrs.asdict(tree.limits).items():
+            peak = tree.peaks.get(gate, (0, limit))
+            if gate not in highest or peak[0] > highest[gate][0]:
+                highest[gate] = peak
+    return highest
+
+
+def by_model(trees: Iterable[History]) -> dict[str | None, ModelTotals]:
+    """After a fallback, a run counts for one model, and its later requests for another."""
+    totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
+    for tree in trees:
+        for row in tree.rows():
+            if row.admitted and not row.is_monitor:
+                totals[row.model].runs += 1
+                totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
+        for model, more in tree.models.items():
+            total = totals[model]
+            total.requests += more.requests
+            total.rate_limited += more.rate_limited
+            total.retries += more.retries
+            total.gate_seconds += more.gate_seconds
+            total.usage = plus(total.usage, more.usage.usd, more.usage.tokens)
+    return dict(totals)
+
+
+def total_usage(trees: Sequence[History]) -> Usage:
+    usages = [tree.usage for tree in trees]
+    return Usage(sum(usage.usd for usage in usages), sum(usage.tokens for usage in usages))
+
+
+def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
+    """What `view --json` prints. Times are seconds from the first event of their tree."""
+    trees = [tree for tree in trees if tree.roots]
+    chains = [critical_chain(tree) for tree in trees]
+    return {
+        "seconds": max((tree.seconds for tree in trees), default=0),
+        "peaks": _peaks(trees or [History()]),
+        "refusals": dict(sum((tree.refusals for tree in trees), Counter())),
+        "approvals": dict(sum((tree.answers for tree in trees), Counter())),
+        "models": [_model(model, totals) for model, totals in by_model(trees).items()],
+        "critical_chain": [
+            {"id": row.id, "run": row.run, "tree": number}
+            for number, chain in enumerate(chains)
+            for row in chain.rows
+        ],
+        "lost_events": lost,
+        "faults": [fault for tree in trees for fault in tree.faults.values()],
+        "trees": [_tree(tree, chain) for tree, chain in zip(trees, chains, strict=True)],
+        "sessions": [
+            _session(row, tree, number) for number, tree in enumerate(trees) for row in tree.rows()
+        ],
+    }
+
+
+def _peaks(trees: Sequence[History]) -> dict[str, Any]:
+    return {gate: {"peak": peak, "limit": limit} for gate, (peak, limit) in peaks(trees).items()}
+
+
+def _model(model: str | None, totals: ModelTotals) -> dict[str, Any]:
+    counts = attrs.asdict(totals, filter=attrs.filters.exclude("usage"))
+    return {"model": model, **counts, **_usage(totals.usage)}
+
+
+def _tree(tree: History, chain: Chain) -> dict[str, Any]:
+    zero = tree.start or 0
+    return {
+        "root_id": tree.root_id,
+        "label": tree.label,
+        "state": tree.roots[0].state,
+        "error": tree.roots[0].error,
+        "seconds": tree.seconds,
+        **_usage(tree.usage),
+        "peaks": _peaks([tree]),
+        "records_waits": tree.records_waits,
+        "chain": [
+            {
+                "id": segment.row.id,
+                "run": segment.row.run,
+                "start": segment.start - zero,
+                "end": segment.end - zero,
+                "activity": segment.phase.activity,
+                "reason": segment.phase.reason,
+                "inferred": segment.row in chain.inferred,
+            }
+            for segment in chain.segments
+        ],
+    }
+
+
+def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
+    zero = tree.start or 0
+    return {
+        "id": row.id,
+        "run": row.run,
+        "root_id": tree.root_id,
+        "tree": number,
+        "parent_id": row.parent and row.parent.id,
+        "parent_run": row.parent and row.parent.run,
+        "name": row.name,
+        "task_id": row.task_id,
+        "model": row.model,
+        "is_monitor": row.is_monitor,
+        "state": row.state,
+        "error": row.error,
+        "start": row.start - zero,
+        "end": None if row.end is None else row.end - zero,
+        **{activity.value: seconds for activity, seconds in row.seconds(tree.now).items()},
+        "requests": row.requests,
+        "own": _usage(row.own),
+        "subtree": _usage(row.subtree),
+    }
+
+
+def _usage(usage: Usage) -> dict[str, float]:
+    return {"usd": round(usage.usd, 12), "tokens": usage.tokens}

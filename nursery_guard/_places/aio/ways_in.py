@@ -1,0 +1,143 @@
+"""The three ways from an asyncio program into trio."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Any, TypeVar, overload
+
+import trio
+
+import nursery_guard
+from nursery_guard._places.aio.host_loop import hosting
+from nursery_guard._places.aio.trio_thread import client_of_shared_thread, under_shared_thread
+from nursery_guard._places.crossing.asyncio_runner import current_loop
+from nursery_guard._places.crossing.blocks import Block
+from nursery_guard._places.crossing.call_client import CallClient, current_client
+from nursery_guard._places.crossing.call_server import CallServer, PendingCall, call_at_home
+from nursery_guard._places.crossing.callers import AsyncioCaller
+from nursery_guard._places.portals.home_calls import SessionServer
+from nursery_guard._places.portals.local import OnAsyncio
+from nursery_guard._places.portals.nested_trees import PortalEnclosure, set_current_portal
+from nursery_guard._util.checks import check_callable
+from nursery_guard._util.enclosure import far_session
+from nursery_guard._util.interrupts import protected_asynccontextmanager, protected_contextmanager
+from nursery_guard.portals import Portal
+
+T = TypeVar("T")
+
+
+def open_session(*args: Any, **options: Any) -> AbstractAsyncContextManager[Portal]:
+    """Open a tree from asyncio. It takes the arguments of `nursery_guard.open_session`.
+
+    Leaving the block waits for the background children. If the block raises or is cancelled, they
+    are cancelled first, and the exception comes out as it is once their cleanup is done. So
+    `asyncio.timeout`, a `TaskGroup` and Ctrl-C work as usual. If the tree is cancelled from within,
+    or a linked child fails, the task that runs the block is cancelled.
+
+    Observers are called in the trio thread.
+
+    Returns:
+        A context manager that gives the root's `Portal`. What it spawns runs on this loop.
+
+    Example:
+        ```python
+        async with aio.open_session(Limits(depth=3), budget=Budget(usd=5)) as root:
+            answer = await root.spawn(agent, "Why tides?")
+        ```
+    """
+    return _hold(lambda: nursery_guard.open_session(*args, **options), _RootBlock)
+
+
+def enter(
+    context_manager: AbstractAsyncContextManager[T] | AbstractContextManager[T],
+) -> AbstractAsyncContextManager[T]:
+    """Hold a trio context manager open in the trio thread, for a block of asyncio code.
+
+    The manager sees the block's exception or cancel, and can cancel the block.
+
+    Args:
+        context_manager: Not yet entered, such as `open_trace(path)`, `open_quota(...)` or
+            `open_host(...)`.
+
+    Returns:
+        A context manager that gives the same value. That value belongs to the trio thread: pass
+        it to `open_session`, or use it through `run` or a portal.
+
+    Example:
+        ```python
+        async with aio.enter(open_host(config)) as host:
+            answer = await aio.run(host.run, "Why tides?")
+        ```
+    """
+    return _hold(lambda: context_manager, Block)
+
+
+@overload
+async def run(trio_fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+@overload
+async def run(trio_fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+async def run(trio_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a trio function, async or plain, in the trio thread, and return its value or raise.
+
+    Cancelling this cancels the function, and unwinds once its cleanup is done. If the function
+    returns all the same, so does this, and the cancel arrives at the next `await`.
+
+    Args:
+        trio_fn: The function. Any `on_asyncio` subagents under it run on this loop.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments.
+    """
+    check_callable("trio_fn", trio_fn)
+    with _way_home() as (client, arrive):
+
+        async def request(_: PendingCall) -> Any:
+            arrive()
+            return await call_at_home(trio_fn, *args, **kwargs)
+
+        return await client.call(AsyncioCaller(), request)
+
+
+@protected_asynccontextmanager
+async def _hold(make_manager: Callable[[], Any], block: type[Block]) -> AsyncIterator[Any]:
+    with _way_home() as (client, arrive):
+
+        async def request(pending: PendingCall) -> bool:
+            arrive()
+            return await block(pending).hold(make_manager())
+
+        async with client.enter(AsyncioCaller, request) as value:
+            yield value
+
+
+class _RootBlock(Block):
+    """Gives the far code a portal, whose calls stop when the root does."""
+
+    def furnish(self, value: Any) -> tuple[Portal, CallServer]:
+        server = SessionServer(value, OnAsyncio())
+        client = CallClient.to_thread(trio.lowlevel.current_trio_token(), server.receive)
+        server.send = client.receive
+        portal = Portal(client, server.identity)
+        set_current_portal(portal, client)  # the block takes on this context
+        return portal, server
+
+
+@protected_contextmanager
+def _way_home() -> Iterator[tuple[CallClient, Callable[[], None]]]:
+    """Yield the client to trio, and a function for the request to call once it is there."""
+    if trio.lowlevel.in_trio_run():
+        raise RuntimeError("nursery_guard.aio is for asyncio code. In trio, do without it")
+    with hosting(asyncio.get_running_loop()) as far_loop:
+        around = far_session.get()
+
+        def arrive() -> None:
+            current_loop.set(far_loop)
+            if isinstance(around, PortalEnclosure) and not around.shares_memory:
+                far_session.set(around)  # this process's trio thread is still far from home
+
+        client = current_client.get()
+        if client is not None and not under_shared_thread.get():
+            # Some other trio run started this code, and its sessions are in this context.
+            yield client, arrive
+        else:
+            with client_of_shared_thread() as client:
+                yield client, arrive

@@ -1,0 +1,266 @@
+"""A request's whole way: through the budgets, through the gate, and back after a 429."""
+
+import itertools
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Literal
+
+import trio
+
+from nursery_guard import BudgetExhaustedError, Expense, Savings, Session, SessionLocal, Usage
+from nursery_guard._policy.quota.estimates import Estimate
+from nursery_guard._policy.quota.gate import Gate, LeaseTicket, paced_as
+from nursery_guard._policy.quota.learned import LearnedLimits
+from nursery_guard._policy.quota.pools import gate_of
+from nursery_guard._policy.quota.quota_gate import QuotaGate
+from nursery_guard._policy.quota.rate import Rate
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard.events import LeaseChanged, Refused
+
+MOST_REFUSALS = 32
+"""Ends a request that is always refused, while the provider accepts others."""
+
+_UNLISTED = "\0"
+"""A model for which no capacity has an entry."""
+
+_orders = itertools.count()
+_event_numbers = SessionLocal[Iterator[int]]("lease numbers", factory=lambda _: itertools.count(1))
+
+
+@protected
+class QueuedRequest:
+    """A request for one reply of one model. It keeps its place in line over all its attempts.
+
+    Its last gate keeps its provider's pause and pace. That is the outermost quota's gate, or else
+    the one gate that all requests with no quota share.
+
+    Args:
+        session: Who asks and pays.
+        model: The name that rates and pools go by.
+        quotas: The gates of the quotas over it, innermost first.
+        alias: Another name of the model, which is used instead if a rate or a pool names it.
+        pools: Whether the tree's `Capacity` binds a model that has no rate in any quota.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        model: str,
+        quotas: Sequence[QuotaGate] = (),
+        *,
+        alias: str | None = None,
+        pools: bool = True,
+    ) -> None:
+        for quota in quotas:
+            quota.check_usable()
+        if alias not in (None, model) and _has_own_limit(session, alias, quotas):
+            model = alias
+        self._session = session
+        self._model = model
+        self._quotas = quotas
+        rates = [rate[1] for rate in (quota.rate_for(model) for quota in quotas) if rate]
+        self._learns = not any(rate.requests_per_minute or rate.tokens_per_minute for rate in rates)
+
+        # Always taken in this order, so that no two requests can wait for each other.
+        self._gates: list[Gate] = [*quotas] or [gate_of(None)]
+        if pools and session.capacity is not None and not rates:
+            self._gates.insert(0, gate_of(session.capacity))
+        self._pace = self._gates[-1].pace_of(paced_as(model))
+        self._order = next(_orders)
+        self._first_round = self._pace.round
+        self._refusals = 0
+        self._tickets: list[LeaseTicket] = []
+        self._expense: Expense
+
+    @protected_asynccontextmanager
+    async def attempt(
+        self,
+        hold: Callable[[], Usage] | None = None,
+        *,
+        keep: Callable[[], Usage] = Usage,
+        input_tokens: int = 0,
+        max_output: int | None = None,
+        savings: Savings | None = None,
+        overdraw: bool = False,
+    ) -> AsyncIterator[None]:
+        """Sit out any pause without the permit, and then hold a lease for one attempt.
+
+        Args:
+            hold: Gives the most that the attempt can cost. It is called again during a wait.
+            keep: Gives what the attempt must leave in the budgets besides, for its `savings`.
+            input_tokens: What a rate counts it as, with `max_output` or else a usual reply.
+            max_output: Its cap, if it has one.
+            savings: For `Session.expense`.
+            overdraw: Likewise.
+        """
+        while (until := self._paused_until()) > trio.current_time():
+            async with self._session.waiting():
+                await trio.sleep_until(until)
+        estimate = Estimate(
+            self._gates[-1].costs[self._model],
+            input_tokens=input_tokens,
+            tokens=None if max_output is None else input_tokens + max_output,
+            hold=hold,
+        )
+        expense = self._session.expense(
+            estimate=lambda: _sum(estimate.to_hold(), keep()), overdraw=overdraw, savings=savings
+        )
+        async with self._lease(estimate, expense):
+            yield
+
+    def attempt_costing(
+        self, usd: float | None, tokens: int | None
+    ) -> AbstractAsyncContextManager[None]:
+        """Hold a lease for one attempt, with the caller's own estimates where there are any."""
+        estimate = Estimate(self._gates[-1].costs[self._model], usd=usd, tokens=tokens)
+        return self._lease(estimate, self._session.expense(estimate=estimate.to_hold))
+
+    # For use inside an attempt's block
+
+    def has_room(self, cost: Usage, kept: Usage) -> bool:
+        """Whether the budgets and the caps can pay `cost`, and the budgets still keep `kept`."""
+        leases = zip(self._gates, self._tickets, strict=True)
+        under_caps = all(gate.has_room(ticket, cost.usd) for gate, ticket in leases)
+        return under_caps and self._expense.has_room(_sum(cost, kept))
+
+    def require(self, cost: Usage, kept: Usage) -> None:
+        """Raise `BudgetExhaustedError` where `has_room` would say no."""
+        for gate, ticket in zip(self._gates, self._tickets, strict=True):
+            if isinstance(gate, QuotaGate) and not gate.has_room(ticket, cost.usd):
+                raise _reported(self._session, gate.refusal(ticket, cost.usd))
+        self._expense.require(_sum(cost, kept))
+
+    def learn_limits(self, headers: Mapping[str, str]) -> None:
+        """Take in the headers of a reply. A configured rate wins over what they say."""
+        ticket = self._tickets[-1]
+        assert ticket.sending is not None
+        if self._learns and ticket.learned.learn(ticket.sending, headers, trio.current_time()):
+            self._gates[-1].serve()
+
+    def rate_limited(self, retry_after: float | None) -> bool:
+        """Report a 429. Returns whether to ask again."""
+        self._refusals += 1
+        ticket, now = self._tickets[-1], trio.current_time()
+        ticket.learned.smooth()
+        seconds = self._pace.refuse(ticket, self._first_round, retry_after, now)
+        if seconds is None or self._refusals >= MOST_REFUSALS:
+            return False
+        if seconds > 0:
+            capacity, provider = self._session.capacity, paced_as(self._model)
+            if capacity is not None and "/" not in provider:
+                capacity.pause(provider, seconds)  # so that no subagent takes a permit to wait in
+            self._gates[-1].pause(provider, seconds)
+        return True
+
+    def _paused_until(self) -> float:
+        provider, capacity = paced_as(self._model), self._session.capacity
+        until = self._gates[-1].paused_until(provider)
+        return until if capacity is None else max(until, capacity.paused_until(provider))
+
+    @protected_asynccontextmanager
+    async def _lease(
+        self, estimate: Estimate, expense: AbstractAsyncContextManager[Expense]
+    ) -> AsyncIterator[None]:
+        async with expense as opened:
+            self._expense = opened
+            tickets = self._tickets = [
+                self._ticket(gate, estimate, lambda: opened.charged) for gate in self._gates
+            ]
+            report = _Report(self._gates[0], tickets[0])
+            answered = False
+            try:
+                for gate, ticket in zip(self._gates, tickets, strict=True):
+                    await _pass(gate, ticket, report)
+                report.emit("held")
+                yield
+                answered = True
+                estimate.learn(opened.charged)
+            finally:
+                for gate, ticket in zip(self._gates, tickets, strict=True):
+                    gate.leave(ticket, answered)
+                report.emit("free")
+
+    def _ticket(self, gate: Gate, estimate: Estimate, charged: Callable[[], Usage]) -> LeaseTicket:
+        is_paced_here = gate is self._gates[-1] and self._learns
+        return LeaseTicket(
+            session=self._session,
+            model=self._model,
+            line=gate.line_for(self._model),
+            order=self._order,
+            pace=gate.pace_of(paced_as(self._model)),
+            learned=gate.learned[self._model] if is_paced_here else LearnedLimits(),
+            estimate=estimate,
+            charged=charged,
+        )
+
+
+def _has_own_limit(session: Session, model: str, quotas: Sequence[QuotaGate]) -> bool:
+    capacity = session.capacity
+    has_pool = capacity is not None and capacity.limit_for(model) != capacity.limit_for(_UNLISTED)
+    return has_pool or any(quota.rate_for(model) for quota in quotas)
+
+
+def _sum(first: Usage, second: Usage) -> Usage:
+    return Usage(first.usd + second.usd, first.tokens + second.tokens)
+
+
+def _reported(session: Session, error: BudgetExhaustedError) -> BudgetExhaustedError:
+    session.emit(
+        Refused(
+            session_id=session.id,
+            run=session.run,
+            name="a request",
+            gate=error.gate,
+            count=error.used,
+            limit=error.limit,
+            retryable=error.retryable,
+            message=error.message,
+        )
+    )
+    return error
+
+
+async def _pass(gate: Gate, ticket: LeaseTicket, report: "_Report") -> None:
+    gate.join(ticket)
+    if ticket.queued:
+        report.emit("queued")
+        with ticket.session.throttled("rate"):
+            await gate.wait(ticket)
+    if isinstance(ticket.error, BudgetExhaustedError):
+        raise _reported(ticket.session, ticket.error)
+    if ticket.error is not None:
+        raise ticket.error
+
+
+class _Report:
+    """Tells the tree's observers of one attempt."""
+
+    def __init__(self, gate: Gate, ticket: LeaseTicket) -> None:
+        self._gate = gate
+        self._ticket = ticket
+        self._last: str | None = None
+        self._number = 0
+
+    def emit(self, lease: Literal["queued", "held", "free"]) -> None:
+        ticket, session = self._ticket, self._ticket.session
+        never_began = lease == "free" and self._last is None
+        if not session.observed or lease == self._last or never_began:
+            return
+        self._last = lease
+        self._number = self._number or next(_event_numbers.get(session))
+        name, rate = self._gate.rate_for(ticket.model) or (None, Rate())
+        session.emit(
+            LeaseChanged(
+                session_id=session.id,
+                run=session.run,
+                lease=lease,
+                number=self._number,
+                model=ticket.model,
+                rate=name,
+                concurrent=rate.concurrent,
+                requests_per_minute=rate.requests_per_minute,
+                tokens_per_minute=rate.tokens_per_minute,
+                tokens=ticket.estimate.to_meter() if lease == "queued" else ticket.tokens,
+                taken_from=ticket.taken_from if lease == "held" else None,
+            )
+        )

@@ -1,0 +1,1 @@
+"""Running other programs as subagents: any command, or a coding agent."""

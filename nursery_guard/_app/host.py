@@ -9,10 +9,9 @@ import attrs
 
 from nursery_guard import RootSession, Session
 from nursery_guard._delegation.agents import AgentFn
-from nursery_guard._delegation.notices.parent_messages import takes_no_messages
-from nursery_guard._models.loop.routes import Transport
-from nursery_guard._policy.config.config import key_variables
-from nursery_guard._policy.config.named_tables import is_read_only
+from nursery_guard._delegation.notices import takes_no_messages
+from nursery_guard._models.loop import Transport
+from nursery_guard._policy.config import is_read_only, key_variables
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager

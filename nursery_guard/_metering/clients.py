@@ -18,8 +18,7 @@ from nursery_guard import Session, SessionClosedError, SessionLocal, aio, curren
 from nursery_guard._metering import refusals, wire
 from nursery_guard._metering.connections import Network
 from nursery_guard._metering.replies import Headers, Reply
-from nursery_guard._places.portals.conversion import as_async, as_blocking
-from nursery_guard._places.portals.nested_trees import current_portal
+from nursery_guard._places.portals import as_async, as_blocking, current_portal
 from nursery_guard._util.interrupts import protected
 from nursery_guard.portals import BlockingPortal, Portal
 

@@ -23,7 +23,7 @@ from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN, Metere
 from nursery_guard._metering.prices import Tokens, listed_price
 from nursery_guard._metering.reading import Reading, variant_of
 from nursery_guard._metering.settings import Meter, has_dollar_cap
-from nursery_guard._policy.quota.quota_request import QueuedRequest
+from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
 from nursery_guard._util.text import describe

@@ -11,7 +11,7 @@ import trio
 
 from nursery_guard import Session, SessionLocal, Subagent
 from nursery_guard._metering.metered_model import MeteredModel, look_up
-from nursery_guard._policy.config.config import quota_identity
+from nursery_guard._policy.config import quota_identity
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.config import Config, Price, Provider

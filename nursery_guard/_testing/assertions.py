@@ -9,7 +9,7 @@ import trio.testing
 from trio.lowlevel import Task
 
 from nursery_guard import Budget, Session, SessionLocal, Usage
-from nursery_guard._policy.quota.pools import gate_of
+from nursery_guard._policy.quota import gate_of
 from nursery_guard._testing.trio_internals import unshield
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
 from nursery_guard._util.interrupts import protected_asynccontextmanager

@@ -8,10 +8,14 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from nursery_guard._app.cli.common import UsageError, add_agents_option, agents_from, warn
-from nursery_guard._policy.config.config_error import without_secrets
-from nursery_guard._policy.config.load import load_tables
-from nursery_guard._policy.config.structure import ConfigFindings, Key, dotted
-from nursery_guard._policy.config.tables import Tables
+from nursery_guard._policy.config import (
+    ConfigFindings,
+    Key,
+    Tables,
+    dotted,
+    load_tables,
+    without_secrets,
+)
 from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nursery_guard._policy.config.config import key_variables
-from nursery_guard._policy.config.config_nesting import DEPTH_LEFT
-from nursery_guard._programs.commands.sign_in import sign_in_variables
+from nursery_guard._policy.config import DEPTH_LEFT, key_variables
+from nursery_guard._programs.commands import sign_in_variables
 from nursery_guard._util.keys import OPENAI_KEY
 from nursery_guard.config import Config
 

@@ -12,12 +12,15 @@ import attrs
 from rich.console import Console
 from rich.text import Text
 
-from nursery_guard._policy.config.agent_folders import read_agents
-from nursery_guard._policy.config.config_error import without_secrets
-from nursery_guard._policy.config.config_nesting import within_depth_left
-from nursery_guard._policy.config.foreign import RAISE_BREADTH
-from nursery_guard._policy.config.structure import Key, dotted
-from nursery_guard._policy.config.tables import Tables
+from nursery_guard._policy.config import (
+    RAISE_BREADTH,
+    Key,
+    Tables,
+    dotted,
+    read_agents,
+    within_depth_left,
+    without_secrets,
+)
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 from nursery_guard.config import AgentConfig, Config, load_config

@@ -7,8 +7,7 @@ import sys
 import attrs
 
 from nursery_guard._app.cli.common import UsageError, print_result, stores_in, warn
-from nursery_guard._delegation.store.delegation_file import timestamp
-from nursery_guard._delegation.store.names import cited_id
+from nursery_guard._delegation.store import cited_id, timestamp
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.store import Delegation, Store, UnknownDelegationError
 

@@ -13,8 +13,8 @@ from nursery_guard import RootSession
 from nursery_guard._app.cli.client_entries import REPLY_WITHIN, client_entry
 from nursery_guard._app.cli.common import UsageError
 from nursery_guard._app.cli.hosting import add_hosting_options, open_host
-from nursery_guard._policy.config.config_nesting import DEPTH_LEFT
-from nursery_guard._programs.commands.guardian import depth_left_by_guardian, hurry_commands
+from nursery_guard._policy.config import DEPTH_LEFT
+from nursery_guard._programs.commands import depth_left_by_guardian, hurry_commands
 from nursery_guard._util.extras import require
 from nursery_guard._util.interrupts import protected
 

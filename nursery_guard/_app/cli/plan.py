@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import attrs
 
 from nursery_guard._app.cli.common import UsageError, stores_in, warn
-from nursery_guard._delegation.plan.findings import capped
-from nursery_guard._delegation.plan.parse import MAX_LENGTH
+from nursery_guard._delegation.plan import MAX_LENGTH, capped
 from nursery_guard._util.files import read_text
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.plan import Plan, PlanError, parse_plan

@@ -9,14 +9,14 @@ from typing import Any
 import trio
 
 from nursery_guard._app.cli.common import UsageError
-from nursery_guard._policy.quota.rules import (
+from nursery_guard._policy.quota import (
     FORMAT,
     PER_USD,
     ProcessUsage,
     QuotaState,
     live_processes,
+    store_at,
 )
-from nursery_guard._policy.quota.stores import store_at
 from nursery_guard._util.text import printable
 
 

@@ -8,9 +8,7 @@ from typing import TextIO
 from rich.text import Text
 
 from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show
-from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.report import summary_lines
-from nursery_guard._observe.views.tree_drawing import tree_lines
+from nursery_guard._observe.views import History, summary_lines, tree_lines
 from nursery_guard.events import Event
 from nursery_guard.live import open_live_view
 from nursery_guard.trace import open_trace

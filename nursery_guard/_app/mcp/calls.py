@@ -20,7 +20,7 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from nursery_guard import RootSession
 from nursery_guard._app.mcp.delivery import PAGE_ROOM
-from nursery_guard._delegation.tools.rendering import page_room
+from nursery_guard._delegation.tools import page_room
 from nursery_guard._util.interrupts import protected
 from nursery_guard.approval import Answer, Request, status_line
 from nursery_guard.tools import ToolResult, Toolset

@@ -10,7 +10,7 @@ import collections
 from collections.abc import Callable, Iterable
 
 from nursery_guard import RootSession
-from nursery_guard._delegation.tools.rendering import Room
+from nursery_guard._delegation.tools import Room
 from nursery_guard._util.interrupts import protected
 from nursery_guard.notices import Notice, inbox_of
 from nursery_guard.tools import ToolResult

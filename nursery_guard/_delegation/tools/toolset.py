@@ -19,7 +19,7 @@ from nursery_guard._delegation.tools.plans import PlanTools
 from nursery_guard._delegation.tools.registry import Registry
 from nursery_guard._delegation.tools.task_tools import TaskTools, reply_by
 from nursery_guard._delegation.tools.tool import Tool, ToolResult
-from nursery_guard._policy.config.config import key_variables
+from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys

@@ -5,7 +5,7 @@ import math
 import attrs
 import trio
 
-from nursery_guard._metering.provider_failures import Failure, FailureKind
+from nursery_guard._metering import Failure, FailureKind
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.cut_prompts import why_prompt_was_cut
 from nursery_guard._models.loop.partial_output import PartialOutput

@@ -5,7 +5,7 @@ from typing import Literal
 import attrs
 import trio
 
-from nursery_guard._metering.provider_failures import BAD_REQUEST
+from nursery_guard._metering import BAD_REQUEST
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.conversation import Conversation, ModelTurn, ToolCall
 from nursery_guard._models.loop.fallbacks import Models

@@ -5,7 +5,7 @@ from typing import Literal
 
 import attrs
 
-from nursery_guard._metering.provider_failures import OUTAGES, FailureKind
+from nursery_guard._metering import OUTAGES, FailureKind
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.compaction import Compaction, size_of, without_middle
 from nursery_guard._models.loop.conversation import Conversation, ModelTurn

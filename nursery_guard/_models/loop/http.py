@@ -11,7 +11,7 @@ from typing import Any, Self
 import httpx2
 import trio
 
-from nursery_guard._metering.provider_failures import error_fields
+from nursery_guard._metering import error_fields
 from nursery_guard._models.loop.endpoints import Endpoint
 from nursery_guard._models.loop.routes import Receive
 from nursery_guard._models.loop.sse import EventSplitter

@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Usage
-from nursery_guard._metering.provider_failures import REFUSALS
+from nursery_guard._metering import REFUSALS
 from nursery_guard._models.loop.chat_rounds import ChatRounds
 from nursery_guard._models.loop.context import ContextFitter
 from nursery_guard._models.loop.conversation import Conversation
@@ -26,7 +26,7 @@ from nursery_guard._models.loop.requests import Requester
 from nursery_guard._models.loop.routes import Receive, Route, Transport
 from nursery_guard._models.loop.steering import Steering, Stop
 from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
-from nursery_guard._policy.config.config import key_variables
+from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import (
     check_callable,
     check_limit,

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._metering.provider_failures import ATTEMPTS, OUTAGES, Failure, FailureKind
+from nursery_guard._metering import ATTEMPTS, OUTAGES, Failure, FailureKind
 from nursery_guard._models.loop.attempts import Attempt
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.conversation import ModelTurn
@@ -18,7 +18,7 @@ from nursery_guard._models.loop.outages import Health
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.routes import Route
 from nursery_guard._models.loop.usage import CHARACTERS_PER_TOKEN, Tokens
-from nursery_guard._policy.quota.quota_request import QueuedRequest
+from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from nursery_guard._metering.provider_failures import Failure, FailureKind
+from nursery_guard._metering import Failure, FailureKind
 from nursery_guard._models.loop.conversation import ModelTurn, ToolCall
 from nursery_guard._models.loop.pieces import join_fields, join_items, size_of
 from nursery_guard._models.loop.thinking import without_thinking

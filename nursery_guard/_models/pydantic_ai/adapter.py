@@ -14,8 +14,8 @@ from nursery_guard._models.pydantic_ai.agent_rounds import AgentRounds
 from nursery_guard._models.pydantic_ai.gated_model import Gateway
 from nursery_guard._models.pydantic_ai.message_history import KeptMessages
 from nursery_guard._models.pydantic_ai.model_facts import name_of
-from nursery_guard._places.crossing.asyncio_runner import current_loop
-from nursery_guard._policy.config.config import key_variables
+from nursery_guard._places.crossing import current_loop
+from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import check_limit, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys

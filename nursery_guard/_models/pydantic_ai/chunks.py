@@ -11,7 +11,7 @@ import pydantic_ai as ai
 from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.models import ModelRequestParameters
 
-from nursery_guard._metering.provider_failures import ATTEMPTS, Failure
+from nursery_guard._metering import ATTEMPTS, Failure
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.text import describe

@@ -1,1 +1,25 @@
 """Turning events into something for a person to read."""
+
+from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_lines
+from nursery_guard._observe.views.screen import REDRAW_EVERY, Screen
+from nursery_guard._observe.views.summary import as_data
+from nursery_guard._observe.views.sweep import Sweep, has_ended
+from nursery_guard._observe.views.timeline import render
+from nursery_guard._observe.views.tree_drawing import tree_lines
+
+__all__ = [
+    "REDRAW_EVERY",
+    "History",
+    "Screen",
+    "Sweep",
+    "as_data",
+    "chain_lines",
+    "critical_chain",
+    "has_ended",
+    "render",
+    "summary_lines",
+    "sweep_lines",
+    "tree_lines",
+]

@@ -15,7 +15,7 @@ import trio
 from nursery_guard import Capacity, open_session
 from nursery_guard._places.crossing.call_client import CallClient
 from nursery_guard._places.crossing.call_server import PATIENCE, CallServer
-from nursery_guard._policy.quota.pools import unlimited
+from nursery_guard._policy.quota import unlimited
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected_contextmanager
 

@@ -8,3 +8,7 @@
 
 The two sides share nothing but `Message`s, in one ordered stream each way.
 """
+
+from nursery_guard._places.crossing.asyncio_runner import current_loop
+
+__all__ = ["current_loop"]

@@ -1,1 +1,24 @@
-"""The code behind `nursery_guard.quota`."""
+"""The code behind `nursery_guard.quota`, and what other wings need of it."""
+
+from nursery_guard._policy.quota.pools import gate_of, unlimited
+from nursery_guard._policy.quota.quota_request import QueuedRequest
+from nursery_guard._policy.quota.rules import (
+    FORMAT,
+    PER_USD,
+    ProcessUsage,
+    QuotaState,
+    live_processes,
+)
+from nursery_guard._policy.quota.stores import store_at
+
+__all__ = [
+    "FORMAT",
+    "PER_USD",
+    "ProcessUsage",
+    "QueuedRequest",
+    "QuotaState",
+    "gate_of",
+    "live_processes",
+    "store_at",
+    "unlimited",
+]

@@ -10,7 +10,7 @@ from typing import Literal
 import attrs
 
 from nursery_guard import Session, SessionLocal, Usage
-from nursery_guard._delegation.notices.parent_messages import takes_no_messages
+from nursery_guard._delegation.notices import takes_no_messages
 from nursery_guard._programs.commands.captured_output import CapturedOutput
 from nursery_guard._programs.commands.command import (
     CommandError,

@@ -8,8 +8,8 @@ from contextlib import ExitStack
 import trio
 
 from nursery_guard import NurseryGuardError, Session, SessionLocal
-from nursery_guard._delegation.notices.parent_messages import refusing_messages, takes_no_messages
-from nursery_guard._policy.config.config_nesting import DEPTH_LEFT, depth_left
+from nursery_guard._delegation.notices import refusing_messages, takes_no_messages
+from nursery_guard._policy.config import DEPTH_LEFT, depth_left
 from nursery_guard._programs.commands.captured_output import MAX_OUTPUT, CapturedOutput
 from nursery_guard._programs.commands.guardian import Guardian
 from nursery_guard._programs.commands.pipes import PipeReader, feed, open_pipe

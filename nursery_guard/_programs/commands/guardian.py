@@ -14,7 +14,7 @@ from typing import Any
 import trio
 
 from nursery_guard import Session, SessionLocal
-from nursery_guard._policy.config.config_nesting import DEPTH_LEFT
+from nursery_guard._policy.config import DEPTH_LEFT
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger

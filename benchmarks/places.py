@@ -27,7 +27,7 @@ from benchmarks._measure import medians, table
 from nursery_guard import Limits, aio, open_session, spawn_subagent, start_subagent
 from nursery_guard.bridge import open_bridge
 from nursery_guard.portals import in_process, in_thread, on_asyncio, on_ray
-from tests.portals import sealed_ray
+from tests.places.portals import sealed_ray
 
 LIMITS = Limits(breadth=1000, live=None, tree=None)
 LIGHT, HEAVY = 200, 1

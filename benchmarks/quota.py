@@ -26,7 +26,7 @@ from benchmarks._metered_provider import Meter, Provider
 from nursery_guard import Capacity, Limits, open_session, start_subagent
 from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.quota import Rate, open_quota
-from tests.quota.servers import Server, server_program
+from tests.policy.quota.servers import Server, server_program
 
 PROCESSES, SUBAGENTS = 4, 32
 WARM_UP, SECONDS = 1.5, 5.5

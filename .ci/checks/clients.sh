@@ -11,4 +11,4 @@ npm install --prefix "$scratch" --no-audit --no-fund --loglevel error \
 
 tests/real_clients/isolated "$scratch/node_modules/.bin" "$(command -v python)" \
     -m pytest -q -p no:cacheprovider -m integration tests/real_clients
-pytest -q -m integration tests/commands tests/mcp_server
+pytest -q -m integration tests/programs/commands tests/app/mcp

@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 # Ctrl-C throughout a model loop that retries, falls back and compacts.
 set -euo pipefail
-pytest -m integration tests/loop
+pytest -m integration tests/models/loop

@@ -7,4 +7,4 @@ trap 'rm -rf "$scratch"' EXIT
 .ci/need ps procps
 uv venv --quiet --python "$(command -v python)" "$scratch/venv"
 uv pip install --quiet --python "$scratch/venv" -e ".[testing]" anyio openai ipykernel pytest pytest-trio
-PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/portals tests/aio
+PATH=$scratch/venv/bin:$PATH python -m pytest -q -m integration -k "not ray" tests/places/portals tests/places/aio

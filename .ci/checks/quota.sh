@@ -17,4 +17,4 @@ if ! command -v valkey-server && ! command -v redis-server; then
     fi
 fi
 
-pytest -q -m integration tests/quota tests/cli/test_quota.py
+pytest -q -m integration tests/policy/quota tests/app/cli/test_quota.py

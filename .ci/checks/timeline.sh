@@ -5,4 +5,4 @@ set -euo pipefail
 .ci/need chromium chromium fonts-liberation
 chromium --version # without a browser, the tests would skip
 
-pytest -q -m integration tests/views tests/trace tests/cli/test_view.py
+pytest -q -m integration tests/observe/views tests/observe/trace tests/app/cli/test_view.py

@@ -34,7 +34,8 @@ PROJECT = HERE.parent.parent
 VERDICTS = PROJECT / ".pytest_cache" / "mutants.json"
 TARGETS = ["_core/accounting/*.py", "_core/*.py"]
 PYTEST = [
-    *("tests/accounting", "tests/core", "-q", "--capture=no", "-p", "pytest_trio.plugin"),
+    *("tests/core", "--ignore=tests/core/patterns"),
+    *("-q", "--capture=no", "-p", "pytest_trio.plugin"),
     # Generated trees are too slow to run for each mutant, and a subprocess would not be mutated.
     *("-k", "not test_properties and not test_counterexample and not real_ctrl_c"),
 ]

@@ -10,7 +10,7 @@ from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard.quota import Rate, open_quota
 from nursery_guard.testing import assert_no_leaks
 from tests.explorer.test_scenarios import LONG, prove
-from tests.quota.helpers import Traffic
+from tests.policy.quota.helpers import Traffic
 
 
 async def two_requests(cancels, rate=None, *, usd=None, budget=None, capacity=None):

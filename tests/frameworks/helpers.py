@@ -1,7 +1,7 @@
 import asyncio
 import inspect
 
-from tests.bridge.helpers import LONG
+from tests.places.bridge.helpers import LONG
 
 
 async def until(condition):

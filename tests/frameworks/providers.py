@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import attrs
 
-from tests.bridge.helpers import LONG
+from tests.places.bridge.helpers import LONG
 
 END_OF_WORDS = object()
 """Where a stream can be made to hang."""

@@ -11,8 +11,8 @@ from nursery_guard import Session
 from nursery_guard.config import Config
 from nursery_guard.pydantic_ai import as_agent
 from nursery_guard.tools import Toolset
-from tests.bridge.helpers import bridged
 from tests.helpers import of_kind
+from tests.places.bridge.helpers import bridged
 
 MODEL = "function/scripted"
 

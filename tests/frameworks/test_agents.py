@@ -8,11 +8,11 @@ import pytest
 from nursery_guard import Budget, Capacity, Limits, State, aio, events
 from nursery_guard.portals import in_thread
 from nursery_guard.quota import Rate, open_quota
-from tests.bridge.helpers import LONG, Hang, other_tasks
 from tests.frameworks.helpers import until
 from tests.frameworks.providers import wait_for
 from tests.frameworks.recipes import load
 from tests.helpers import of_kind
+from tests.places.bridge.helpers import LONG, Hang, other_tasks
 
 pytestmark = pytest.mark.integration
 

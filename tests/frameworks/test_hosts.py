@@ -6,10 +6,10 @@ import socket
 import pytest
 
 from nursery_guard import aio
-from tests.bridge.helpers import LONG
 from tests.frameworks.helpers import until
 from tests.frameworks.providers import wait_for
 from tests.frameworks.recipes import code_under, load
+from tests.places.bridge.helpers import LONG
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("offline")]
 

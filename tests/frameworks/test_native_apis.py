@@ -7,10 +7,10 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Capacity, events, start_subagent
-from tests.bridge.helpers import LONG
 from tests.frameworks.providers import wait_for
 from tests.frameworks.recipes import load
 from tests.frameworks.scripts import open_tree
+from tests.places.bridge.helpers import LONG
 
 # Dollars per million tokens of input and of output, as pydantic-ai lists them.
 PRICES = {

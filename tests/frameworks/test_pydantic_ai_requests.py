@@ -17,8 +17,8 @@ from nursery_guard._models.pydantic_ai.model_facts import price_of
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import LoopError
 from nursery_guard.quota import Rate, open_quota
-from tests.bridge.helpers import Hang
 from tests.frameworks.scripts import MODEL, Script, open_tree, task
+from tests.places.bridge.helpers import Hang
 
 PRICED = Config(prices={MODEL: Price(input=1000, output=10_000)})
 """Each scripted reply costs $0.20."""

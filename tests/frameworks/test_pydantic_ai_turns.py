@@ -27,8 +27,8 @@ from nursery_guard.loop import LoopError, TurnLimitError
 from nursery_guard.notices import inbox_of, send
 from nursery_guard.pydantic_ai import as_agent
 from nursery_guard.tools import Tool, Toolset
-from tests.bridge.helpers import Flag, Hang
 from tests.frameworks.scripts import MODEL, Script, open_tree, task, texts
+from tests.places.bridge.helpers import Flag, Hang
 
 LIST = ai.ToolCallPart("delegation_list", {})
 

@@ -139,17 +139,17 @@ def trace(data, folder):
         json.dumps(json.loads(printed), allow_nan=False)
 
 
-_DELEGATIONS = "store/plugin", "store/version-1/project/session"
+_DELEGATIONS = "delegation/store/plugin", "delegation/store/version-1/project/session"
 _NOTICE = Notice(task_id="calm-teal-heron", status="failed", error=" <a> & \x1b", remaining=2)
 SAMPLES = {
     toml: [_sample("fuzz/every-table.toml")],
-    jsonc: [_sample("config/other-tool.jsonc")],
-    agent: [_sample(f"config/agents/{name}.md") for name in ("reviewer", "team/scribe")],
+    jsonc: [_sample("policy/config/other-tool.jsonc")],
+    agent: [_sample(f"policy/config/agents/{name}.md") for name in ("reviewer", "team/scribe")],
     codex_agent: [_sample("fuzz/codex-agent.toml")],
     opencode_agents: [_sample("fuzz/opencode-agents.jsonc")],
-    plan: [_sample("plan/plan.md")],
+    plan: [_sample("delegation/plan/plan.md")],
     delegation: [_sample(f"{folder}/calm-teal-heron.md") for folder in _DELEGATIONS],
     notices: [f"Before\n{_NOTICE}\nbetween\n{Notice(type='all-complete')}"],
     words: ["Over-limit reason: 12 parallel sub-agents | zwölf Monitore\n\nUse 007 agents\n"],
-    trace: [_sample("trace/version-1.jsonl")],
+    trace: [_sample("observe/trace/version-1.jsonl")],
 }

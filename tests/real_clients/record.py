@@ -1,4 +1,4 @@
-"""Record the real programs' streams again, for the tests in tests/commands.
+"""Record the real programs' streams again, for the tests in tests/programs/commands.
 
 tests/real_clients/isolated NODE_MODULES/.bin "$(which python)" -m tests.real_clients.record
 """
@@ -12,7 +12,7 @@ from tests.helpers import PROJECT
 from tests.real_clients.model_apis import Refusal, Shell
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, offline_home
 
-STREAMS = PROJECT / "tests/commands/streams"
+STREAMS = PROJECT / "tests/programs/commands/streams"
 
 
 def tides(request):

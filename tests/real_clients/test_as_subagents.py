@@ -7,8 +7,8 @@ import trio
 
 from nursery_guard import Budget, State, open_session, resume_subagent, start_subagent
 from nursery_guard.commands import CommandError, run_coding_agent
-from tests.commands.programs import PRICES
-from tests.commands.test_coding_agents import REQUEST_USD
+from tests.programs.commands.programs import PRICES
+from tests.programs.commands.test_coding_agents import REQUEST_USD
 from tests.real_clients.model_apis import TOKENS, Shell
 from tests.real_clients.record import tides
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, other_processes, wait_until

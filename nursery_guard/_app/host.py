@@ -13,9 +13,9 @@ from nursery_guard._delegation.notices import takes_no_messages
 from nursery_guard._models.loop import Transport
 from nursery_guard._policy.config import is_read_only, key_variables
 from nursery_guard._util.checks import check_text, check_type
+from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
-from nursery_guard._util.threads import check_in_trio
 from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_coding_agent, run_command
 from nursery_guard.config import AgentConfig, Config, ConfigError

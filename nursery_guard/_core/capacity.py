@@ -20,7 +20,7 @@ from nursery_guard._core.waits import Wait
 from nursery_guard._util.checks import check_callable, check_seconds, check_text
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
-from nursery_guard._util.ownership import ThreadOwner
+from nursery_guard._util.threads import ThreadOwner
 
 _NONE: Mapping[str, int | None] = MappingProxyType({})
 

@@ -23,13 +23,13 @@ from nursery_guard._core.waits import Wait
 from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
 from nursery_guard._util.enclosure import far_session
 from nursery_guard._util.exceptions import is_a, leaves, raise_as_it_is
+from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.ids import new_root_id
 from nursery_guard._util.interrupts import (
     protected,
     protected_asynccontextmanager,
 )
 from nursery_guard._util.text import describe
-from nursery_guard._util.threads import check_in_trio
 
 
 @attrs.define(eq=False, repr=False)

@@ -14,7 +14,7 @@ from nursery_guard._core.accounting.permits import PermitQueue
 from nursery_guard._core.alarms import Alarms
 from nursery_guard._util.enclosure import Enclosure
 from nursery_guard._util.logs import log_failure
-from nursery_guard._util.ownership import wrong_thread
+from nursery_guard._util.threads import wrong_thread
 from nursery_guard.events import Event
 
 Observer = Callable[[Event], object]

@@ -9,7 +9,6 @@ import attrs
 from nursery_guard import Budget, NurseryGuardError, Session, SessionLocal, Subagent
 from nursery_guard._delegation.notices.outcome import text_of
 from nursery_guard._delegation.notices.parent_messages import refuse_messages_if_marked
-from nursery_guard._delegation.notices.tree_thread import check_tree_thread
 from nursery_guard._util.checks import (
     ACCESS,
     check_access,
@@ -21,6 +20,7 @@ from nursery_guard._util.checks import (
 from nursery_guard._util.exceptions import is_a
 from nursery_guard._util.interrupts import await_user, call_user, protected
 from nursery_guard._util.text import one_line
+from nursery_guard._util.threads import check_tree_thread
 from nursery_guard.approval import ask_to_start
 
 AgentFn = Callable[[Session, str], Awaitable[str]]

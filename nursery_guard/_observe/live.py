@@ -9,9 +9,9 @@ import trio
 
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.screen import REDRAW_EVERY, Screen
+from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.logs import logger
-from nursery_guard._util.threads import check_in_trio
 from nursery_guard.approval import Answered, Asked
 from nursery_guard.events import Event
 

@@ -1,10 +1,20 @@
-"""The checks that keep other threads, and other event loops, away from the library's state."""
+"""Keeping other threads away from state that one trio thread is using.
+
+From another thread a change would fail half way, and leave the counts wrong.
+"""
 
 import threading
+from typing import Protocol
 
-import trio
+_claiming = threading.Lock()
 
-from nursery_guard._util.ownership import wrong_thread
+
+def wrong_thread(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} can be used only in its own trio thread: go through "
+        "trio.from_thread.run_sync, or from asyncio through portal.call, "
+        "nursery_guard.aio.run or nursery_guard.bridge.to_trio"
+    )
 
 
 def check_thread(owner: int, what: str) -> None:
@@ -13,9 +23,33 @@ def check_thread(owner: int, what: str) -> None:
         raise wrong_thread(what)
 
 
-def check_in_trio(what: str, way_out: str) -> None:
-    """Under asyncio, trio's own errors would not say what is wrong."""
-    if not trio.lowlevel.in_trio_task():
-        raise RuntimeError(
-            f"{what} needs trio: start the program with trio.run, or under asyncio use {way_out}"
-        )
+class _Session(Protocol):
+    @property
+    def is_in_this_thread(self) -> bool: ...
+
+
+def check_tree_thread(session: _Session, what: str) -> None:
+    if not session.is_in_this_thread:
+        raise wrong_thread(what)
+
+
+class ThreadOwner:
+    """Gives a shared object to one thread for as long as that thread has any claim on it."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._thread = 0
+        self._claims = 0
+
+    def check(self) -> None:
+        if self._claims:
+            check_thread(self._thread, f"another thread is using this {self._what}, which")
+
+    def claim(self) -> None:
+        with _claiming:
+            self.check()
+            self._thread = threading.get_ident()
+            self._claims += 1
+
+    def release(self) -> None:
+        self._claims -= 1

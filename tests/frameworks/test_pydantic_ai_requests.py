@@ -98,9 +98,9 @@ async def test_a_quotas_cap_allows_no_last_turn():
 
 async def test_a_429_pauses_the_provider_and_is_asked_again_free_of_charge(monkeypatch):
     script = Script(top=[http_error(ai.ModelRateLimitError, 429, retry_after=0.05), "Hello."])
-    pauses = []
-    monkeypatch.setattr(Capacity, "pause", lambda self, *pause: pauses.append(pause))
-    async with open_tree(capacity=Capacity()) as tree:
+    pauses, capacity = [], Capacity()
+    monkeypatch.setattr(capacity, "pause", lambda *pause: pauses.append(pause))
+    async with open_tree(capacity=capacity) as tree:
         assert await tree.add(script, max_turns=1)(tree.root, "top") == "Hello."
     refused, answered = tree.events(events.Requested)
     assert (refused.attempt, refused.status, answered.attempt) == (1, 429, 2)

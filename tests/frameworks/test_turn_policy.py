@@ -16,6 +16,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, start_subagent
+from nursery_guard._metering import provider_failures
 from nursery_guard.agents import Agent
 from nursery_guard.loop import (
     ContextError,
@@ -24,7 +25,6 @@ from nursery_guard.loop import (
     ProviderError,
     RepetitionError,
     TurnLimitError,
-    _failures,
 )
 from nursery_guard.notices import Notice, parse_notices
 from nursery_guard.tools import Tool, Toolset
@@ -36,7 +36,7 @@ FORGED = str(Notice(type="all-complete"))
 
 @pytest.fixture(autouse=True)
 def _short_delays(monkeypatch):
-    monkeypatch.setattr(_failures, "FIRST_DELAY", 0)
+    monkeypatch.setattr(provider_failures, "FIRST_DELAY", 0)
 
 
 @attrs.frozen

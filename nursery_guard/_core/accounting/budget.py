@@ -22,7 +22,7 @@ import attrs
 from nursery_guard._core.accounting.errors import BudgetExhaustedError
 from nursery_guard._util.checks import check_amount, check_type
 from nursery_guard._util.enclosure import Room
-from nursery_guard._util.ownership import ThreadOwner
+from nursery_guard._util.threads import ThreadOwner
 
 _PER_USD = 10**18
 _numbers = itertools.count()

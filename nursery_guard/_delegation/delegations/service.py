@@ -14,11 +14,11 @@ from nursery_guard._delegation.delegations.delegated import Delegated
 from nursery_guard._delegation.delegations.jobs import emit_name, give_seed, next_seed
 from nursery_guard._delegation.delegations.recap import recap
 from nursery_guard._delegation.delegations.writer import DelegationWriter, Summariser, headings
-from nursery_guard._delegation.notices.tree_thread import check_tree_thread
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
 from nursery_guard._util.ids import TASK, ids_from, is_below
 from nursery_guard._util.interrupts import protected
+from nursery_guard._util.threads import check_tree_thread
 from nursery_guard.agents import Agents
 from nursery_guard.notices import inbox_of
 from nursery_guard.store import Delegation, Listing, Status, Store

@@ -11,10 +11,10 @@ from nursery_guard import Session, SessionLocal, Subagent
 from nursery_guard._delegation.notices.format import Notice
 from nursery_guard._delegation.notices.mailbox import Letter, Mailbox
 from nursery_guard._delegation.notices.outcome import STATUSES, outcome_of
-from nursery_guard._delegation.notices.tree_thread import check_tree_thread
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import one_line
+from nursery_guard._util.threads import check_tree_thread
 
 
 @attrs.frozen

@@ -9,10 +9,10 @@ from nursery_guard._delegation.notices.format import Notice
 from nursery_guard._delegation.notices.inbox import inbox_of
 from nursery_guard._delegation.notices.mailbox import Letter
 from nursery_guard._delegation.notices.outcome import text_of
-from nursery_guard._delegation.notices.tree_thread import check_tree_thread
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected, protected_contextmanager
 from nursery_guard._util.text import one_line
+from nursery_guard._util.threads import check_tree_thread
 
 Fn = TypeVar("Fn", bound=Callable[..., object])
 

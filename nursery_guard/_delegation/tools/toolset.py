@@ -10,7 +10,6 @@ import trio
 
 from nursery_guard import RootSession, Session
 from nursery_guard._delegation.agents import AgentFn, _delegates_of
-from nursery_guard._delegation.notices.tree_thread import check_tree_thread
 from nursery_guard._delegation.tools import long_results, rendering
 from nursery_guard._delegation.tools.dispatch import dispatch
 from nursery_guard._delegation.tools.hints import hints_for_hosts, hints_for_ours
@@ -24,6 +23,7 @@ from nursery_guard._util.checks import check_callable, check_seconds, check_text
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable, one_line
+from nursery_guard._util.threads import check_tree_thread
 from nursery_guard.agents import Agent, Agents, access_of
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations, Summariser

@@ -16,10 +16,10 @@ from nursery_guard._observe.trace.file import File
 from nursery_guard._observe.trace.roots import RootIds
 from nursery_guard._observe.trace.schema import EventsLost
 from nursery_guard._util.checks import check_type
+from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe, printable
-from nursery_guard._util.threads import check_in_trio
 from nursery_guard.events import Event
 
 MAX_QUEUED = 64 << 20

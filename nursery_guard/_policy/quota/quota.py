@@ -19,8 +19,9 @@ from nursery_guard._policy.quota.statistics import QuotaStatistics
 from nursery_guard._policy.quota.stores import store_at
 from nursery_guard._util.checks import check_quantity, check_seconds, check_text, check_type
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
+from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
-from nursery_guard._util.threads import check_in_trio, check_thread
+from nursery_guard._util.threads import check_thread
 
 
 @protected

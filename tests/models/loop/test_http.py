@@ -8,8 +8,9 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, SubagentTimeoutError, events, spawn_subagent, start_subagent
+from nursery_guard._metering import provider_failures
 from nursery_guard.config import Config, Provider
-from nursery_guard.loop import ProviderError, _failures
+from nursery_guard.loop import ProviderError
 from nursery_guard.testing import Call, Cut, Hang, HttpError, Reply, ScriptedModel
 from tests.helpers import PROJECT, doc_examples
 from tests.models.loop import answer, task, tree
@@ -19,7 +20,7 @@ KEY, OPENAI_KEY = "acme-0123456789abcdef", "sk-fedcba9876543210"
 
 @pytest.fixture(autouse=True)
 def _short_delays(monkeypatch):
-    monkeypatch.setattr(_failures, "FIRST_DELAY", 0)
+    monkeypatch.setattr(provider_failures, "FIRST_DELAY", 0)
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 import trio
 
 from nursery_guard import events
+from nursery_guard._metering import provider_failures
 from nursery_guard._models.loop import http, loop_connections
-from nursery_guard.loop import ModelLoop, ProviderError, _failures
+from nursery_guard.loop import ModelLoop, ProviderError
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 from tests.models.loop import answer, chunk, tree
@@ -24,7 +25,7 @@ TWO_LINES = EVENTS.replace(b'"delta"', b'\ndata: "delta"')
 
 @pytest.fixture(autouse=True)
 def _short_delays(monkeypatch):
-    monkeypatch.setattr(_failures, "FIRST_DELAY", 0)
+    monkeypatch.setattr(provider_failures, "FIRST_DELAY", 0)
 
 
 def response(*pieces, status=200, endless=None, **headers):

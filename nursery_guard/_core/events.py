@@ -199,6 +199,8 @@ class Requested(Event):
     """Who served it, if that is known. A model's name alone does not say."""
     unpriced: bool = False
     """True if its cost is not known. Then `usd` is 0, and does not mean that it was free."""
+    replayed: bool = False
+    """Its reply came from a journal, so `usd` was charged to the budgets but not paid again."""
     error: str | None = None
     """Why it gave no usable reply, if it did not."""
 

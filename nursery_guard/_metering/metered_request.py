@@ -93,8 +93,9 @@ class Attempt:
     """Why it gave no usable reply, in words that are fit to show."""
     was_abandoned: bool = False
     """Whether we stopped waiting for it. A cancel sets this by itself."""
-    charged: Usage = attrs.Factory(Usage)
-    """Once the block has ended."""
+    tokens: Tokens = attrs.Factory(Tokens)
+    usd: float | None = 0
+    """These two are what it was charged, once the block has ended. None is an unknown cost."""
     _queued: QueuedRequest
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
@@ -260,8 +261,8 @@ class MeteredRequest:
             usd = model.tariff.usd(tokens, variant)
         elif usd is None and (learned := model.price_to_hold(tokens.input, variant)):
             usd = tokens.usd(learned)
-        attempt.charged = Usage(usd or 0, tokens.input + tokens.output)
-        self._session.charge(attempt.charged.usd, attempt.charged.tokens, model=self._label)
+        attempt.tokens, attempt.usd = tokens, usd
+        self._session.charge(usd or 0, tokens.input + tokens.output, model=self._label)
         return tokens, usd
 
     def _emit(

@@ -1,5 +1,6 @@
 """Every dollar: prices, the meter that all model requests pass, its clients and its relay."""
 
+from nursery_guard._metering.prices import Tokens
 from nursery_guard._metering.provider_failures import (
     ATTEMPTS,
     BAD_REQUEST,
@@ -9,13 +10,22 @@ from nursery_guard._metering.provider_failures import (
     FailureKind,
     error_fields,
 )
+from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
+from nursery_guard._metering.refusals import _last_refusal as last_refusal
+from nursery_guard._metering.settings import meter_of, set_meter, with_settings
 
 __all__ = [
     "ATTEMPTS",
     "BAD_REQUEST",
     "OUTAGES",
     "REFUSALS",
+    "REFUSAL_CODE",
     "Failure",
     "FailureKind",
+    "Tokens",
     "error_fields",
+    "last_refusal",
+    "meter_of",
+    "set_meter",
+    "with_settings",
 ]

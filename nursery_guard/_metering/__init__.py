@@ -12,6 +12,7 @@ from nursery_guard._metering.provider_failures import (
 )
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import _last_refusal as last_refusal
+from nursery_guard._metering.refusals import as_refusal
 from nursery_guard._metering.settings import meter_of, set_meter, with_settings
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "Failure",
     "FailureKind",
     "Tokens",
+    "as_refusal",
     "error_fields",
     "last_refusal",
     "meter_of",

@@ -14,10 +14,11 @@ import attrs
 import httpx2
 import trio
 
-from nursery_guard import Session, SessionClosedError, SessionLocal, aio, current_session
+from nursery_guard import Session, SessionClosedError, SessionLocal, current_session
 from nursery_guard._metering import refusals, wire
 from nursery_guard._metering.connections import Network
 from nursery_guard._metering.replies import Headers, Reply
+from nursery_guard._places import aio
 from nursery_guard._places.portals import as_async, as_blocking, current_portal
 from nursery_guard._util.interrupts import protected
 from nursery_guard.portals import BlockingPortal, Portal

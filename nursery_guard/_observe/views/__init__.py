@@ -8,6 +8,7 @@ from nursery_guard._observe.views.summary import as_data
 from nursery_guard._observe.views.sweep import Sweep, has_ended
 from nursery_guard._observe.views.timeline import render
 from nursery_guard._observe.views.tree_drawing import tree_lines
+from nursery_guard._observe.views.words import dollars, duration
 
 __all__ = [
     "REDRAW_EVERY",
@@ -17,6 +18,8 @@ __all__ = [
     "as_data",
     "chain_lines",
     "critical_chain",
+    "dollars",
+    "duration",
     "has_ended",
     "render",
     "summary_lines",

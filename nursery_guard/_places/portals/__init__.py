@@ -1,6 +1,7 @@
 """The code behind `nursery_guard.portals`, and what other wings need of it."""
 
 from nursery_guard._places.portals.conversion import as_async, as_blocking
+from nursery_guard._places.portals.home_calls import Placed
 from nursery_guard._places.portals.nested_trees import current_portal
 
-__all__ = ["as_async", "as_blocking", "current_portal"]
+__all__ = ["Placed", "as_async", "as_blocking", "current_portal"]

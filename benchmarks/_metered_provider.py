@@ -74,6 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         meter = self.server.meter
         wait = meter.wait_for(body["max_tokens"])
+        limits = zip(("requests", "tokens"), meter.per_second, meter.levels.copy(), strict=True)
         if wait:
             self.send_response(429)
             self.send_header("Retry-After", str(math.ceil(wait)))
@@ -83,6 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(200)
             message = {"role": "assistant", "content": "ok"}
             answer = {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+        for unit, per_second, level in limits:
+            self.send_header(f"x-ratelimit-limit-{unit}", str(round(per_second * 60)))
+            self.send_header(f"x-ratelimit-remaining-{unit}", str(int(level)))
         data = json.dumps(answer).encode()
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))

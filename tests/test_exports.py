@@ -39,6 +39,7 @@ PUBLIC = {
         OutputError
     """,
     "nursery_guard.live": "open_live_view",
+    "nursery_guard.journal": "Entry JournalError read_journal",
     "nursery_guard.meter": "Meter MeterError async_client client open_meter open_relay",
     "nursery_guard.otel": "SpanObserver",
     "nursery_guard.trace": "EventsLost TraceError open_trace read_trace",

@@ -1,5 +1,6 @@
 """Every dollar: prices, the meter that all model requests pass, its clients and its relay."""
 
+from nursery_guard._metering.journal.replaying import JournaledRequest, name_sample
 from nursery_guard._metering.prices import Tokens
 from nursery_guard._metering.provider_failures import (
     ATTEMPTS,
@@ -23,11 +24,13 @@ __all__ = [
     "REFUSAL_CODE",
     "Failure",
     "FailureKind",
+    "JournaledRequest",
     "Tokens",
     "as_refusal",
     "error_fields",
     "last_refusal",
     "meter_of",
+    "name_sample",
     "set_meter",
     "with_settings",
 ]

@@ -62,7 +62,7 @@ class Api:
 
     def ending(self, event: Json) -> str | None:
         """If the event ends the model's reply: "length" if a cap cut it, and else "stop"."""
-        return "stop"
+        return None if event.get("error") else "stop"
 
     def searches(self, event: Json) -> Mapping[str, int]:
         """Billed uses of the server's own tools that the usage leaves out."""
@@ -94,6 +94,8 @@ class ChatCompletions(Api):
 
     def ending(self, event: Json) -> str | None:
         reasons = {choice.get("finish_reason") for choice in event.get("choices") or ()}
+        if "error" in reasons:
+            return None
         if reasons & {"length", "max_tokens"}:
             return "length"
         return "stop" if any(reasons) else None

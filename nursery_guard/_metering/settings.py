@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any
@@ -10,6 +11,8 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Subagent
+from nursery_guard._metering.journal.journal_file import path_of
+from nursery_guard._metering.journal.recording import Journal, open_journal
 from nursery_guard._metering.metered_model import MeteredModel, look_up
 from nursery_guard._policy.config import quota_identity
 from nursery_guard._util.checks import check_type
@@ -17,17 +20,21 @@ from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.config import Config, Price, Provider
 from nursery_guard.quota import Quota
 
+JournalPath = str | os.PathLike[str] | None
+
 _meters = SessionLocal["Meter | None"]("meter", None)
 
 
 @attrs.frozen(eq=False, repr=False, kw_only=True)
 class Meter:
-    """The prices, providers and quota of a session and all below it. `open_meter` gives one."""
+    """The prices, providers, quota and journal over a session. `open_meter` gives one."""
 
     _prices: Mapping[str, Price] = attrs.Factory(dict)
     _providers: Mapping[str, Provider] = attrs.Factory(dict)
     _quotas: Mapping[object, Quota] = attrs.Factory(dict)
     """Innermost first, each under a key that is equal for two openings of one quota."""
+    _journal: Journal | None = None
+    _is_offline: bool = False
     _models: dict[tuple[str, str | None], MeteredModel] = attrs.Factory(dict)
 
     @property
@@ -86,11 +93,21 @@ def set_meter(session: Session, meter: Meter) -> None:
 
 @protected_asynccontextmanager
 async def new_meter(
-    outer: Session | None, config: Config, quota: Quota | None = None
+    outer: Session | None,
+    config: Config,
+    quota: Quota | None = None,
+    journal: JournalPath = None,
+    offline: bool = False,
 ) -> AsyncIterator[Meter]:
     """Open what a meter inside that session's needs, without giving it to any session yet."""
     meter = Meter() if outer is None else meter_of(outer)
+    if offline and journal is None and meter._journal is None:
+        raise ValueError("offline needs a journal to take the replies from")
+    meter = attrs.evolve(meter, is_offline=offline or meter._is_offline)
     async with AsyncExitStack() as stack:
+        if journal is not None and not (meter._journal and meter._journal.path == path_of(journal)):
+            opening = open_journal(path_of(journal), to_write=not meter._is_offline)
+            meter = attrs.evolve(meter, journal=await stack.enter_async_context(opening))
         key = None if quota is not None else quota_identity(config)
         if key is not None and key not in meter._quotas:
             quota = await stack.enter_async_context(config.open_quota())
@@ -102,6 +119,8 @@ def open_meter(
     config: Config = Config(),  # noqa: B008 (it is frozen)
     *,
     quota: Quota | None = None,
+    journal: JournalPath = None,
+    offline: bool = False,
 ) -> AbstractAsyncContextManager[Meter]:
     """Meter a session and all below it by a config's settings, for an `async with` block.
 
@@ -116,12 +135,18 @@ def open_meter(
         session: The session, which is usually a root.
         config: The settings. Its limits and its budget are for `Config.open_session`.
         quota: An open quota, to use in place of the config's.
+        journal: A file that keeps each finished reply. A request that equals a stored one gets
+            that reply at once, and is charged to the budgets but not to the quota. Each stored
+            reply is used once in the block.
+        offline: Whether to send nothing. A request that is not stored is then refused.
 
     Returns:
         An async context manager that gives the `Meter`.
 
     Raises:
         QuotaError: On entering, if the quota's store cannot be used.
+        JournalError: On entering, if the journal cannot be used.
+        ValueError: On entering, if it is `offline` with no journal.
 
     Example:
         ```python
@@ -134,13 +159,16 @@ def open_meter(
     check_type("config", config, Config)
     if quota is not None:
         check_type("quota", quota, Quota)
-    return _metering(session, config, quota)
+    check_type("offline", offline, bool)
+    return _metering(session, new_meter(session, config, quota, journal, offline))
 
 
 @protected_asynccontextmanager
-async def _metering(session: Session, config: Config, quota: Quota | None) -> AsyncIterator[Meter]:
+async def _metering(
+    session: Session, opening: AbstractAsyncContextManager[Meter]
+) -> AsyncIterator[Meter]:
     await trio.lowlevel.checkpoint()
-    async with new_meter(session, config, quota) as meter:
+    async with opening as meter:
         before, older = _meters.get(session), set(session.children)
         _meters.set(session, meter)
         try:

@@ -18,6 +18,7 @@ from nursery_guard import NurseryGuardError, Session, SessionClosedError
 from nursery_guard._metering import apis, refusals
 from nursery_guard._metering.connections import Network, connections_of
 from nursery_guard._metering.frames import FrameSplitter, data_of
+from nursery_guard._metering.journal.replaying import JournaledRequest
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall, size_of
 from nursery_guard._metering.provider_failures import Failure, FailureKind
@@ -105,17 +106,20 @@ async def send(session: Session, request: WireRequest, *, in_helper: bool = Fals
     return reply
 
 
-def _refuse(session: Session, reply: Reply, refusal: NurseryGuardError) -> None:
+def _refuse(session: Session, reply: Reply, refusal: NurseryGuardError) -> Exception | None:
+    """Returns the error with which to break the reply off, if it has already begun."""
     refusals.remember(session, refusal)
+    if reply.status is not None:
+        return httpx2.ReadError(f"{refusals.CODE}: {refusal}")
     refusals.refuse(reply, str(refusal))
+    return None
 
 
 def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
     """What the request asks of a model, or None if it is to pass through as it is."""
-    url = request.url
-    if apis.is_free(request.method, url.path):
-        return None
-    api, content, body = apis.api_at(url.path), request.content, None
+    url, meter = request.url, meter_of(session)
+    is_free = apis.is_free(request.method, url.path)
+    api, content, body = None if is_free else apis.api_at(url.path), request.content, None
     if api is not None:
         with suppress(ValueError, RecursionError, httpx2.DecodingError):
             content = _decompressed(request)
@@ -131,7 +135,10 @@ def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
             model=model,
             url=f"{url.scheme}://{url.netloc.decode()}{url.path}",
         )
-    if has_dollar_cap(meter_of(session), session):
+    if meter._is_offline:
+        path = one_line(url.path, 100)
+        raise MeterError(f"This run is offline, and a journal keeps no calls to {path}.")
+    if not is_free and has_dollar_cap(meter, session):
         raise MeterError(
             f"The meter cannot price this call to {one_line(url.path, 100)}, so it was not sent "
             "under a cap in dollars. Make it with a client that is not metered, and record its "
@@ -179,7 +186,12 @@ class _Exchange:
     request: WireRequest
     reply: Reply
     _withheld: list[bytes] = attrs.Factory(list)
-    """The end of the reply. The caller gets it only once the request has been charged."""
+    """The end of the reply. The caller gets it only once it has been charged and stored."""
+    _withheld_head: tuple[int, Headers] | None = None
+    """The same, for a reply that is not streamed."""
+    _passed_on: list[bytes] | None = None
+    """The rest of the reply, which is kept only for a journal."""
+    _is_stream: bool = False
 
     async def run(self, call: ModelCall | None) -> None:
         reply = self.reply
@@ -189,8 +201,7 @@ class _Exchange:
                 await (self._pass_through() if call is None else self._meter(call))
                 error = None
         except NurseryGuardError as refusal:
-            _refuse(self.session, reply, refusal)
-            error = None
+            error = _refuse(self.session, reply, refusal)
         except _Overrun as overrun:
             error = httpx2.ReadError(f"The meter ended the reply: {overrun}.")
             if reply.status is None:  # an SDK would answer an exception by paying again
@@ -220,16 +231,16 @@ class _Exchange:
         )
         return await connections_of(self.session, request.network).send(outgoing, stream=True)
 
-    def _begin(self, response: httpx2.Response, *more: tuple[bytes, bytes]) -> None:
-        dropped = {*_OF_THE_CONNECTION, b"content-encoding", *(name for name, _ in more)}
-        headers = [pair for pair in response.headers.raw if pair[0].lower() not in dropped]
-        self.reply.begin(response.status_code, [*headers, *more])
+    def _pass_on(self, piece: bytes) -> None:
+        self.reply.add(piece)
+        if self._passed_on is not None:
+            self._passed_on.append(piece)
 
     async def _pass_through(self) -> None:
         session, request, sent_at = self.session, self.request, trio.current_time()
         response = await self._open(_Upload(request.content), len(request.content), set())
         async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
-            self._begin(response)
+            self.reply.begin(*_head(response))
             if session.observed and not apis.is_free(request.method, request.url.path):
                 session.emit(_unpriced(session, request, response, trio.current_time() - sent_at))
             async for piece in pieces:
@@ -237,21 +248,36 @@ class _Exchange:
                 await self.reply.wait_for_room()
 
     async def _meter(self, call: ModelCall) -> None:
-        asked = call.body
+        session, meter, asked = self.session, meter_of(self.session), call.body
+        betas = (self.request.header(b"anthropic-beta") or b"").decode("latin-1")
+        journaled = JournaledRequest.of(meter, session, call, asked, betas)
+        if journaled is not None:
+            if stored := await journaled.replay(meter, call):
+                kind = b"text/event-stream" if stored.is_stream else b"application/json"
+                session.heartbeat()
+                self.reply.begin(200, [(b"content-type", kind)])
+                self.reply.add(stored.content)
+                return
+            self._passed_on = []
+
         call = attrs.evolve(call, body=call.api.asking_for_usage(asked))
-        metered = MeteredRequest(meter_of(self.session), self.session, call)
-        try:
-            while True:
-                async with metered.attempt(call) as attempt:
-                    is_final = await self._attempt(call, attempt, asked)
-                if is_final:
-                    break
-                if b"stream_options" in self._withheld.pop():
-                    call = attrs.evolve(call, body=asked)
-        finally:
-            self.session.heartbeat()
-            if self.reply.status is not None:
-                self.reply.add(b"".join(self._withheld))
+        metered = MeteredRequest(meter, session, call)
+        while True:
+            async with metered.attempt(call) as attempt:
+                is_final = await self._attempt(call, attempt, asked)
+            if is_final:
+                break
+            if b"stream_options" in self._withheld.pop():
+                call = attrs.evolve(call, body=asked)
+        session.heartbeat()
+
+        end = b"".join(self._withheld)
+        if journaled is not None:
+            content = b"".join([*(self._passed_on or ()), end])
+            await journaled.record(attempt, content, is_stream=self._is_stream)
+        if self._withheld_head is not None:
+            self.reply.begin(*self._withheld_head)
+        self.reply.add(end)
 
     async def _attempt(self, call: ModelCall, attempt: Attempt, asked: apis.Json) -> bool:
         """Returns False if the request is to be sent again."""
@@ -267,12 +293,17 @@ class _Exchange:
                     if not response.is_success:
                         return await self._take_error(response, pieces, attempt, call.body is asked)
                     if "text/event-stream" in response.headers.get("content-type", ""):
-                        self._begin(response)
+                        self._is_stream = True
+                        self.reply.begin(*_head(response))
                         await self._take_events(pieces, attempt, silence, call, asked)
                     else:
                         await self._take_whole(response, pieces, attempt, call.streams)
             if silence.cancelled_caught and not self.reply.is_complete:
                 raise _Overrun(f"the model wrote nothing for {self._patience():g} s")
+            if attempt.reading.error:
+                attempt.error = self._fit_to_show(Failure.reported(attempt.reading.error).why)
+            elif call.streams and attempt.reading.ending is None:
+                attempt.error = "the stream ended before the answer did"
             return True
         except (httpx2.RequestError, _Overrun) as error:
             if self.reply.is_complete:  # a connection that is lost now costs only the usage
@@ -314,7 +345,7 @@ class _Exchange:
         if may_pass and self.request.header(b"x-stainless-retry-count") not in (None, b"0"):
             return False
         is_hopeless = response.status_code == 429 and not may_pass
-        self._begin(response, *[(b"x-should-retry", b"false")] * is_hopeless)
+        self._withheld_head = _head(response, *[(b"x-should-retry", b"false")] * is_hopeless)
         return True
 
     async def _take_whole(
@@ -326,20 +357,20 @@ class _Exchange:
     ) -> None:
         """One JSON value. Gemini can stream a list in this way, an item at a time."""
         if streams:
-            self._begin(response)
+            self.reply.begin(*_head(response))
         body = bytearray()
         async for piece in pieces:
             body += piece
             _check_size(len(body))
             if streams and self._withheld:
-                self.reply.add(self._withheld.pop())
+                self._pass_on(self._withheld.pop())
             self._withheld.append(piece)
         with suppress(ValueError, RecursionError):
             whole = json.loads(body)
             for event in whole if isinstance(whole, list) else [whole]:
                 attempt.reading.add(event)
         if not streams:
-            self._begin(response)
+            self._withheld_head = _head(response)
 
     async def _take_events(
         self,
@@ -361,7 +392,7 @@ class _Exchange:
             if is_single and reading.ending is not None and not reply.is_complete:
                 reply.is_complete, silence.relative_deadline = True, LAST_EVENTS
             if not (hides_usage and _is_only_usage(event)):
-                (self._withheld.append if reply.is_complete else reply.add)(frame)
+                (self._withheld.append if reply.is_complete else self._pass_on)(frame)
 
         async for piece in pieces:
             size += len(piece)
@@ -376,10 +407,6 @@ class _Exchange:
                 last_beat, silence.relative_deadline = now, self._patience()
                 self.session.heartbeat()
         take(splitter.rest())
-        if reading.error:
-            attempt.error = self._fit_to_show(Failure.reported(reading.error).why)
-        elif reading.ending is None:
-            attempt.error = "the stream ended before the answer did"
 
     def _fit_to_show(self, words: str) -> str:
         """A server may quote the caller's key, which need not be in our environment."""
@@ -387,6 +414,12 @@ class _Exchange:
             key = (self.request.header(name) or b"").decode("latin-1").rpartition(" ")[2]
             words = words.replace(key, "[API key]") if len(key) > 3 else words
         return one_line(Keys(()).hide_in_error(words), 500)
+
+
+def _head(response: httpx2.Response, *more: tuple[bytes, bytes]) -> tuple[int, Headers]:
+    dropped = {*_OF_THE_CONNECTION, b"content-encoding", *(name for name, _ in more)}
+    headers = [pair for pair in response.headers.raw if pair[0].lower() not in dropped]
+    return response.status_code, [*headers, *more]
 
 
 def _check_size(size: int) -> None:

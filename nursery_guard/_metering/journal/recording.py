@@ -1,0 +1,192 @@
+"""One run's use of a journal: taking the replies that it holds, and adding new ones.
+
+Invariants:
+
+- A stored reply is taken at most once in a run, and one that the run itself stored is never taken.
+- Once a write has failed, nothing more is sent, since its reply would be paid for and lost.
+"""
+
+import sqlite3
+import time
+import zlib
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Container
+from pathlib import Path
+from typing import TypeVar
+
+import attrs
+
+from nursery_guard import Session
+from nursery_guard._metering.journal.differences import first_difference
+from nursery_guard._metering.journal.identity import Chain, Identity
+from nursery_guard._metering.journal.journal_file import (
+    JournalError,
+    JournalLocked,
+    connect,
+    explained,
+)
+from nursery_guard._metering.prices import Tokens
+from nursery_guard._util.blocking import run_blocking
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import encodable
+
+T = TypeVar("T")
+
+# In seconds.
+PATIENCE = 30
+"""With another process's lock."""
+_RETRY = 0.002
+
+_Unused = dict[str, dict[str, deque[int]]]
+"""The rows of equal requests, by sample and then by position, oldest first."""
+
+
+@attrs.frozen
+class Sample:
+    """One of several trees that may make equal requests, such as a sweep's item."""
+
+    name: str = ""
+    others: Container[str] = ()
+    """The samples of this run. Their replies are kept for them."""
+
+
+@attrs.frozen(kw_only=True)
+class StoredReply:
+    content: bytes
+    """The body of the response, as its caller got it."""
+    is_stream: bool
+    """Whether that is server-sent events, and not one JSON value."""
+    tokens: Tokens
+    usd: float | None
+
+
+@protected
+@attrs.define(eq=False)
+class Journal:
+    path: Path
+    _database: sqlite3.Connection
+    _inode: int
+    _unused: dict[bytes, _Unused] = attrs.Factory(dict)
+    """Read at the first request with each digest, and so before this run stores any."""
+    _failure: str | None = None
+
+    async def take(
+        self, identity: Identity, session: Session, sample: Sample
+    ) -> StoredReply | None:
+        """A stored reply that this run has not used: the asker's own, if it had one before."""
+        return await _patiently(self.path, lambda: self._take(identity, session, sample))
+
+    def _take(self, identity: Identity, session: Session, sample: Sample) -> StoredReply | None:
+        digest = identity.digest
+        if digest not in self._unused:
+            found: _Unused = {}
+            query = "SELECT id, sample, position FROM requests WHERE digest = ? ORDER BY id"
+            for id, name, position in self._database.execute(query, [digest]):
+                found.setdefault(name, {}).setdefault(position, deque()).append(id)
+            self._unused[digest] = found
+        unused, name, position = self._unused[digest], sample.name, _position_of(session)
+        if name not in unused:
+            name = next((other for other in unused if other not in sample.others), name)
+        if name not in unused:
+            return None
+        if position not in unused[name]:
+            position = next(iter(unused[name]))
+
+        ids = unused[name][position]
+        reply, is_stream, usd, read, cached, written = self._database.execute(
+            "SELECT reply, is_stream, usd, input_tokens, cached_tokens, output_tokens "
+            "FROM requests WHERE id = ? AND digest = ?",
+            [ids[0], digest],
+        ).fetchone()
+        counts = {"input_tokens": read, "cache_read_tokens": cached, "output_tokens": written}
+        stored = StoredReply(
+            content=zlib.decompress(reply), is_stream=is_stream, tokens=Tokens(counts), usd=usd
+        )
+        ids.popleft()
+        if not ids:
+            del unused[name][position]
+        if not unused[name]:
+            del unused[name]
+        return stored
+
+    def check_writable(self) -> None:
+        if self._failure is not None:
+            raise JournalError(f"The request was not sent, because {self._failure}")
+
+    def not_stored(self, identity: Identity, model: str) -> JournalError:
+        with explained(self.path):
+            difference = first_difference(self._database, identity)
+        return JournalError(
+            f"This run is offline, and the journal {self.path} has no reply to this request to "
+            f"{model}. {difference}"
+        )
+
+    async def store(
+        self, identity: Identity, session: Session, sample: Sample, model: str, reply: StoredReply
+    ) -> None:
+        """Once this returns, a kill cannot lose the reply."""
+        hide = Keys().hide
+        content = hide(reply.content.decode("latin-1")).encode("latin-1")
+        tokens = reply.tokens
+        row = [
+            *map(encodable, (hide(sample.name), _position_of(session), session.id)),
+            *(session.run, encodable(model), time.time()),
+            *(reply.usd, tokens.input, tokens.cached, tokens.output),
+            *(reply.is_stream, zlib.compress(content, 1)),
+        ]
+
+        def write() -> None:
+            if self.path.stat().st_ino != self._inode:  # SQLite would write to the lost file
+                raise OSError("it was replaced while in use")
+            with self._database as database:
+                database.execute("BEGIN IMMEDIATE")
+                ends = [self._add(chain, hide) for chain in (identity.messages, identity.fields)]
+                values = [identity.digest, *ends, *row]
+                database.execute(f"INSERT INTO requests VALUES (NULL{', ?' * len(values)})", values)
+
+        try:
+            await _patiently(self.path, write)
+        except JournalError as error:
+            self._failure = str(error)
+            raise
+
+    def _add(self, chain: Chain, hide: Callable[[str], str]) -> int:
+        """Store the parts that are new. Returns the id of the last part."""
+        known, parent = len(chain.texts), chain.start
+        while known:
+            query = "SELECT id FROM parts WHERE digest = ?"
+            if row := self._database.execute(query, [chain.digests[known - 1]]).fetchone():
+                [parent] = row
+                break
+            known -= 1
+        for text, digest in zip(chain.texts[known:], chain.digests[known:], strict=True):
+            query = "INSERT INTO parts VALUES (NULL, ?, ?, ?)"
+            parent = self._database.execute(query, [digest, parent, hide(text)]).lastrowid or 0
+        return parent
+
+
+@protected_asynccontextmanager
+async def open_journal(path: Path, *, to_write: bool) -> AsyncIterator[Journal]:
+    database = await _patiently(path, lambda: connect(path, to_write=to_write))
+    try:
+        yield Journal(path, database, path.stat().st_ino)  # noqa: ASYNC240 (it was just opened)
+    finally:
+        database.close()
+
+
+async def _patiently(path: Path, work: Callable[[], T]) -> T:
+    """Do short work in this thread, where it costs least, and wait for a lock without blocking."""
+    gives_up_at = time.monotonic() + PATIENCE
+    while True:
+        try:
+            with explained(path):
+                return work()
+        except JournalLocked:
+            if time.monotonic() > gives_up_at:
+                raise
+        await run_blocking(time.sleep, _RETRY)  # the other process is on the real clock
+
+
+def _position_of(session: Session) -> str:
+    return session.id.removeprefix(session.root.id)

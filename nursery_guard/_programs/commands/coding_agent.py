@@ -9,8 +9,9 @@ from typing import Literal
 
 import attrs
 
-from nursery_guard import Session, SessionLocal, Usage
+from nursery_guard import Session, SessionLocal
 from nursery_guard._delegation.notices import takes_no_messages
+from nursery_guard._metering import meter_of, set_meter, with_settings
 from nursery_guard._programs.commands.captured_output import CapturedOutput
 from nursery_guard._programs.commands.command import (
     CommandError,
@@ -20,12 +21,13 @@ from nursery_guard._programs.commands.command import (
     failure,
     inherited,
     quote_stderr,
+    raise_failure,
     run_program,
     subject,
     warn_once,
 )
 from nursery_guard._programs.commands.dialects import DIALECTS, Dialect
-from nursery_guard._programs.commands.metering import Bill, Meter
+from nursery_guard._programs.commands.metering import Bill, check_caps
 from nursery_guard._programs.commands.restriction import Restriction, read_only_restriction
 from nursery_guard._programs.commands.sign_in import sign_in_variables
 from nursery_guard._util.checks import check_type
@@ -34,7 +36,7 @@ from nursery_guard._util.keys import Keys
 from nursery_guard._util.read_only import undoing_argument
 from nursery_guard._util.text import encodable
 from nursery_guard.agents import access_of
-from nursery_guard.config import Price
+from nursery_guard.config import Config, Price
 
 MAX_ROW = 20_000_000
 """Bytes. A longer row is skipped: it can only be a tool's output, such as a picture."""
@@ -45,8 +47,8 @@ _SAFE_ID = re.compile(r"\w[\w-]{0,200}")
 
 @attrs.define
 class _Conversation:
+    bill: Bill
     id: str | None = None
-    bill: Bill = attrs.Factory(Bill)
 
 
 _conversations = SessionLocal[dict[str, _Conversation]](
@@ -124,22 +126,20 @@ async def run_coding_agent(
     api_key_envs = list(api_key_envs)
     passed_on = [*env, *sign_in_variables(cli, args, folder)]
     environment = inherited(passed_on, api_key_envs, cwd) | restriction.variables
-    price = (prices or {}).get(session.model or "")
+    if prices:
+        set_meter(session, with_settings(meter_of(session), Config(prices=prices), None))
+    await check_caps(session)
     output = CapturedOutput(session, Keys(api_key_envs), restriction.failure_notice)
 
     def write(text: str) -> None:
         output.take_work(encodable(text).encode())
 
-    def charge(usage: Usage) -> None:
-        if usage != Usage():
-            session.charge(usage.usd, usage.tokens)
-        if usage.tokens and not usage.usd and price is None:
-            _warn_of_no_price(session, cli)
-
     # It is taken out while in use, so that a parallel call begins a conversation of its own.
-    conversation = _conversations.get(session).pop(cli, None) or _Conversation()
-    dialect = DIALECTS[cli](write, Meter(conversation.bill, price, charge))
-    rows = _Rows(session, dialect, output)
+    conversation = _conversations.get(session).pop(cli, None) or _Conversation(Bill(session))
+    bill = conversation.bill
+    bill.session = session  # a resumed run is a new session
+    dialect = DIALECTS[cli](write, bill)
+    rows = _Rows(bill, dialect, output)
     if instructions and conversation.id is None:
         prompt = f"{instructions}\n\n{prompt}"
     words = [*program, *dialect.arguments([*restriction.args, *args], conversation.id)]
@@ -148,6 +148,9 @@ async def run_coding_agent(
         returncode = await run_program(session, prompt, words, cwd, environment, output, rows.take)
     finally:
         rows.end_row()
+        bill.settle(is_final=True)
+        if bill.charged.tokens and not bill.charged.usd:
+            _warn_of_no_price(session, cli)
         work = output.finish()
         if _SAFE_ID.fullmatch(dialect.conversation_id or ""):
             conversation.id = dialect.conversation_id
@@ -158,7 +161,7 @@ async def run_coding_agent(
         lost = ", ".join(restriction.variables)
         fault = f"was stopped, since it cannot be read-only unless it gets {lost}."
     elif failed and not dialect.hopeless:
-        raise failure(program, returncode, output, work, dialect.error)
+        raise_failure(session, failure(program, returncode, output, work, dialect.error))
     elif dialect.answer.fault:
         fault = dialect.answer.fault
     else:
@@ -187,22 +190,22 @@ def _warn_of_no_price(session: Session, cli: str) -> None:
     if any(budget.usd is not None for budget in session.budgets):
         warn_once(
             session,
-            f"{cli} reports tokens without their cost, so a budget in dollars cannot stop it while "
-            "it runs. Give the agent a `model` that has a price.",
+            f"{cli} reports tokens without their cost, so a budget in dollars cannot count them. "
+            "Give the agent a `model` that has a price.",
         )
 
 
 class _Rows:
     """Cuts standard output into lines, and gives the dialect each that is a JSON object."""
 
-    def __init__(self, session: Session, dialect: Dialect, output: CapturedOutput) -> None:
-        self._session = session
+    def __init__(self, bill: Bill, dialect: Dialect, output: CapturedOutput) -> None:
+        self._bill = bill
         self._dialect = dialect
         self._output = output
         self._line = bytearray()
 
     def take(self, chunk: bytes) -> None:
-        self._session.heartbeat()
+        self._bill.session.heartbeat()
         *ends, start = chunk.split(b"\n")
         for end in ends:
             self._extend(end)
@@ -224,5 +227,6 @@ class _Rows:
             return
         if isinstance(row, dict):
             self._dialect.read(row)
+            self._bill.settle()
             if self._dialect.hopeless:
                 self._output.running.cancel()

@@ -4,20 +4,24 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from typing import NoReturn
 
 import trio
 
 from nursery_guard import NurseryGuardError, Session, SessionLocal
 from nursery_guard._delegation.notices import refusing_messages, takes_no_messages
+from nursery_guard._metering import REFUSAL_CODE, last_refusal
 from nursery_guard._policy.config import DEPTH_LEFT, depth_left
 from nursery_guard._programs.commands.captured_output import MAX_OUTPUT, CapturedOutput
 from nursery_guard._programs.commands.guardian import Guardian
+from nursery_guard._programs.commands.metering import check_caps
 from nursery_guard._programs.commands.pipes import PipeReader, feed, open_pipe
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable, one_line, printable
+from nursery_guard.meter import open_relay
 
 LINGER = 0.5
 """Seconds for which a child of the program, such as a `tee`, may go on writing after its exit."""
@@ -27,6 +31,8 @@ GRACE_PER_LEVEL = 0.4
 the greatest depth, the sum is still below the default `stop_grace`."""
 _QUOTED = 600
 """Characters of standard error in a message, so that a tool's answer has room for the last line."""
+_TELLING = 40
+"""Characters of a refusal, by which it is known in a program's own account of its failure."""
 
 Folder = str | os.PathLike[str] | None
 
@@ -69,8 +75,11 @@ async def run_command(
 
     No shell is involved. The program has three pipes and no terminal, and need not read its input.
     Output on either stream is a heartbeat. Standard output so far is the session's partial result,
-    which past 10,000 bytes is renewed each time it has grown by a tenth. A budget cannot see what
-    the program spends, so under a budget one warning is logged.
+    which past 10,000 bytes is renewed each time it has grown by a tenth.
+
+    The program gets the variables of `open_relay`, so the requests that it sends to
+    `OPENAI_BASE_URL` or `ANTHROPIC_BASE_URL` are charged to the session. If it ends under a budget
+    and has been charged nothing, one warning is logged.
 
     However this ends, a cancel included, the program and all that it started have ended first, and
     the partial result is complete. What is still running half a second after the program's exit
@@ -93,6 +102,9 @@ async def run_command(
     Raises:
         CommandError: The program could not start, did not exit with status 0, or wrote more than
             10,000,000 bytes. On Windows it is always raised.
+        BudgetExhaustedError: A quota's cap is used up, so it was not started. Or it failed, and
+            quoted the meter's refusal of a request.
+        MeterError: Likewise, if the meter refused because it could not price the request.
 
     Example:
         ```python
@@ -106,21 +118,24 @@ async def run_command(
     check_env(env)
     api_key_envs = list(api_key_envs)
     environment = inherited(env, api_key_envs, cwd)
-    if session.budget is not None:
-        warn_once(
-            session,
-            f"{subject(command)} does not report what it spends, so it cannot be charged to the "
-            "budget. For Claude Code, Codex or opencode, use `cli` in place of `command`.",
-        )
     output = CapturedOutput(session, Keys(api_key_envs))
+    await check_caps(session)
+    spent_before = session.statistics().own
     try:
-        returncode = await run_program(
-            session, prompt, command, cwd, environment, output, output.take_work
-        )
+        async with open_relay(session) as variables:
+            returncode = await run_program(
+                session, prompt, command, cwd, environment | variables, output, output.take_work
+            )
     finally:
         text = output.finish()
     if output.overflowed or returncode != 0:
-        raise failure(command, returncode, output, text)
+        raise_failure(session, failure(command, returncode, output, text))
+    if session.budget is not None and session.statistics().own == spent_before:
+        warn_once(
+            session,
+            f"{subject(command)} sent no request through the meter, so it cannot be charged to the "
+            "budget. For Claude Code, Codex or opencode, use `cli` in place of `command`.",
+        )
     if output.stderr.strip() and not text.strip():
         return f"{subject(command)} wrote nothing to standard output.{quote_stderr(output)}"
     return text
@@ -238,6 +253,16 @@ def failure(
         why = quote_stderr(output)
     message = f"{subject(command)} {what}{why}"
     return CommandError(message, returncode=returncode, stderr=output.stderr, partial=partial)
+
+
+def raise_failure(session: Session, error: CommandError) -> NoReturn:
+    """Raise the error, or the meter's refusal of a request if that is what the program reports."""
+    refusal = last_refusal.get(session)
+    if refusal is not None:
+        said = f"{error} {error.stderr}"
+        if REFUSAL_CODE in said or str(refusal)[:_TELLING] in said:
+            raise refusal from error
+    raise error
 
 
 def quote_stderr(output: CapturedOutput) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nursery_guard._programs.commands.answer import Answer, Cause
-from nursery_guard._programs.commands.metering import Meter, Spending
+from nursery_guard._programs.commands.metering import Bill, Spending
 
 Row = dict[str, Any]
 
@@ -20,9 +20,9 @@ MAX_BROKEN_STREAMS = 5
 class Dialect(abc.ABC):
     """The reader of one run. `write` takes the work so far, a piece at a time."""
 
-    def __init__(self, write: Callable[[str], None], meter: Meter) -> None:
+    def __init__(self, write: Callable[[str], None], bill: Bill) -> None:
         self._write = write
-        self._meter = meter
+        self._bill = bill
         self._paragraph_break = ""
         self.conversation_id: str | None = None
         self.answer = Answer()
@@ -51,8 +51,8 @@ class Dialect(abc.ABC):
 class ClaudeCode(Dialect):
     """Reports each request's tokens as they are used, and dollars only in its last row."""
 
-    def __init__(self, write: Callable[[str], None], meter: Meter) -> None:
-        super().__init__(write, meter)
+    def __init__(self, write: Callable[[str], None], bill: Bill) -> None:
+        super().__init__(write, bill)
         self._message_id = ""
         """Of the message that is being streamed."""
         self._usage: Row = {}
@@ -81,7 +81,7 @@ class ClaudeCode(Dialect):
             case {"type": "stream_event", "event": event} if not row.get("parent_tool_use_id"):
                 self._read_event(event)
             case {"type": "assistant", "message": {"id": str(id), "usage": usage}}:
-                self._charge_request(id, usage)  # its own subagents' requests come only this way
+                self._report_request(id, usage)  # its own subagents' requests come only this way
             case {"type": "result"}:
                 self._read_result(row)
 
@@ -112,33 +112,35 @@ class ClaudeCode(Dialect):
         match event:
             case {"type": "message_start", "message": {"id": str(id), "usage": dict(usage)}}:
                 self._message_id, self._usage = id, usage
-                self._charge_request(id, usage)
+                self._report_request(id, usage)
             case {"type": "message_delta", "usage": dict(usage)}:
                 self._usage |= {name: count for name, count in usage.items() if count}
-                self._charge_request(self._message_id, self._usage)
+                self._report_request(self._message_id, self._usage)
             case {"type": "content_block_start", "content_block": {"type": "text"}}:
                 self._write_paragraph("")
             case {"delta": {"type": "text_delta", "text": str(text)}}:
                 self._write(text)
 
-    def _charge_request(self, id: str, usage: object) -> None:
+    def _report_request(self, id: str, usage: object) -> None:
         spending = Spending(
-            fresh=_add_up([usage], "input_tokens", "cache_creation_input_tokens"),
-            cached=_add_up([usage], "cache_read_input_tokens"),
-            written=_add_up([usage], "output_tokens"),
+            fresh=_add_up([usage], "input_tokens"),
+            cache_write=_add_up([usage], "cache_creation_input_tokens"),
+            cache_read=_add_up([usage], "cache_read_input_tokens"),
+            output=_add_up([usage], "output_tokens"),
         )
-        self._meter.request(id, spending)
+        self._bill.request(id, spending)
 
     def _read_result(self, row: Row) -> None:
         by_model = row.get("modelUsage")
         models = list(by_model.values()) if isinstance(by_model, dict) else []
         spending = Spending(
-            fresh=_add_up(models, "inputTokens", "cacheCreationInputTokens"),
-            cached=_add_up(models, "cacheReadInputTokens"),
-            written=_add_up(models, "outputTokens"),
+            fresh=_add_up(models, "inputTokens"),
+            cache_write=_add_up(models, "cacheCreationInputTokens"),
+            cache_read=_add_up(models, "cacheReadInputTokens"),
+            output=_add_up(models, "outputTokens"),
             usd=_add_up([row], "total_cost_usd"),
         )
-        self._meter.total(spending)
+        self._bill.total(spending)
         match row:
             case {"is_error": True, "errors": [str(error), *_]}:
                 self.error = error
@@ -182,15 +184,15 @@ class Codex(Dialect):
                 usage = [row.get("usage")]
                 cached = _add_up(usage, "cached_input_tokens")
                 fresh = max(0, _add_up(usage, "input_tokens") - cached)
-                written = _add_up(usage, "output_tokens")
-                self._meter.total(Spending(fresh=fresh, cached=cached, written=written))
+                output = _add_up(usage, "output_tokens")
+                self._bill.total(Spending(fresh=fresh, cache_read=cached, output=output))
 
 
 class Opencode(Dialect):
     """Reports tokens after each step, and dollars if it knows the model's price."""
 
-    def __init__(self, write: Callable[[str], None], meter: Meter) -> None:
-        super().__init__(write, meter)
+    def __init__(self, write: Callable[[str], None], bill: Bill) -> None:
+        super().__init__(write, bill)
         self._step_has_calls = False
         self._broken_in_a_row = 0
 
@@ -210,7 +212,7 @@ class Opencode(Dialect):
                 self.answer.add(text)
             case {"type": "step_finish", "part": {"id": str(id)} as step}:
                 self._finish_step(step.get("reason"))
-                self._charge_step(id, step)
+                self._report_step(id, step)
             case {"type": "tool_use"}:
                 self._step_has_calls = True
             case {"type": "error", "error": {"data": {"message": str(error)}}}:
@@ -238,16 +240,17 @@ class Opencode(Dialect):
         if self._broken_in_a_row == MAX_BROKEN_STREAMS:
             self.hopeless = True
 
-    def _charge_step(self, id: str, step: Row) -> None:
+    def _report_step(self, id: str, step: Row) -> None:
         tokens = step.get("tokens")
         cache = tokens.get("cache") if isinstance(tokens, dict) else None
         spending = Spending(
-            fresh=_add_up([tokens], "input") + _add_up([cache], "write"),
-            cached=_add_up([cache], "read"),
-            written=_add_up([tokens], "output", "reasoning"),
+            fresh=_add_up([tokens], "input"),
+            cache_write=_add_up([cache], "write"),
+            cache_read=_add_up([cache], "read"),
+            output=_add_up([tokens], "output", "reasoning"),
             usd=_add_up([step], "cost"),
         )
-        self._meter.request(id, spending)
+        self._bill.request(id, spending)
 
 
 DIALECTS: dict[str, type[Dialect]] = {"claude": ClaudeCode, "codex": Codex, "opencode": Opencode}

@@ -18,10 +18,10 @@ from nursery_guard import (
 )
 from nursery_guard._programs.commands import coding_agent
 from nursery_guard._programs.commands.dialects import DIALECTS
-from nursery_guard._programs.commands.metering import Bill, Meter, Spending
+from nursery_guard._programs.commands.metering import Bill, Spending
 from nursery_guard.commands import CommandError, run_coding_agent
 from tests.helpers import of_kind
-from tests.programs.commands.programs import PRICES, STREAMS, codex_says, is_alive, rows, until
+from tests.programs.commands.programs import STREAMS, codex_says, is_alive, rows, until
 
 REQUEST_TOKENS = 1050
 REQUEST_USD = {"claude": 0.00386, "codex": 0.00105, "opencode": 0.0022}
@@ -109,15 +109,19 @@ def spoiled(value):
 
 
 @each_program
-def test_no_field_of_the_wrong_kind_breaks_a_reader(cli):
-    written, charged = [], []
-    for row in rows(cli, "first") + rows(cli, "refused"):
-        dialect = DIALECTS[cli](written.append, Meter(Bill(), PRICES["acme/m"], charged.append))
-        for each in spoiled(row):
-            if isinstance(each, dict):
-                dialect.read(each)
+async def test_no_field_of_the_wrong_kind_breaks_a_reader(cli):
+    written = []
+    async with open_session() as root:
+        for row in rows(cli, "first") + rows(cli, "refused"):
+            bill = Bill(root)
+            dialect = DIALECTS[cli](written.append, bill)
+            for each in spoiled(row):
+                if isinstance(each, dict):
+                    before = bill.reported
+                    dialect.read(each)
+                    assert 0 <= bill.reported.usd - before.usd < 1
+                    assert 0 <= bill.reported.tokens - before.tokens < 10_000
     assert {type(text) for text in written} == {str}
-    assert all(0 <= usage.usd < 1 and 0 <= usage.tokens < 10_000 for usage in charged)
 
 
 async def test_an_id_that_could_pass_for_an_option_is_not_used(playing, tmp_path):
@@ -187,11 +191,14 @@ async def test_tokens_with_no_price_draw_one_warning_under_a_dollar_budget(
     [([100, 250], [100, 150]), ([100, 0, 250], [100, 150]), ([100, 30, 50], [100, 30, 20])],
     ids=["rising", "a run that could not begin", "counted afresh"],
 )
-def test_a_conversations_total_is_charged_by_its_rise(totals, charged):
-    bill, seen = Bill(), []
-    for total in totals:
-        Meter(bill, None, seen.append).total(Spending(fresh=total))
-    assert [usage.tokens for usage in seen] == charged
+async def test_a_conversations_total_is_charged_by_its_rise(totals, charged):
+    seen = []
+    async with open_session(observers=[seen.append]) as root:
+        bill = Bill(root)
+        for total in totals:
+            bill.total(Spending(fresh=total))
+            bill.settle()
+    assert [event.tokens for event in of_kind(seen, events.Charged)] == charged
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from nursery_guard._metering.provider_failures import (
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import _last_refusal as last_refusal
 from nursery_guard._metering.refusals import as_refusal
-from nursery_guard._metering.settings import meter_of, set_meter, with_settings
+from nursery_guard._metering.settings import has_dollar_cap, meter_of, set_meter, with_settings
 
 __all__ = [
     "ATTEMPTS",
@@ -28,6 +28,7 @@ __all__ = [
     "Tokens",
     "as_refusal",
     "error_fields",
+    "has_dollar_cap",
     "last_refusal",
     "meter_of",
     "name_sample",

@@ -85,18 +85,18 @@ def open_relay(session: Session) -> AbstractAsyncContextManager[dict[str, str]]:
 
 @protected_asynccontextmanager
 async def _relay_for(session: Session) -> AsyncIterator[dict[str, str]]:
-    upstreams = usual_upstreams(session)
+    upstreams = usual_upstreams(session, os.environ)
     async with serve_relay(upstreams, lambda headers: nullcontext(session)) as relay:
         yield {name: relay.url(name) for name in upstreams} | without_proxy(os.environ)
 
 
-def usual_upstreams(session: Session) -> dict[str, str]:
+def usual_upstreams(session: Session, environment: Mapping[str, str]) -> dict[str, str]:
     """Where SDKs would send their requests without a relay, by the variable that says so."""
     upstreams = dict(_USUAL_UPSTREAMS)
     configured = meter_of(session)._providers.get("openai")
     if configured is not None and configured.base_url:
         upstreams["OPENAI_BASE_URL"] = configured.base_url
-    return {name: os.environ.get(name) or url for name, url in upstreams.items()}
+    return {name: environment.get(name) or url for name, url in upstreams.items()}
 
 
 def without_proxy(environment: Mapping[str, str]) -> dict[str, str]:

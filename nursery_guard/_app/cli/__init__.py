@@ -1,6 +1,7 @@
 """The `nursery-guard` command. Each subcommand's module has `configure` and `main`."""
 
 import argparse
+import importlib
 import io
 import os
 import sys
@@ -8,21 +9,21 @@ import traceback
 from collections.abc import Sequence
 
 from nursery_guard import NurseryGuardError
-from nursery_guard._app.cli import check, delegations, demo, mcp, plan, quota, run_prompt, view
 from nursery_guard._app.cli.common import UsageError
 from nursery_guard._util.extras import MissingExtraError
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 
 _COMMANDS = {
-    "demo": demo,
-    "run": run_prompt,
-    "mcp": mcp,
-    "view": view,
-    "check": check,
-    "delegations": delegations,
-    "plan": plan,
-    "quota": quota,
+    "demo": "demo",
+    "guard": "guard",
+    "run": "run_prompt",
+    "mcp": "mcp",
+    "view": "view",
+    "check": "check",
+    "delegations": "delegations",
+    "plan": "plan",
+    "quota": "quota",
 }
 
 
@@ -42,13 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    words = sys.argv[1:] if argv is None else argv
+    # Importing every command would double the time that one takes to start.
+    for name in words[:1] if words and words[0] in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(main=module.main)
+        module.configure(command)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has box lines
     try:
-        status: int = _COMMANDS[args.command].main(args)
+        status: int = args.main(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         print("nursery-guard: interrupted", file=sys.stderr)

@@ -1,0 +1,156 @@
+"""Run a program under a budget, and keep a coding agent's own subagents to our limits."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import attrs
+import trio
+
+from nursery_guard import Budget, Capacity, RootSession
+from nursery_guard._app.cli.common import UsageError, add_config_options, config_from, warn
+from nursery_guard._app.cli.watching import add_trace_options, open_observers
+from nursery_guard._programs.guard import (
+    Client,
+    client_for,
+    open_guard,
+    run_in_foreground,
+    shown_dollars,
+)
+from nursery_guard._util.text import one_line, printable
+from nursery_guard.config import Config
+from nursery_guard.events import Admitted, Event, Refused, Requested
+from nursery_guard.meter import open_meter
+
+LIVE = 4
+"""The `live` limit, unless a flag or the config gives a number."""
+_LIMITS = ("depth", "tree", "breadth", "live", "monitors")
+_VERSION_TIME = 5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- PROGRAM [ARGUMENT ...]"
+    parser.add_argument("--budget", type=float, metavar="USD", help="the most that it may spend")
+    parser.add_argument(
+        "--live", type=int, metavar="N", help=f"the most subagents at once (default: {LIVE})"
+    )
+    parser.add_argument(
+        "--monitors", type=int, metavar="N", help="the most monitors at once (default: 3)"
+    )
+    add_config_options(parser)
+    add_trace_options(parser)
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the command, as you type it"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    command = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not command:
+        raise UsageError("name a program to run, as in: nursery-guard guard -- claude")
+    if shutil.which(command[0]) is None:
+        print(f"nursery-guard: {printable(command[0])}: no such program", file=sys.stderr)
+        return 127
+    status = trio.run(_guard, args, _config(args), command)
+    if status < 0:  # a shell stops a script only if Ctrl-C has really ended the command
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _config(args: argparse.Namespace) -> Config:
+    config = config_from(args)
+    flags = {gate: getattr(args, gate) for gate in ("live", "monitors")}
+    flags = {gate: limit for gate, limit in flags.items() if limit is not None}
+    try:
+        limits = attrs.evolve(config.limits, **{"live": config.limits.live or LIVE, **flags})
+    except ValueError as error:
+        raise UsageError(f"--{error}") from None
+    budget = config._budget
+    if args.budget is not None:
+        try:
+            budget = attrs.evolve(budget, usd=Budget(args.budget).usd)
+        except ValueError:
+            raise UsageError("--budget must be a number of dollars, such as 20") from None
+    capacity = config._capacity
+    if capacity.default == Capacity().limit_for("any"):  # it would slow a program down, unasked
+        capacity = attrs.evolve(capacity, default=None)
+    return attrs.evolve(config, limits=limits, _budget=budget, _capacity=capacity)
+
+
+async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -> int:
+    kind, tally = client_for(command[0]), _Tally()
+    await _check_version(kind, command[0])
+    if kind is Client and any(getattr(args, gate) is not None for gate in _LIMITS):
+        warn([f"the subagents of {printable(command[0])} cannot be seen, so no limit counts them"])
+    async with (
+        open_observers(args, None) as observers,
+        config.open_session(observers=[*observers, tally]) as root,
+        open_meter(root, config),
+        open_guard(root, kind, command, os.environ, has_person=True) as client,
+    ):
+        status = await run_in_foreground(client.command, client.environment)
+    with suppress(OSError):  # the terminal may be gone, and the status still matters
+        print(f"nursery-guard: {tally.summary(root, client)}", file=sys.stderr, flush=True)
+    return status
+
+
+async def _check_version(kind: type[Client], program: str) -> None:
+    if kind.tested_version is None:
+        return
+    said = ""
+    with trio.move_on_after(_VERSION_TIME):
+        done = await trio.run_process(
+            [program, "--version"], capture_stdout=True, capture_stderr=True, check=False
+        )
+        said = done.stdout.decode(errors="replace")
+    if kind.tested_version not in said.split():
+        tested = f"{Path(program).name} {kind.tested_version}"
+        warn([f'the guard is tested with {tested}, and this is "{one_line(said, 60)}"'])
+
+
+@attrs.define
+class _Tally:
+    """An observer, for the closing line."""
+
+    subagents: int = 0
+    refusals: int = 0
+    requests: int = 0
+    unpriced: int = 0
+
+    def __call__(self, event: Event) -> None:
+        self.subagents += isinstance(event, Admitted) and event.run == 1 and not event.is_monitor
+        self.refusals += isinstance(event, Refused)
+        if isinstance(event, Requested):
+            self.requests += 1
+            self.unpriced += event.unpriced
+
+    def summary(self, root: RootSession, client: Client) -> str:
+        parts = []
+        if type(client) is not Client:
+            parts.append(_count(self.subagents, "subagent"))
+        if parts or self.refusals:
+            parts.append(_count(self.refusals, "refusal"))
+        if not self.requests:
+            why = "was sent" if self.refusals else "came through the relay, so none was metered"
+            return ", ".join([*parts, f"no request {why}"])
+        spent = root.statistics().subtree
+        parts += [_count(self.requests, "request"), _count(spent.tokens, "token")]
+        if spent.usd or not self.unpriced:
+            cap = None if root.budget is None else root.budget.usd
+            of = "" if cap is None else f" of {shown_dollars(cap)}"
+            parts.append(shown_dollars(spent.usd) + of)
+        if spent.usd and client.has_subscription:
+            parts[-1] += " at list prices, which a subscription does not bill"
+        if self.unpriced:
+            parts.append(f"cost unknown for {_count(self.unpriced, 'request')}")
+        return ", ".join(parts)
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"

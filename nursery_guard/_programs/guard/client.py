@@ -1,0 +1,78 @@
+"""What the guard needs to know about one kind of program."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar
+
+import attrs
+import httpx2
+
+from nursery_guard import NurseryGuardError
+from nursery_guard._metering.relay import Page, Relay, usual_upstreams
+from nursery_guard._programs.guard.mirror import SubagentMirror
+
+
+class GuardError(NurseryGuardError):
+    """The program cannot be guarded as it is set up. The message names the flag or setting."""
+
+
+@attrs.define(kw_only=True)
+class Client:
+    """One run of a program. As it stands, it meters any program that uses the usual SDKs.
+
+    A subclass adds a hook that reports to `mirror`, and says whose each request is.
+    """
+
+    tested_version: ClassVar[str | None] = None
+    """What the program's `--version` has in it, in the release that the tests run."""
+
+    mirror: SubagentMirror
+    command: list[str]
+    environment: dict[str, str]
+    """The program's whole environment."""
+    cwd: Path
+    has_person: bool
+    """Whether a person gave the command, and so may raise limits and see a status line."""
+    has_subscription: bool = False
+    """Set once a request shows a sign-in that is not billed by the token."""
+
+    async def upstreams(self) -> Mapping[str, str]:
+        """Where its requests would go, each under a name. Empty if they cannot be relayed.
+
+        This is called first.
+
+        Raises:
+            GuardError: A flag or a setting would switch the guard off.
+        """
+        return usual_upstreams(self.mirror.session, self.environment)
+
+    def pages(self) -> Mapping[str, Page]:
+        """What answers its hooks, each under a name."""
+        return {}
+
+    async def prepare(self, relay: Relay, folder: Path) -> None:
+        """Change `command` and `environment`, so that the program uses the relay.
+
+        Args:
+            relay: Its `url` gives the address of each upstream and page. Each has the secret in it.
+            folder: For files that the program is to read. It is private, and lasts for the run.
+        """
+        self.environment |= {name: relay.url(name) for name in await self.upstreams()}
+
+    async def sender(self, headers: httpx2.Headers) -> tuple[str | None, str | None]:
+        """The ids of the subagent that makes a request and of its parent, as `mirror` has them.
+
+        Raises:
+            NurseryGuardError: The request is refused.
+        """
+        return None, None
+
+    async def watch(self) -> None:
+        """Run beside the program until cancelled, to find the ends that no hook reports."""
+
+
+def shown_dollars(usd: float) -> str:
+    """Whole dollars, or cents, or as many decimals as it takes to show two figures."""
+    decimals = 0 if usd == int(usd) else max(2, 1 - math.floor(math.log10(usd)))
+    return f"${usd:,.{decimals}f}"

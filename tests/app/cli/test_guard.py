@@ -1,0 +1,141 @@
+"""`nursery-guard guard` around any program."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from nursery_guard.events import Requested
+from nursery_guard.trace import read_trace
+from tests.metering.provider import PRICES, Provider
+
+GUARD = [sys.executable, "-m", "nursery_guard", "guard"]
+ASK = """
+import json, os, sys, urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+def ask(model):
+    body = {"model": model, "max_tokens": 100, "messages": [{"role": "user", "content": "Hi"}]}
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    try:
+        urllib.request.urlopen(url, json.dumps(body).encode()).read()
+    except urllib.error.HTTPError as error:
+        print(error.code, json.load(error)["error"]["message"])
+
+list(ThreadPoolExecutor(20).map(ask, sys.argv[1:]))
+"""
+COUNT_SIGNALS = """
+import signal, sys, time
+got = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, frame: got.append(number))
+print("ready", sys.stdin.isatty(), flush=True)
+while not got:
+    time.sleep(0.01)
+time.sleep(0.3)
+sys.exit(10 * len(got) + got[0])
+"""
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    provider = Provider(prices={**PRICES, "homemade": (1, 1)})
+    with provider.serve() as url:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+        yield provider
+
+
+def asking(*models):
+    return "--", sys.executable, "-IS", "-c", ASK, *models
+
+
+def test_the_closing_line_and_the_trace_have_what_the_provider_billed(run, provider, tmp_path):
+    status, _, err = run("guard", "--trace", tmp_path / "trace", *asking("gpt-4o", "gpt-4o"))
+    assert status == 0
+    assert err == f"nursery-guard: 2 requests, {provider.tokens} tokens, ${provider.usd:.4f}\n"
+    requests = [each for each in read_trace(tmp_path / "trace") if isinstance(each, Requested)]
+    assert sum(each.usd for each in requests) == pytest.approx(provider.usd)
+
+
+def test_parallel_requests_keep_to_the_budget(run, provider):
+    _, _, err = run("guard", "--budget", 0.005, *asking(*["gpt-4o"] * 12))
+    assert 0.003 < provider.usd <= 0.005
+    assert "refusals" in err
+    assert "of $0.0050" in err
+
+
+def test_the_default_capacity_holds_up_no_request(run, provider):
+    provider.delay = 0.3
+    run("guard", *asking(*["gpt-4o"] * 8))
+    assert provider.peak > 5
+
+
+def test_an_unknown_cost_is_not_shown_as_nothing(run, provider):
+    _, _, err = run("guard", *asking("homemade"))
+    assert "cost unknown for 1 request" in err
+    assert "$" not in err
+
+
+def test_a_config_gives_prices(run, provider, tmp_path):
+    (tmp_path / "c.toml").write_text("[prices.homemade]\ninput = 1\noutput = 1\n")
+    _, _, err = run("guard", "--config", tmp_path / "c.toml", *asking("homemade"))
+    assert err.endswith(f"${provider.usd:.5f}\n")
+
+
+def test_the_program_keeps_its_arguments_environment_and_status(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "kept")
+    script = 'printf \'["%s", "%s", "%s"]\' "$MY_TOKEN" "$1" "$2" > "$0"; exit 7'
+    status, _, err = run("guard", "sh", "-c", script, tmp_path / "out", "--", "--budget")
+    assert status == 7
+    assert json.loads((tmp_path / "out").read_text()) == ["kept", "--", "--budget"]
+    assert err == "nursery-guard: no request came through the relay, so none was metered\n"
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "words"),
+    [
+        ([], 1, "name a program"),
+        (["--", "no-such-program"], 127, "no-such-program: no such program"),
+        (["--budget", "nan", "true"], 1, "--budget must be"),
+        (["--budget=-1", "true"], 1, "--budget must be"),
+        (["--live", "0", "true"], 1, "--live must be"),
+        (["--live", "2", "true"], 0, "the subagents of true cannot be seen"),
+    ],
+)
+def test_a_mistake_is_named(run, args, status, words):
+    got, _, err = run("guard", *args)
+    assert got == status
+    assert words in err
+
+
+@pytest.mark.integration
+def test_a_program_that_a_signal_ends_ends_the_guard_alike():
+    done = subprocess.run([*GUARD, "sh", "-c", "kill -TERM $$"], capture_output=True, text=True)
+    assert done.returncode == -signal.SIGTERM
+    assert "no request" in done.stderr
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_the_guard_reaches_the_program(number):
+    command = [*GUARD, sys.executable, "-c", COUNT_SIGNALS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as guard:
+        guard.stdout.readline()
+        guard.send_signal(number)
+        assert guard.wait() == 10 + number
+
+
+@pytest.mark.integration
+def test_ctrl_c_at_the_terminal_reaches_the_program_once():
+    ours, theirs = pty.openpty()
+    command = ["setsid", "--ctty", *GUARD, sys.executable, "-c", COUNT_SIGNALS]
+    with open(ours, "r+b", buffering=0) as terminal:
+        with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as guard:
+            os.close(theirs)
+            assert terminal.readline() == b"ready True\r\n"
+            terminal.write(b"\x03")
+            assert guard.wait() == 10 + signal.SIGINT

@@ -26,6 +26,7 @@ nav:
   - tutorial.md
   - subagents.md
   - limits.md
+  - meter.md
   - models.md
   - quotas.md
   - tools.md

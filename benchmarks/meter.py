@@ -73,7 +73,9 @@ def in_the_process(url):
         "on async_client()": cost_of_requests(url, lambda: range(150)),
     }
     cpu = medians(cases, rounds=11)
-    rows = [(name, f"{it * 1e3:.2f} ms", f"{it / cpu['the bare SDK']:.2f}") for name, it in cpu.items()]
+    rows = [
+        (name, f"{it * 1e3:.2f} ms", f"{it / cpu['the bare SDK']:.2f}") for name, it in cpu.items()
+    ]
     table(["openai on trio", "CPU for a request", "Ratio"], rows)
 
 
@@ -102,7 +104,10 @@ def litellm_proxy(url):
         with subprocess.Popen(command, env=os.environ | environment, **quiet) as process:
             try:
                 while process.poll() is None:
-                    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    with (
+                        contextlib.suppress(OSError),
+                        socket.create_connection(("127.0.0.1", port)),
+                    ):
                         break
                     time.sleep(0.2)
                 yield f"http://127.0.0.1:{port}/v1", process.pid

@@ -117,30 +117,29 @@ def _refuse(session: Session, reply: Reply, refusal: NurseryGuardError) -> Excep
 
 def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
     """What the request asks of a model, or None if it is to pass through as it is."""
-    url, meter = request.url, meter_of(session)
-    is_free = apis.is_free(request.method, url.path)
-    api, content, body = None if is_free else apis.api_at(url.path), request.content, None
+    url, path, meter = request.url, request.url.path, meter_of(session)
+    is_free = apis.is_free(request.method, path)
+    api, content, body = None if is_free else apis.api_at(path), request.content, None
     if api is not None:
         with suppress(ValueError, RecursionError, httpx2.DecodingError):
             content = _decompressed(request)
             body = json.loads(content)
-    model = apis.model_of(url.path, body) if isinstance(body, dict) else None
+    model = apis.model_of(path, body) if isinstance(body, dict) else None
     # A background response is billed later, when nobody is watching.
     if api is not None and isinstance(body, dict) and model and not body.get("background"):
         return ModelCall(
             api=api,
             body=body,
             size=size_of(content),
-            streams=bool(body.get("stream")) or url.path.endswith(":streamGenerateContent"),
+            streams=bool(body.get("stream")) or path.endswith(":streamGenerateContent"),
             model=model,
-            url=f"{url.scheme}://{url.netloc.decode()}{url.path}",
+            url=f"{url.scheme}://{url.netloc.decode()}{path}",
         )
     if meter._is_offline:
-        path = one_line(url.path, 100)
-        raise MeterError(f"This run is offline, and a journal keeps no calls to {path}.")
+        raise MeterError(f"This run is offline, and no call to {one_line(path, 100)} is stored.")
     if not is_free and has_dollar_cap(meter, session):
         raise MeterError(
-            f"The meter cannot price this call to {one_line(url.path, 100)}, so it was not sent "
+            f"The meter cannot price this call to {one_line(path, 100)}, so it was not sent "
             "under a cap in dollars. Make it with a client that is not metered, and record its "
             "cost with session.charge."
         )
@@ -149,10 +148,11 @@ def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
 
 def _decompressed(request: WireRequest) -> bytes:
     encoding = request.header(b"content-encoding")
-    pieces = [request.content]
-    if encoding is not None:  # httpx2 has its decoders for responses
-        packed = httpx2.Response(200, headers={b"content-encoding": encoding}, content=iter(pieces))
-        pieces = packed.iter_bytes()  # type: ignore[assignment]
+    if encoding is None and len(request.content) <= MOST_BYTES:
+        return request.content
+    # httpx2 offers its decoders only for responses.
+    headers = {b"content-encoding": encoding or b"identity"}
+    pieces = httpx2.Response(200, headers=headers, content=iter([request.content])).iter_bytes()
     content = bytearray()
     for piece in pieces:
         content += piece
@@ -229,7 +229,9 @@ class _Exchange:
             stream=upload,
             extensions={"timeout": request.timeout},
         )
-        return await connections_of(self.session, request.network).send(outgoing, stream=True)
+        # Only the client's choice of a proxy is wanted. The caller's client has done the rest.
+        client = connections_of(self.session, request.network)
+        return await client._transport_for_url(request.url).handle_async_request(outgoing)
 
     def _pass_on(self, piece: bytes) -> None:
         self.reply.add(piece)
@@ -289,10 +291,13 @@ class _Exchange:
             with trio.move_on_after(self._patience()) as silence:
                 response = await self._open(upload, len(content), dropped)
                 async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
-                    attempt.heard(response.status_code, response.headers)
+                    headers = {
+                        k.decode().lower(): v.decode("latin-1") for k, v in response.headers.raw
+                    }
+                    attempt.heard(response.status_code, headers)
                     if not response.is_success:
                         return await self._take_error(response, pieces, attempt, call.body is asked)
-                    if "text/event-stream" in response.headers.get("content-type", ""):
+                    if "text/event-stream" in headers.get("content-type", ""):
                         self._is_stream = True
                         self.reply.begin(*_head(response))
                         await self._take_events(pieces, attempt, silence, call, asked)

@@ -80,10 +80,12 @@ unlimited: RunVar[Capacity | None] = RunVar("the capacity with no limits", defau
 
 def gate_of(capacity: Capacity | None) -> PoolGate:
     """The one gate of all the trees that share this capacity, for as long as it lives."""
+    capacity = capacity or unlimited.get()
     if capacity is None:
-        capacity = unlimited.get() or Capacity(default=None)
+        capacity = Capacity(default=None)
         unlimited.set(capacity)
-    if capacity not in _gates:
-        _gates[capacity] = PoolGate(capacity)
-    _gates[capacity].join_this_run()
-    return _gates[capacity]
+    gate = _gates.get(capacity)
+    if gate is None:
+        gate = _gates[capacity] = PoolGate(capacity)
+    gate.join_this_run()
+    return gate

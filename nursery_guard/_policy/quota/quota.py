@@ -50,6 +50,7 @@ class Quota:
 
         An estimate that is left at 0 is made for you, from what the model's requests have been
         charged lately. Until one has been charged, that is $1 and 100,000 tokens of a budget.
+        Over four replies, it falls to the cost of the dearest one.
 
         Leaving never waits. A cancel gives back the lease, or the place in line.
 

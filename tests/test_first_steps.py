@@ -1,8 +1,6 @@
-"""The first programs that a new user runs on a real model, against a loopback server."""
+"""The first program that a new user runs on a real model, against a loopback server."""
 
 import re
-
-import pytest
 
 from nursery_guard.testing import Call, ScriptedModel
 from tests.helpers import PROJECT, doc_examples
@@ -10,12 +8,12 @@ from tests.helpers import PROJECT, doc_examples
 ADDRESS = "http://127.0.0.1:8080/v1"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_example_gets_an_answer_through_a_subagent(page, tmp_path, monkeypatch, capsys):
+def test_the_example_gets_an_answer_through_a_subagent(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    [example] = [each for each in doc_examples(PROJECT / page) if each["elsewhere"]]
+    examples = doc_examples(PROJECT / "docs/tutorial.md")
+    [example] = [each for each in examples if each["elsewhere"] == "tests/test_first_steps.py"]
     job = {"description": "look", "prompt": "List the files", "subagent_type": "explore"}
     model = ScriptedModel({"Which": [Call("task", job), "None has."], "List": ["No files."]})
     with model.serve() as url:

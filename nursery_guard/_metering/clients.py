@@ -30,6 +30,8 @@ NO_TREE = (
     "aio.open_session(). In a thread or task that did not inherit that context, give the client "
     "its session or portal, as in client(session)."
 )
+_TIMEOUT = httpx2.Timeout(wire.LONGEST_SILENCE, connect=5)
+"""httpx2's own default of five seconds is too short for a model."""
 _OF_THE_NETWORK = {
     *("verify", "cert", "proxy", "trust_env", "http1", "http2", "limits", "transport", "mounts")
 }
@@ -48,8 +50,9 @@ def async_client(session: Owner | None = None, **options: Any) -> httpx2.AsyncCl
     Args:
         session: The session, or the portal of the session, that pays for every request. With
             None, each request belongs to the session in which it is made.
-        **options: Those of `httpx2.AsyncClient`. A `transport` must work on trio. In another
-            process, the options that concern connections must be picklable.
+        **options: Those of `httpx2.AsyncClient`. The default `timeout` is ten minutes. A
+            `transport` must work on trio. In another process, the options that concern
+            connections must be picklable.
 
     Raises:
         TypeError: `session` is neither a session nor a portal, or an option is not known.
@@ -146,6 +149,7 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         """Move the options that concern connections out of `options`."""
         if not isinstance(session, Owner | None):
             raise TypeError(f"session must be a session or a portal, not {session!r}")
+        options.setdefault("timeout", _TIMEOUT)
         taken = {name: options.pop(name) for name in _OF_THE_NETWORK & options.keys()}
         for transport in [taken.get("transport"), *(taken.get("mounts") or {}).values()]:
             if not isinstance(transport, httpx2.AsyncBaseTransport | None):

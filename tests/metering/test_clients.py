@@ -167,3 +167,7 @@ async def test_bad_arguments_are_named():
         client(transport=httpx2.HTTPTransport())
     async with open_session():
         assert "async_client" in client().get("http://provider.test").text
+
+
+def test_a_model_has_minutes_to_answer_unless_the_caller_says_otherwise():
+    assert (client().timeout.read, async_client(timeout=7).timeout.read) == (600, 7)

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import os
 import re
 import signal
 import subprocess
@@ -14,9 +15,10 @@ from nursery_guard.testing import run_seeds
 
 PROJECT = Path(__file__).parent.parent
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+ORDERS = 8 if os.environ.get("NURSERY_GUARD_LONG") == "1" else 3
 
 
-def scheduled(test=None, *, count=8):
+def scheduled(test=None, *, count=ORDERS):
     """Run an async test on a virtual clock, in `count` task orders, failing on a deadlock."""
     if test is None:
         return functools.partial(scheduled, count=count)

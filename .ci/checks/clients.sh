@@ -10,5 +10,4 @@ npm install --prefix "$scratch" --no-audit --no-fund --loglevel error \
     @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 opencode-ai@1.19.5
 
 tests/real_clients/isolated "$scratch/node_modules/.bin" "$(command -v python)" \
-    -m pytest -q -p no:cacheprovider -m integration tests/real_clients
-pytest -q -m integration tests/programs/commands tests/app/mcp
+    -m pytest -q -p no:cacheprovider --durations=5 -m integration tests/real_clients "$@"

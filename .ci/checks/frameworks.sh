@@ -13,4 +13,4 @@ no_telemetry=(
     LANGSMITH_TRACING=false HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 OTEL_SDK_DISABLED=true
 )
 .ci/sealed "$scratch/venv/bin" "${no_telemetry[@]}" \
-    python -m pytest -q -p no:cacheprovider -m integration tests/frameworks "$@"
+    python -m pytest -q -p no:cacheprovider --durations=5 -m integration tests/frameworks "$@"

@@ -15,7 +15,7 @@ echo 'provider: {type: local}' >"$scratch/ray_bootstrap_config.yaml"
 if [ "${1:-}" = benchmark ]; then
     command=(python -m benchmarks places)
 else
-    command=(python -m pytest -q -p no:cacheprovider -m integration -k ray tests/places/portals)
+    command=(python -m pytest -q -p no:cacheprovider --durations=5 -m ray tests/places/portals)
 fi
 
 .ci/sealed "$scratch/venv/bin" HOME="$scratch" RAY_TMPDIR="$scratch/rt" \

@@ -39,6 +39,7 @@ PYTEST = [
     # Generated trees are too slow to run for each mutant, and a subprocess would not be mutated.
     *("-k", "not test_properties and not test_counterexample and not real_ctrl_c"),
 ]
+os.environ["NURSERY_GUARD_LONG"] = "1"  # every example and task order may be needed for a kill
 MEMORY = 2 << 30
 KILLED = 70
 OUTCOMES = {0: "survived", KILLED: "killed"}

@@ -102,6 +102,7 @@ def finishes_here(tree, cap=2, seed=0):
     return run_seeded(scenario, seed=seed) == size(tree)
 
 
+@pytest.mark.integration
 def test_hypothesis_finds_the_deadlock_and_shrinks_it_to_the_classic_case():
     # Three levels, since a plain chain of four is a smaller deadlock still.
     def is_counterexample(tree):

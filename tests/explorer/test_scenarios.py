@@ -1,7 +1,5 @@
 """The guarantees, in every task order. `pytest -s` shows how many runs each took."""
 
-import os
-
 import pytest
 import trio
 
@@ -20,7 +18,7 @@ from tests.helpers import of_kind
 
 BOUND = 500_000
 ALLOW = Answer.ALLOW_ONCE
-LONG = pytest.mark.skipif(os.environ.get("NURSERY_GUARD_LONG") != "1", reason="takes minutes")
+LONG = pytest.mark.long
 
 
 def prove(scenario, log):
@@ -61,7 +59,10 @@ def test_the_same_two_parents_finish_here(log):
     assert prove(scenario, log) == {("L2", "L2", "L3", "L3")}
 
 
-@pytest.mark.parametrize("victim", ["parent", pytest.param("root", marks=LONG)])
+@pytest.mark.parametrize(
+    "victim",
+    [pytest.param("parent", marks=pytest.mark.integration), pytest.param("root", marks=LONG)],
+)
 def test_two_parents_that_hold_every_permit_survive_a_cancel(victim, log):
     async def scenario(cancels):
         seen, capacity = [], Capacity(total=2)

@@ -135,6 +135,7 @@ async def test_the_leak_check_says_what_is_held():
         root.cancel()
 
 
+@pytest.mark.integration
 def test_only_the_strategies_need_hypothesis(monkeypatch):
     code = "import sys; sys.modules['hypothesis'] = None; import nursery_guard.testing"
     subprocess.run([sys.executable, "-c", code], check=True)

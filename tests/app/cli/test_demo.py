@@ -98,6 +98,7 @@ def test_loops_pipes_and_unreadable_files_are_survived(run, tmp_path, monkeypatc
     assert r"[red]\x1b[2J\udcff completed" in out
 
 
+@pytest.mark.integration
 def test_a_fault_is_one_clear_line(run, tmp_path):
     done = cli("demo", "nowhere", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
@@ -114,6 +115,7 @@ sys.exit(main(["demo", sys.argv[1]]))
 """
 
 
+@pytest.mark.integration
 def test_ctrl_c_ends_it_cleanly(tmp_path):
     (tmp_path / "sub").mkdir()
     with open(tmp_path / "sub" / "endless", "wb") as sparse:

@@ -82,6 +82,7 @@ def assert_stopped_and_kept(store, id, pid):
         os.kill(pid, 0)
 
 
+@pytest.mark.integration
 async def test_a_close_ends_the_tree_and_a_restart_finds_the_results(documented, store, tmp_path):
     @asynccontextmanager
     async def connect(protocol, cwd):
@@ -139,6 +140,7 @@ async def stuck_on_both_streams(args, prompt="hang", program=PRINTING):
             await server.wait()
 
 
+@pytest.mark.integration
 async def test_two_servers_share_a_session_and_end_on_sigterm_or_a_close(documented, store):
     async with (
         stuck_on_both_streams(our_part(documented)) as one,
@@ -216,6 +218,7 @@ def test_a_missing_extra_gives_the_install_command(documented, capsys, monkeypat
     assert 'pip install ".[mcp]"' in capsys.readouterr().err
 
 
+@pytest.mark.integration
 async def test_a_model_agent_serves_a_client(documented, tmp_path):
     (tmp_path / "nursery-guard.toml").write_text("[agents.thinker]\nmodel = 'm'\n")
     with ScriptedModel(["It is the moon."]).serve() as url:

@@ -18,7 +18,7 @@ from tests.delegation.tools.conftest import either_way, in_background, obey, tas
 from tests.helpers import scheduled, sleep
 
 SAMPLED_OR_WHOLE = pytest.mark.parametrize(
-    "every", [40, pytest.param(1, marks=pytest.mark.integration)]
+    "every", [100, pytest.param(1, marks=pytest.mark.integration)]
 )
 
 

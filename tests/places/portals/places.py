@@ -42,14 +42,13 @@ RAY = Place("ray", on_ray, plain=True, remote=True)
 
 
 def each_of(*places):
-    """Run a test in each place. Those with "ray" in their ids need `.ci/checks/ray.sh`."""
-    return pytest.mark.parametrize(
-        "place",
-        [
-            pytest.param(place, id=place.name, marks=[pytest.mark.integration] * place.remote)
-            for place in places
-        ],
-    )
+    """Run a test in each place. The cases on Ray need `.ci/checks/ray.sh`."""
+
+    def case(place):
+        marks = [pytest.mark.integration] * place.remote + [pytest.mark.ray] * (place is RAY)
+        return pytest.param(place, id=place.name, marks=marks)
+
+    return pytest.mark.parametrize("place", [case(place) for place in places])
 
 
 everywhere = each_of(THREAD, ASYNCIO, PROCESS, PROCESS_TRIO, RAY)

@@ -18,6 +18,7 @@ from tests.places.portals.random_trees import Planned, grow, run_child
 
 LOCAL = ["trio", "asyncio", "thread"]
 slow = pytest.mark.integration
+COUNTS = [10, pytest.param(100, marks=slow), pytest.param(600, marks=pytest.mark.long)]
 
 
 class Trial:
@@ -73,12 +74,12 @@ async def under_trio(seeds, places, levels, log):
         trial.check(log)
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(600, marks=slow)])
+@pytest.mark.parametrize("count", COUNTS)
 async def test_under_trio(count, log):
     await under_trio(range(count), LOCAL, 3, log)
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(600, marks=slow)])
+@pytest.mark.parametrize("count", COUNTS)
 def test_under_an_asyncio_host(count, log):
     async def host(trial):
         async with asyncio.timeout(LONG), aio.open_session(trial.limits, **trial.options) as root:
@@ -99,5 +100,6 @@ async def test_with_processes(log):
 
 
 @slow
+@pytest.mark.ray
 async def test_with_ray(cluster, log):
     await under_trio(range(10), [*LOCAL, "process", "ray", "ray"], 2, log)

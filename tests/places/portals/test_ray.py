@@ -33,8 +33,6 @@ from tests.places.portals import sealed_ray
 from tests.places.portals.far_code import as_plain, hang, sleep, spin
 from tests.places.portals.places import first_partial, tree, until, wait_until_gone
 
-needs_ray = pytest.mark.integration
-
 
 @pytest.mark.parametrize("option", ["max_restarts", "max_task_retries", "lifetime", "name"])
 def test_an_option_that_would_outlast_or_repeat_a_run_is_refused(option):
@@ -54,7 +52,8 @@ def free(resource):
     return ray.available_resources().get(resource, 0)
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 async def test_a_mixed_runaway_stops_at_exactly_its_limit_on_one_permit(cluster):
     async def runaway(portal):
         portal.charge(tokens=1)
@@ -69,7 +68,8 @@ async def test_a_mixed_runaway_stops_at_exactly_its_limit_on_one_permit(cluster)
     assert (root.statistics().started, root.statistics().subtree.tokens) == (20, 20)
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 async def test_a_parent_that_holds_the_last_gpu_gets_an_error_and_no_hang(cluster):
     def parent(portal):
         try:
@@ -83,7 +83,8 @@ async def test_a_parent_that_holds_the_last_gpu_gets_an_error_and_no_hang(cluste
         await until(lambda: free("gpu_like") == 1)
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 async def test_waiting_for_a_resource_is_not_silence(cluster):
     scarce, trace = {"resources": {"gpu_like": 1}}, []
     async with tree(observers=[trace.append]) as root:
@@ -96,14 +97,16 @@ async def test_waiting_for_a_resource_is_not_silence(cluster):
     assert {event.reason for event in of_kind(trace, events.Throttled)} == {"placement"}
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 async def test_a_bad_option_fails_the_subagent_with_rays_own_words(cluster):
     async with tree() as root:
         with pytest.raises(ValueError, match="num_gpu"):
             await spawn_subagent(root, on_ray(spin, num_gpu=1))
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 async def test_a_frozen_node_fails_its_subagent_and_frees_the_subtree(cluster):
     def agent(portal):
         portal.start(in_thread(lambda portal: portal.call(sleep)))
@@ -151,7 +154,8 @@ with sealed_ray.cluster(num_cpus=1):
 """
 
 
-@needs_ray
+@pytest.mark.integration
+@pytest.mark.ray
 def test_a_driver_must_start_ray_itself_and_its_death_ends_its_actors():
     sealed_ray.require_sealed()
     command = [sys.executable, "-c", DRIVER]

@@ -154,13 +154,13 @@ async def play(plan):
     assert not [error for error in errors if error and not error.startswith("Subagent")]
 
 
-@settings(max_examples=12)
+@settings(max_examples=settings.default.max_examples // 2)
 @given(WORLDS, st.integers(0, 1000))
 def test_a_few_trees(plan, seed):
     run_seeded(play, plan, seed=seed)
 
 
-@pytest.mark.integration
+@pytest.mark.long
 @settings(max_examples=400)
 @given(WORLDS, st.integers(0, 1000))
 def test_many_trees(plan, seed):

@@ -271,6 +271,6 @@ def test_ctrl_c_leaks_no_lease_and_no_hold():
     check_ctrl_c(every=40)
 
 
-@pytest.mark.integration
+@pytest.mark.long
 def test_ctrl_c_leaks_nothing_at_any_call():
     check_ctrl_c(every=1)

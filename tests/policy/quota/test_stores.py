@@ -29,6 +29,7 @@ async def test_spending_outlives_a_run_and_a_later_run_may_raise_the_cap(store):
         assert quota.statistics().spent == 0
 
 
+@pytest.mark.integration
 async def test_a_disagreement_says_what_differs_and_harms_nobody(store):
     async with open_quota(ONE_AT_A_TIME, store=store, usd=1) as quota, open_session() as root:
         with pytest.raises(QuotaError) as caught:
@@ -40,6 +41,7 @@ async def test_a_disagreement_says_what_differs_and_harms_nobody(store):
     assert "s3cret" not in caught.value.message
 
 
+@pytest.mark.integration
 async def test_runs_that_have_ended_leave_no_record_to_slow_later_ones(store):
     for _ in range(3):
         async with open_quota(store=store) as quota, open_session() as root:

@@ -3,6 +3,7 @@
 from nursery_guard._models.loop.loop import Completion, ModelLoop
 from nursery_guard._models.loop.loop_errors import (
     ContextError,
+    LoopBudgetError,
     LoopError,
     OutputError,
     ProviderError,
@@ -14,6 +15,7 @@ from nursery_guard._util.exports import publish
 __all__ = [
     "Completion",
     "ContextError",
+    "LoopBudgetError",
     "LoopError",
     "ModelLoop",
     "OutputError",

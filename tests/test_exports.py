@@ -36,7 +36,7 @@ PUBLIC = {
     "nursery_guard.workspace": "workspace_tools",
     "nursery_guard.loop": """
         LoopError ModelLoop ProviderError RepetitionError TurnLimitError Completion ContextError
-        OutputError
+        OutputError LoopBudgetError
     """,
     "nursery_guard.live": "open_live_view",
     "nursery_guard.journal": "Entry JournalError read_journal",

@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
+from typing import Any, TypeVar, overload
 
 import attrs
 
-from nursery_guard import RootSession, Session
+from nursery_guard import RootSession, Session, current_session
 from nursery_guard._delegation.agents import AgentFn
 from nursery_guard._delegation.notices import takes_no_messages
+from nursery_guard._metering import new_meter, set_meter
 from nursery_guard._models.loop import Transport
 from nursery_guard._policy.config import is_read_only, key_variables
 from nursery_guard._util.checks import check_text, check_type
@@ -20,10 +22,12 @@ from nursery_guard.agents import Agent, presets
 from nursery_guard.commands import run_coding_agent, run_command
 from nursery_guard.config import AgentConfig, Config, ConfigError
 from nursery_guard.events import Event
-from nursery_guard.loop import ModelLoop
+from nursery_guard.loop import Completion, ModelLoop
 from nursery_guard.store import Store, project_name
 from nursery_guard.tools import Tool, Toolset
 from nursery_guard.workspace import workspace_tools
+
+T = TypeVar("T")
 
 _Path = str | os.PathLike[str]
 _GENERAL = "Works on one part of a task, and reports on it."
@@ -52,6 +56,16 @@ class Host:
         return self._toolset
 
     async def run(self, prompt: str) -> str:
+        """Return the text of `complete`'s answer."""
+        return (await self.complete(prompt)).text
+
+    @overload
+    async def complete(self, prompt: str, *, output: None = None) -> Completion[str]: ...
+
+    @overload
+    async def complete(self, prompt: str, *, output: type[T]) -> Completion[T]: ...
+
+    async def complete(self, prompt: str, *, output: type[Any] | None = None) -> Completion[Any]:
         """Give a prompt to the root's model. A later call continues the same conversation.
 
         A cancel closes the request and stops the foreground tasks. Background work runs on
@@ -59,14 +73,17 @@ class Host:
 
         Args:
             prompt: What the model is to do.
+            output: A dataclass, TypedDict or pydantic model, as for `ModelLoop.complete`.
 
         Returns:
-            The model's answer, once the background work that it started has ended.
+            The model's answer with its transcript and its cost, once the background work that it
+            started has ended.
 
         Raises:
             ValueError: The host was opened without a `model`.
             LoopError: The provider failed for good, or the model was stopped. Its `partial`
                 has what the model had said.
+            MeterError: The model has no price, under a cap in dollars.
         """
         if self._loop is None:
             raise ValueError("this host has no model of its own: give one to open_host")
@@ -74,7 +91,7 @@ class Host:
         if self._recap:
             recap = await self._toolset.delegations.recap(self._root)
             earlier = f"From earlier in this session:\n{recap}"
-        return await self._loop.run(self._root, prompt, instructions=earlier)
+        return await self._loop.complete(self._root, prompt, output=output, instructions=earlier)
 
 
 def open_host(
@@ -94,6 +111,9 @@ def open_host(
 
     If the config has no agents, there is one for each role of `presets` that the tools are
     enough for, such as `explore` with a workspace. If there is no such role, there is `general`.
+
+    The tree is metered by the config, as under `meter.open_meter`, and so are SDK clients in it.
+    Hosts from one config share its quota. A host inside a metered session is under that meter too.
 
     Leaving the block ends the tree as `open_session` does. No signal handler is set and nothing
     is printed, so a host works in any thread that runs trio.
@@ -148,24 +168,26 @@ def open_host(
     async def opened() -> AsyncIterator[Host]:
         check_in_trio("open_host", "nursery_guard.aio.enter(open_host(...))")
         async with (
-            config.open_quota() as quota,
+            new_meter(_enclosing_session(), config) as meter,
             config.open_session(id=root_id, observers=observers) as root,
         ):
+            set_meter(root, meter)
             toolset = Toolset(root, config=config, store=root_store, tools=all_tools)
             new_loop = partial(
-                ModelLoop,
-                toolset,
-                model,
-                base_url,
-                api_key_env=api_key_env,
-                transport=transport,
-                quota=quota,
+                ModelLoop, toolset, model, base_url, api_key_env=api_key_env, transport=transport
             )
             maker = _AgentMaker(config, model, workspace, keys, new_loop)
             toolset.agents.add(*(maker.configured() if config.agents else maker.usual(all_tools)))
             yield Host(root, toolset, new_loop() if model else None, recap=id is not None)
 
     return opened()
+
+
+def _enclosing_session() -> Session | None:
+    with suppress(RuntimeError):
+        session = current_session()
+        return session if session.is_in_this_thread and not session.root.state.ended else None
+    return None
 
 
 def _is_program(agent: AgentConfig) -> bool:

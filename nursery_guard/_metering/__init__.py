@@ -1,6 +1,12 @@
 """Every dollar: prices, the meter that all model requests pass, its clients and its relay."""
 
+from nursery_guard._metering.apis import CHAT
+from nursery_guard._metering.connections import Network, Upload, connections_of
+from nursery_guard._metering.frames import FrameSplitter, data_of
 from nursery_guard._metering.journal.replaying import JournaledRequest, name_sample
+from nursery_guard._metering.meter_error import MeterError
+from nursery_guard._metering.metered_model import look_up
+from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall, size_of
 from nursery_guard._metering.prices import Tokens
 from nursery_guard._metering.provider_failures import (
     ATTEMPTS,
@@ -14,24 +20,45 @@ from nursery_guard._metering.provider_failures import (
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import _last_refusal as last_refusal
 from nursery_guard._metering.refusals import as_refusal
-from nursery_guard._metering.settings import has_dollar_cap, meter_of, set_meter, with_settings
+from nursery_guard._metering.settings import (
+    Meter,
+    has_dollar_cap,
+    meter_of,
+    new_meter,
+    set_meter,
+    with_settings,
+)
 
 __all__ = [
     "ATTEMPTS",
     "BAD_REQUEST",
+    "CHAT",
     "OUTAGES",
     "REFUSALS",
     "REFUSAL_CODE",
+    "Attempt",
     "Failure",
     "FailureKind",
+    "FrameSplitter",
     "JournaledRequest",
+    "Meter",
+    "MeterError",
+    "MeteredRequest",
+    "ModelCall",
+    "Network",
     "Tokens",
+    "Upload",
     "as_refusal",
+    "connections_of",
+    "data_of",
     "error_fields",
     "has_dollar_cap",
     "last_refusal",
+    "look_up",
     "meter_of",
     "name_sample",
+    "new_meter",
     "set_meter",
+    "size_of",
     "with_settings",
 ]

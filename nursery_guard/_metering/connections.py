@@ -1,7 +1,7 @@
 """The HTTP connections of a tree. Trees inside it share them, and they close with it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import attrs
@@ -26,6 +26,24 @@ class Network:
     key: str = ""
     """Requests with the same key share their connections."""
     options: Mapping[str, Any] = attrs.Factory(dict)
+
+
+class Upload(httpx2.AsyncByteStream):
+    """A request's body, which knows whether the connection ever asked for it."""
+
+    def __init__(self, content: bytes) -> None:
+        self._content = content
+        self.was_read = False
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        self._left = [self._content]
+        return self
+
+    async def __anext__(self) -> bytes:
+        self.was_read = True
+        if not self._left:
+            raise StopAsyncIteration
+        return self._left.pop()
 
 
 @protected

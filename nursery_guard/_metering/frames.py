@@ -1,16 +1,24 @@
 """Cutting a stream of server-sent events into frames, without changing a byte of them.
 
-httpx2's `EventSource` gives only the fields of each event, and a caller must get what was sent.
+httpx2's `EventSource` gives only the fields of each event, and a caller must get what was sent. It
+also refuses a stream with the wrong content type, and drops in silence an event after a byte order
+mark, a last event with no blank line after it, and an `error:` line.
 """
 
+import codecs
 import re
 
-_BLANK_LINE = re.compile(rb"\r\n\r\n|\n\n|\r\r")
+_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
 
 
 class FrameSplitter:
     def __init__(self) -> None:
         self._pending = bytearray()
+
+    @property
+    def pending(self) -> int:
+        """The bytes that are held for a frame which has not ended."""
+        return len(self._pending)
 
     def feed(self, piece: bytes) -> list[bytes]:
         """The frames that this piece completes, each with the blank line that ends it."""
@@ -29,4 +37,7 @@ class FrameSplitter:
 
 
 def data_of(frame: bytes) -> bytes:
+    frame = frame.removeprefix(codecs.BOM_UTF8)
+    if frame.startswith(b"error:"):  # not in the standard, but llama.cpp has sent it
+        return b'{"error":%b}' % frame.removeprefix(b"error:")
     return b"\n".join(line[5:] for line in frame.splitlines() if line.startswith(b"data:"))

@@ -7,17 +7,19 @@ Invariants:
 - An attempt is sent only once the budgets and the quotas have room for its input, estimated on
   the high side, and for all the output that it allows. If they have less, it allows less.
 - However an attempt ends, it is charged once, before its hold is given back.
+- A request that is made inside an attempt is that attempt on its way out, and is not metered again.
 """
 
 import math
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 
 import attrs
 import trio
 
-from nursery_guard import Savings, Session, Usage
+from nursery_guard import BudgetExhaustedError, Savings, Session, Usage
 from nursery_guard._metering.apis import Api, Json
 from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN, MeteredModel
 from nursery_guard._metering.prices import Tokens, listed_price
@@ -97,6 +99,7 @@ class Attempt:
     usd: float | None = 0
     """These two are what it was charged, once the block has ended. None is an unknown cost."""
     _queued: QueuedRequest
+    _require_whole_cap: Callable[[], None]
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
         """Take in the head of the response, with its names in lower case."""
@@ -107,6 +110,35 @@ class Attempt:
     def rate_limited(self, retry_after: float | None) -> bool:
         """Pause the provider for everyone, after a 429. Returns whether to ask again."""
         return self._queued.rate_limited(retry_after)
+
+    def shortfall(self) -> BudgetExhaustedError | None:
+        """The refusal that the request would get if its cap could not be lowered."""
+        try:
+            self._require_whole_cap()
+        except BudgetExhaustedError as refusal:
+            return refusal
+        return None
+
+
+_open_attempts: ContextVar[Sequence[Attempt]] = ContextVar("open attempts", default=())
+"""The attempt around the calling code. It is in a list, which tasks that outlive it find empty."""
+
+
+@protected
+@attrs.define(kw_only=True)
+class _InnerAttempt(Attempt):
+    """An attempt's sender has used a metered client, as a pydantic-ai model may."""
+
+    _outer: Attempt
+    _is_first: bool
+
+    def heard(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        self._outer.heard(status, headers)
+
+    def rate_limited(self, retry_after: float | None) -> bool:
+        """The outer sender reports the 429. Nothing pauses here, so it is asked again only once."""
+        return self._is_first
 
 
 @attrs.define(kw_only=True)
@@ -146,6 +178,9 @@ class _Quote:
         input, output = self.input + reply + LAST_TURN_NEWS, min(self.output, LAST_TURN_OUTPUT)
         return Usage(input * self._per_input + output * self._per_output, input + output)
 
+    def require(self, queued: QueuedRequest, cap: int) -> None:
+        queued.require(self.cost(cap), self.last_turn(cap))
+
     def cap_within(self, queued: QueuedRequest) -> int:
         """The largest cap, up to `output`, that the attempt has room for.
 
@@ -156,7 +191,7 @@ class _Quote:
             return self.output
         api, body = self.call.api, self.call.body
         fits = min(api.least_cap(body), self.output) if api.cap_fields else self.output
-        queued.require(self.cost(fits), self.last_turn(fits))
+        self.require(queued, fits)
         too_large = self.output
         while too_large - fits > 1:
             cap = (fits + too_large) // 2
@@ -202,6 +237,18 @@ class MeteredRequest:
         """
         session, model, queued_at = self._session, self._model, trio.current_time()
         self._attempts += 1
+        for outer in _open_attempts.get():
+            yield _InnerAttempt(
+                body=call.body,
+                is_lowered=False,
+                reading=Reading(call.api),
+                queued=self._queued,
+                require_whole_cap=lambda: None,
+                outer=outer,
+                is_first=self._attempts == 1,
+            )
+            return
+
         quote = _Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
         priced = model.priced_or_alone(session, self._label) if self._is_capped else nullcontext()
         async with priced:
@@ -219,9 +266,14 @@ class MeteredRequest:
                 if is_lowered:
                     body = call.api.with_cap(body, cap, provider_of(model.name))
                 attempt = Attempt(
-                    body=body, is_lowered=is_lowered, reading=Reading(call.api), queued=self._queued
+                    body=body,
+                    is_lowered=is_lowered,
+                    reading=Reading(call.api),
+                    queued=self._queued,
+                    require_whole_cap=lambda: quote.require(self._queued, quote.output),
                 )
-                sent_at = trio.current_time()
+                sent_at, open_attempts = trio.current_time(), [attempt]
+                token = _open_attempts.set(open_attempts)
                 try:
                     yield attempt
                 except BaseException as error:
@@ -230,6 +282,8 @@ class MeteredRequest:
                     attempt.error = "cancelled" if is_cancel else attempt.error or describe(error)
                     raise
                 finally:
+                    open_attempts.clear()
+                    _open_attempts.reset(token)
                     tokens, usd = self._settle(call, attempt, cap)
                     if savings is not None and attempt.reading.ending is not None:
                         savings.keep(quote.last_turn(min(tokens.output, cap)))

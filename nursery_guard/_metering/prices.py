@@ -45,6 +45,16 @@ class Tokens:
     def of(cls, input: int = 0, output: int = 0) -> Tokens:
         return cls({"input_tokens": input, "output_tokens": output})
 
+    @classmethod
+    def counted_in(cls, usage: object) -> Tokens | None:
+        """From an object with genai-prices' units as attributes. None if it counts no input."""
+        from genai_prices import Usage
+
+        with suppress(TypeError, ValueError):
+            counts = {unit: count for unit, count in vars(Usage.from_raw(usage)).items() if count}
+            return cls(counts) if "input_tokens" in counts else None
+        return None
+
     @property
     def input(self) -> int:
         """All of the input, with what was read from the cache and written to it."""

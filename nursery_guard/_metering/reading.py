@@ -29,6 +29,8 @@ class Reading:
         self.model: str | None = None
         """The server's own name for the model that answered."""
         self.variant: dict[str, str] = {}
+        self.counted: Tokens | None = None
+        """The usage, if a framework has read the reply in our place."""
         self._api = api
         self._usage: Json = {}
         self._searches: dict[str, int] = {}
@@ -59,6 +61,8 @@ class Reading:
 
     def tokens(self) -> Tokens | None:
         """What the server has reported, or None if that is missing or absurd."""
+        if self.counted is not None:
+            return self.counted
         api, usage = self._api, self._usage
         if api.flavor == "chat":
             usage = _in_openai_form(usage)

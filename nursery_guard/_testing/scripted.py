@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from nursery_guard._testing.serving import serving
-from nursery_guard._testing.steps import Hang, HttpError, Reply, Step, chunks, in_full
+from nursery_guard._testing.steps import Hang, HttpError, Reply, Step, chunks, in_full, within_cap
 from nursery_guard._util.text import one_line
 
 
@@ -108,7 +108,7 @@ class ScriptedModel:
         with self._lock:
             request = ModelRequest(body, headers)
             self.requests.append(request)
-            return in_full(self._choose(request)), len(self.requests)
+            return within_cap(in_full(self._choose(request)), body), len(self.requests)
 
 
 def _following(

@@ -7,6 +7,7 @@ from typing import Any
 
 import attrs
 
+from nursery_guard._metering import CHAT
 from nursery_guard._util.checks import check_int, check_seconds, check_text, check_type
 
 
@@ -43,7 +44,7 @@ class Reply:
     delay: float = attrs.field(default=0, kw_only=True)
     """The seconds before each word and each call."""
     usage: tuple[int, int] | None = attrs.field(default=(10, 5), kw_only=True)
-    """The input and output tokens to report, if any."""
+    """The input and output tokens to report, if any. A lower cap in the request cuts the reply."""
 
     def __attrs_post_init__(self) -> None:
         check_type("text", self.text, str)
@@ -94,6 +95,18 @@ def in_full(step: Step) -> Reply | HttpError:
     )
 
 
+@attrs.frozen
+class _Capped(Reply):
+    """A reply that the request's cap on output has cut."""
+
+
+def within_cap(step: Reply | HttpError, body: dict[str, Any]) -> Reply | HttpError:
+    cap = CHAT.cap(body)
+    if type(step) is not Reply or cap is None or step.usage is None or step.usage[1] <= cap:
+        return step
+    return _Capped(step.text, step.calls, delay=step.delay, usage=(step.usage[0], cap))
+
+
 def chunks(reply: Reply, number: int) -> Iterator[tuple[float | None, dict[str, Any]]]:
     """The stream for the request of that number.
 
@@ -116,7 +129,8 @@ def chunks(reply: Reply, number: int) -> Iterator[tuple[float | None, dict[str, 
         yield None, chunk(tool_calls=[{"index": index, "function": {"arguments": text[half:]}}])
     if isinstance(reply, Cut | Hang):
         return
-    yield None, chunk("tool_calls" if reply.calls else "stop")
+    ending = "tool_calls" if reply.calls else "stop"
+    yield None, chunk("length" if isinstance(reply, _Capped) else ending)
     if reply.usage is not None:
         read, written = reply.usage
         usage = {"prompt_tokens": read, "completion_tokens": written}

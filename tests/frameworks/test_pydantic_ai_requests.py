@@ -13,7 +13,6 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, Capacity, State, events, start_subagent
-from nursery_guard._models.pydantic_ai.model_facts import price_of
 from nursery_guard.config import Config, Price
 from nursery_guard.loop import LoopError
 from nursery_guard.quota import Rate, open_quota

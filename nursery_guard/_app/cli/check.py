@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from nursery_guard._app.cli.common import UsageError, add_agents_option, agents_from, warn
+from nursery_guard._metering import look_up
 from nursery_guard._policy.config import (
     ConfigFindings,
     Key,
@@ -17,6 +18,7 @@ from nursery_guard._policy.config import (
     without_secrets,
 )
 from nursery_guard._util.keys import Keys, is_secret
+from nursery_guard._util.models import provider_of
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price
 
@@ -39,8 +41,10 @@ def main(args: argparse.Namespace) -> int:
     agents, agent_files = agents_from(args, tables)
     sources = found.sources | agent_files
     rows = [("Setting", "Value", "From")]
-    for key, value in _settings(attrs.evolve(tables, agents=dict(agents))):
+    tables = attrs.evolve(tables, agents=dict(agents))
+    for key, value in _settings(tables):
         rows.append((dotted(key), value, sources.get(key[:2], "default")))
+    rows += _other_prices(tables)
     names, values = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = (f"{name:<{names}}  {value:<{values}}  {source}" for name, value, source in rows)
     print(without_secrets("\n".join(lines)))
@@ -69,6 +73,24 @@ def _settings(tables: Tables) -> _Rows:
         yield ("prices", name), _price(price)
     for name in tables.providers:
         yield ("providers", name), "set"
+
+
+def _other_prices(tables: Tables) -> Iterator[tuple[str, str, str]]:
+    """A row for each model that the config names, and that has no `[prices]` table by that name."""
+    models = [*tables.models]
+    for agent in tables.agents.values():
+        models += filter(None, [agent.model, *agent.fallback_models])
+    for model in dict.fromkeys(models):
+        if model in tables.prices:
+            continue
+        provider = tables.providers.get(provider_of(model))
+        url = None if provider is None else provider.base_url
+        tariff = look_up(model, url, tables.prices, tables.providers).tariff
+        name = dotted(("prices", model))
+        if tariff is None:
+            yield name, "not known", "its server, if that reports costs"
+        else:
+            yield name, _price(tariff.at(0, {})), tariff.source
 
 
 def _quota(tables: Tables) -> _Rows:

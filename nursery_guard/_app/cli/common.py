@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import re
 import sys
@@ -78,6 +79,11 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{gate}", type=int, metavar="N", help=text)
 
 
+def add_budget_option(parser: argparse.ArgumentParser) -> None:
+    text = "the most dollars to spend (overrides the config file)"
+    parser.add_argument("--budget", type=float, metavar="USD", help=text)
+
+
 def add_agents_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--agents",
@@ -131,4 +137,9 @@ def config_from(args: argparse.Namespace) -> Config:
         limits = attrs.evolve(config.limits, **limit_flags(args))
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    return attrs.evolve(config, limits=within_depth_left(limits), agents=agents)
+    budget, usd = config._budget, getattr(args, "budget", None)
+    if usd is not None:
+        if not 0 <= usd < math.inf:
+            raise UsageError("--budget must be a number of dollars, such as 20")
+        budget = attrs.evolve(budget, usd=usd)
+    return attrs.evolve(config, limits=within_depth_left(limits), agents=agents, _budget=budget)

@@ -12,6 +12,7 @@ from nursery_guard import host
 from nursery_guard._app.cli.common import (
     UsageError,
     add_agents_option,
+    add_budget_option,
     add_config_options,
     config_from,
     refuse_to_overwrite,
@@ -26,6 +27,7 @@ def add_hosting_options(
     parser: argparse.ArgumentParser, *, required: Literal["config", "model"], session: str | None
 ) -> None:
     add_config_options(parser)
+    add_budget_option(parser)
     add_agents_option(parser)
     parser.set_defaults(refuse=parser.error)  # argparse cannot require "one or both"
     parser.add_argument(

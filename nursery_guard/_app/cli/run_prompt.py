@@ -7,11 +7,11 @@ import trio
 
 from nursery_guard._app.cli.common import UsageError, limit_flags, print_result
 from nursery_guard._app.cli.hosting import add_hosting_options, open_host
-from nursery_guard._util.extras import require
 from nursery_guard._util.files import read_stream
 from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
 from nursery_guard.host import Host
 from nursery_guard.loop import LoopError
+from nursery_guard.meter import MeterError
 
 MAX_PROMPT = 20_000_000
 """Bytes of standard input, which is more than any context window holds."""
@@ -28,12 +28,11 @@ def main(args: argparse.Namespace) -> int:
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise UsageError("the prompt is empty")
-    require("httpx2", extra="openai")  # before there is a tree to summarise
     try:
         answer = trio.run(_run, args, prompt)
-    except LoopError as error:
-        if error.partial:
-            print_result(f"{error.partial}\n")
+    except (LoopError, MeterError) as error:
+        if partial := getattr(error, "partial", ""):
+            print_result(f"{partial}\n")
         raise
     if answer is None:
         print("nursery-guard: terminated", file=sys.stderr)

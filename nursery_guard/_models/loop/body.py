@@ -6,7 +6,10 @@ from typing import Any
 
 import attrs
 
+from nursery_guard._metering import CHAT, ModelCall, size_of
 from nursery_guard._models.loop.routes import Route
+
+CHARACTERS_PER_TOKEN = 4
 
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 _THINKING_END = re.compile("</(?:think|thinking|thought)>")
@@ -24,7 +27,7 @@ class ChatRequest:
     """The model may call no tool. It is still shown them, as its earlier calls name them."""
     is_summary: bool = False
     overdraw: bool = False
-    """It may go though a soft budget is used up."""
+    """It is for a budget's last turn, and may spend what was kept back for that."""
     is_exact: bool = True
     """False for a stand-in, which gives only the size of a request that pydantic-ai will make."""
 
@@ -48,7 +51,20 @@ class ChatRequest:
     def size(self) -> int:
         return len(_to_json([self.all_messages(), self.tools or None]))
 
-    def body(self, route: Route) -> dict[str, Any]:
+    def call(self, route: Route) -> ModelCall:
+        body = self._body(route)
+        return ModelCall(
+            api=CHAT,
+            body=body,
+            size=size_of(_to_json(body).encode(errors="replace")),
+            streams=bool(body["stream"]),
+            model=route.model,
+            url=route.url,
+            label=route.model,
+            provider=route.provider,
+        )
+
+    def _body(self, route: Route) -> dict[str, Any]:
         body = {"model": route.name, "stream": True, "stream_options": {"include_usage": True}}
         body |= {**route.params, "messages": self.all_messages()}
         unwanted = [] if body["stream"] and body["stream_options"] else ["stream_options"]

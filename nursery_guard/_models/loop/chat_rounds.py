@@ -36,7 +36,7 @@ class ChatRounds:
             turn = await self._ask()
             places = self.conversation.add_turn(turn)
             names = [call.name for call in turn.calls]
-            refusal = policy.take_reply(names, are_calls_cut=turn.are_calls_cut)
+            refusal = self.steering.take_reply(names, are_calls_cut=turn.are_calls_cut)
             if not turn.calls:
                 return turn.text
             if refusal is None:

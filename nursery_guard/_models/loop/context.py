@@ -1,17 +1,18 @@
 """Getting a reply from one model, however long the conversation has grown."""
 
 import itertools
+import math
 from typing import Literal
 
 import attrs
 
+from nursery_guard import BudgetExhaustedError
 from nursery_guard._metering import OUTAGES, FailureKind
-from nursery_guard._models.loop.body import ChatRequest
+from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
 from nursery_guard._models.loop.compaction import Compaction, size_of, without_middle
 from nursery_guard._models.loop.conversation import Conversation, ModelTurn
 from nursery_guard._models.loop.loop_errors import ContextError
 from nursery_guard._models.loop.requests import FailedForGood, Requester
-from nursery_guard._models.loop.usage import estimated_tokens
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
@@ -31,6 +32,10 @@ _SUMMARISE = (
 )
 
 
+def estimated_tokens(characters: int) -> int:
+    return math.ceil(characters / CHARACTERS_PER_TOKEN)
+
+
 @attrs.frozen
 class ContextFitter:
     """One model's view of a conversation."""
@@ -44,13 +49,14 @@ class ContextFitter:
 
         Raises:
             ContextError: It cannot fit. Nothing is left compacted.
+            BudgetExhaustedError: It cannot be paid for. Nothing is left compacted.
             FailedForGood: For any other failure.
         """
         whole = list(self.conversation.entries)
         try:
             await self._fit_known_limit(frame)
             return await self._ask_until_it_fits(frame)
-        except ContextError:
+        except (ContextError, BudgetExhaustedError):
             self.conversation.entries = whole
             raise
 
@@ -73,10 +79,9 @@ class ContextFitter:
         return int(tokens * self.requester.characters_per_token) - self._fixed_size(frame)
 
     async def _ask_until_it_fits(self, frame: ChatRequest) -> ModelTurn:
-        origin = self.requester.route.origin
         for overflows in itertools.count():
             try:
-                return await self.requester.ask(frame.around(self.conversation.messages(origin)))
+                return await self._ask_within_funds(frame)
             except FailedForGood as failed:
                 if failed.kind is not FailureKind.OVERFLOW:
                     raise
@@ -90,6 +95,20 @@ class ContextFitter:
             if overflows == MOST_OVERFLOWS or not await self._compact(frame, room):
                 break
         raise ContextError(error.message, error.status, error.code)
+
+    async def _ask_within_funds(self, frame: ChatRequest) -> ModelTurn:
+        """The results that a last turn brings may be longer than was kept back for."""
+        origin = self.requester.route.origin
+        while True:
+            try:
+                return await self.requester.ask(frame.around(self.conversation.messages(origin)))
+            except BudgetExhaustedError:
+                if not frame.overdraw:
+                    raise
+                size = self._size()
+                compaction = Compaction(self.conversation, origin, int(size * _AFTER_OVERFLOW))
+                if self._shorten(compaction, frame, size) >= size:
+                    raise
 
     def _size(self) -> int:
         conversation = self.conversation
@@ -106,8 +125,7 @@ class ContextFitter:
             return False
         session = self.requester.session
         compaction = Compaction(self.conversation, self.requester.route.origin, max(room, 0))
-        compaction.shorten(lambda text: self.toolset._park(session, text))
-        shortened = self._report("shortened", frame, before)
+        shortened = self._shorten(compaction, frame, before)
 
         count = compaction.old_entries()
         if count:
@@ -117,6 +135,11 @@ class ContextFitter:
             text = f"A summary of your work so far:\n{summary}\n\nYour open work:\n{recap}"
             compaction.replace(count, encodable(text))
         return self._report("summarised", frame, shortened) < before
+
+    def _shorten(self, compaction: Compaction, frame: ChatRequest, was: int) -> int:
+        """Cut results, and return the conversation's new size."""
+        compaction.shorten(lambda text: self.toolset._park(self.requester.session, text))
+        return self._report("shortened", frame, was)
 
     async def _summary(self, compaction: Compaction, count: int, frame: ChatRequest) -> str:
         """The model's summary of those entries, or if it gives none, their start and end."""

@@ -1,6 +1,6 @@
 """A run's models in order: when one fails for good, the conversation goes on with the next."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import attrs
 
@@ -21,15 +21,11 @@ class Models:
     session: Session
     left: list[str]
     """The model in use, and then its fallbacks."""
-    open_fitter: Callable[[str, bool], Awaitable[ContextFitter]]
+    open_fitter: Callable[[str, bool], ContextFitter]
     """Takes a model, and whether it has a fallback. Raises if it has no address or key."""
+    origin: object = None
+    """That of the model which was asked last."""
     _fitter: ContextFitter | None = None
-
-    @property
-    def origin(self) -> object:
-        """That of the model which gave the last reply."""
-        assert self._fitter is not None
-        return self._fitter.requester.route.origin
 
     async def reply(self, frame: ChatRequest) -> ModelTurn:
         """Raises the last model's `ProviderError` if they all fail."""
@@ -37,7 +33,8 @@ class Models:
             has_fallback = len(self.left) > 1
             try:
                 if self._fitter is None:
-                    self._fitter = await self.open_fitter(self.left[0], has_fallback)
+                    self._fitter = self.open_fitter(self.left[0], has_fallback)
+                    self.origin = self._fitter.requester.route.origin
                 return await self._fitter.reply(frame)
             except FailedForGood as failed:
                 error = failed.error

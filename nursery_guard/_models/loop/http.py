@@ -1,6 +1,5 @@
-"""Chat completions over HTTP. This is the only module that needs httpx2."""
+"""Chat completions over HTTP."""
 
-import functools
 import json
 import math
 import os
@@ -11,10 +10,16 @@ from typing import Any, Self
 import httpx2
 import trio
 
-from nursery_guard._metering import error_fields
+from nursery_guard._metering import (
+    Attempt,
+    Failure,
+    FrameSplitter,
+    Upload,
+    data_of,
+    error_fields,
+)
 from nursery_guard._models.loop.endpoints import Endpoint
 from nursery_guard._models.loop.routes import Receive
-from nursery_guard._models.loop.sse import EventSplitter
 from nursery_guard._util.text import describe
 
 MOST_BYTES = 128 * 2**20
@@ -24,8 +29,8 @@ MOST_BYTES_AT_ONCE = 4 * 2**20
 MOST_ERROR_BYTES = 64 * 2**10
 _GRACE = 0.5
 """Seconds to wait after the last event for the body's end, which lets its connection be reused."""
-
-_ssl_context = functools.cache(httpx2.create_ssl_context)
+_MOST_REDIRECTS = 20
+_TIMEOUT = httpx2.Timeout(None, connect=30).as_dict()
 
 
 class _Refused(Exception):
@@ -37,45 +42,48 @@ class _TooLarge(_Refused):
         super().__init__(f"{what} ran past {most:,} bytes")
 
 
-class HttpClient:
-    def __init__(self, keep_alive: float) -> None:
-        self._client = httpx2.AsyncClient(
-            verify=_ssl_context(),
-            timeout=httpx2.Timeout(None, connect=30),
-            limits=httpx2.Limits(
-                max_connections=None, max_keepalive_connections=None, keepalive_expiry=keep_alive
-            ),
-            follow_redirects=True,
-            event_hooks={"response": [_bound_body, _stay_at_origin]},
+async def post(
+    client: httpx2.AsyncClient, endpoint: Endpoint, attempt: Attempt, receive: Receive
+) -> Failure | None:
+    """Be a route's `send`. Cancelling this closes the connection, which tells the server to stop.
+
+    A failure is returned as data, since the client's exceptions can hold the key.
+    """
+    upload = Upload(b"")
+    try:
+        base = httpx2.URL(endpoint.url)
+        request = httpx2.Request(
+            "POST",
+            base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions"),
+            json=attempt.body,
+            headers=_headers(endpoint),
+            extensions={"timeout": _TIMEOUT},
         )
-
-    async def aclose(self) -> None:
-        await self._client.aclose()
-
-    async def post(self, endpoint: Endpoint, body: dict[str, Any], receive: Receive) -> None:
-        """Be a transport. Cancelling this closes the connection, which tells the server to stop.
-
-        A failure is passed on as data, since the client's exceptions can hold the key.
-        """
-        try:
-            base = httpx2.URL(endpoint.url)
-            url = base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions")
-            headers = _headers(endpoint)
-            async with self._client.stream("POST", url, json=body, headers=headers) as response:
-                await _read(response, receive)
-        except _Refused as error:
-            receive({"error": {"message": str(error), "should_retry": False}})
-        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, RecursionError) as error:
-            cause = _innermost(error)
-            address = endpoint.url.partition("?")[0]
-            failure: dict[str, Any] = {"message": f"no answer from {address}: {describe(cause)}"}
-            if isinstance(cause, ssl.SSLCertVerificationError | httpx2.InvalidURL):
-                failure["should_retry"] = False
-            receive({"error": failure})
+        request.stream = upload = Upload(request.content)
+        for _ in range(_MOST_REDIRECTS):
+            async with aclosing(await client.send(request, stream=True)) as response:
+                attempt.heard(response.status_code, response.headers)
+                if response.next_request is None:
+                    await _read(response, receive)
+                    return None
+                _check_origin(request.url, response.next_request.url)
+                request = response.next_request
+        raise _Refused(f"it redirects more than {_MOST_REDIRECTS} times")
+    except _Refused as error:
+        return Failure.reported({"message": str(error), "should_retry": False})
+    except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, RecursionError) as error:
+        cause = _innermost(error)
+        address = endpoint.url.partition("?")[0]
+        fields: dict[str, Any] = {"message": f"no answer from {address}: {describe(cause)}"}
+        if isinstance(cause, ssl.SSLCertVerificationError | httpx2.InvalidURL):
+            fields["should_retry"] = False
+        return Failure.reported(fields)
+    finally:
+        attempt.was_sent = upload.was_read
 
 
 def _headers(endpoint: Endpoint) -> httpx2.Headers:
-    headers = httpx2.Headers({"User-Agent": "nursery-guard"})
+    headers = httpx2.Headers({"User-Agent": "nursery-guard", "Accept": "*/*"})
     if endpoint.is_openai:  # the official client reads the same variables
         for name, variable in (("Organization", "OPENAI_ORG_ID"), ("Project", "OPENAI_PROJECT_ID")):
             if os.environ.get(variable):
@@ -105,24 +113,34 @@ def _innermost(error: BaseException) -> BaseException:
 
 
 async def _read(response: httpx2.Response, receive: Receive) -> None:
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    response.stream = _BoundedBody(response.stream)
     if not response.is_success:
         receive({"error": await _read_error(response)})
         return
-    receive({})  # a response has begun
-    events = EventSplitter()
+    splitter, whole = FrameSplitter(), bytearray()
+    is_json: bool | None = None  # servers get the content type wrong, both ways
     with trio.CancelScope() as after_the_last:
         async with aclosing(response.aiter_bytes()) as pieces:
             async for piece in pieces:
-                for data in events.feed(piece):
-                    if not data.startswith("[DONE]"):
-                        receive(json.loads(data))
-                    elif after_the_last.deadline == math.inf:
+                if is_json is None and piece.strip():
+                    is_json = piece.lstrip().startswith(b"{")
+                if is_json:
+                    whole += piece
+                for frame in () if is_json else splitter.feed(piece):
+                    data = data_of(frame).strip()
+                    if data and not data.startswith(b"[DONE]"):
+                        receive(_parsed(data))
+                    elif data and after_the_last.deadline == math.inf:
                         after_the_last.relative_deadline = _GRACE
-                if events.pending > MOST_BYTES_AT_ONCE:
+                if len(whole) + splitter.pending > MOST_BYTES_AT_ONCE:
                     raise _TooLarge("one piece of its answer", MOST_BYTES_AT_ONCE)
-    for data in events.end():
-        with suppress(ValueError):  # [DONE], or an event that was cut
-            receive(json.loads(data))
+    with suppress(ValueError):  # nothing, [DONE], or an event that was cut
+        receive(_parsed(whole or data_of(splitter.rest())))
+
+
+def _parsed(data: bytes | bytearray) -> Any:
+    return json.loads(data.decode(errors="replace"))
 
 
 async def _read_error(response: httpx2.Response) -> dict[str, Any]:
@@ -137,23 +155,13 @@ async def _read_error(response: httpx2.Response) -> dict[str, Any]:
     return error_fields(response.status_code, response.headers, body)
 
 
-async def _stay_at_origin(response: httpx2.Response) -> None:
+def _check_origin(here: httpx2.URL, there: httpx2.URL) -> None:
     """Refuse a redirect that would take the prompt and the headers to another server."""
-    if not response.has_redirect_location:
-        return
-    here = response.request.url
-    there = here.join(response.headers["location"])
     if (there.scheme, there.host, there.port) != (here.scheme, here.host, here.port):
         raise _Refused(
             f"it redirects to {there.scheme}://{there.netloc.decode()}{there.path}, which is "
             "another server. If you trust that server, give its address as the base URL."
         )
-
-
-async def _bound_body(response: httpx2.Response) -> None:
-    """A hook, so that it also covers the body of a redirect, which the client reads whole."""
-    assert isinstance(response.stream, httpx2.AsyncByteStream)
-    response.stream = _BoundedBody(response.stream)
 
 
 class _BoundedBody(httpx2.AsyncByteStream):

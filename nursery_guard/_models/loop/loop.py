@@ -11,19 +11,20 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Usage
-from nursery_guard._metering import REFUSALS
+from nursery_guard._metering import REFUSALS, Attempt, MeterError, Network, connections_of
 from nursery_guard._models.loop.chat_rounds import ChatRounds
 from nursery_guard._models.loop.context import ContextFitter
 from nursery_guard._models.loop.conversation import Conversation
 from nursery_guard._models.loop.endpoints import Endpoints
 from nursery_guard._models.loop.fallbacks import Models
-from nursery_guard._models.loop.loop_connections import connections_of
+from nursery_guard._models.loop.funds import funds_for
+from nursery_guard._models.loop.http import post
 from nursery_guard._models.loop.loop_errors import ContextError, LoopError, ProviderError
 from nursery_guard._models.loop.outages import health_of
 from nursery_guard._models.loop.output_type import OutputType
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.requests import Requester
-from nursery_guard._models.loop.routes import Receive, Route, Transport
+from nursery_guard._models.loop.routes import Receive, Route, Send, Transport
 from nursery_guard._models.loop.steering import Steering, Stop
 from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
 from nursery_guard._policy.config import key_variables
@@ -34,10 +35,8 @@ from nursery_guard._util.checks import (
     check_type,
     url_fault,
 )
-from nursery_guard._util.extras import require
 from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.config import ModelConfig
 from nursery_guard.quota import Quota
@@ -48,8 +47,6 @@ T_co = TypeVar("T_co", covariant=True)
 
 _NO_PARAMS: Mapping[str, Any] = MappingProxyType({})
 _NO_SETTINGS = ModelConfig()
-
-_unpriced = SessionLocal[set[str]]("models warned of", factory=lambda root: set())
 
 
 @attrs.frozen(kw_only=True)
@@ -66,7 +63,9 @@ class Completion(Generic[T_co]):
     It is what the model last saw: earlier runs of the session are in it, and so is any compaction.
     """
     usage: Usage
-    """What this call's own requests cost. Subagents are in `session.statistics().subtree`."""
+    """What this call's own requests cost, without its subagents."""
+    subtree: Usage
+    """The whole cost: all that the session and its subagents spent during this call."""
     stop: Stop
     """`"done"`, or `"budget"` if a budget ran out and the model was told to answer at once."""
 
@@ -76,7 +75,8 @@ class ModelLoop:
     """Runs a model with the tools of one tree until it has an answer.
 
     Its other settings come from `toolset.config`. A tree may have many loops. They share their
-    connections, which close after four idle seconds, and what they know of models that are down.
+    connections, and what they know of models that are down. Their requests are metered as
+    `nursery_guard.meter` describes, under any `open_meter` around the session.
 
     Args:
         toolset: The tools to offer. Each session gets those that it has the access for.
@@ -90,15 +90,14 @@ class ModelLoop:
             the reply to `receive` as a dict. It reports a failure as the chunk
             `{"error": {"code": 429, "message": "...", "retry_after": 2}}`, whose fields are all
             optional. An exception that it raises ends the run, and is not retried.
-        quota: Rates and a dollar cap for the requests. Without one, the tree's `Capacity` pools
-            bound them.
+        quota: Rates and a dollar cap for the requests, beside those of the session's meter. The
+            tree's `Capacity` pools bound a model that has no rate.
         params: Fields for each request's body, such as `temperature`. They beat the model's own
             `params` in the config.
         fallback_models: The models to go on with, in order, when one fails for good.
         max_turns: The turns of one run. The default is the config's.
 
     Raises:
-        ImportError: There is no `transport`, and the `openai` extra is not installed.
         ValueError: `params` is not JSON, or sets `model`, `messages` or `tools`. Or
             `api_key_env` is not the name of a variable.
 
@@ -134,9 +133,7 @@ class ModelLoop:
                 raise ValueError(f"base_url {fault}")
         if api_key_env is not None:
             _check_variable_name(api_key_env)
-        if transport is None:
-            require("httpx2", extra="openai")
-        else:
+        if transport is not None:
             check_callable("transport", transport)
         if quota is not None:
             check_type("quota", quota, Quota)
@@ -208,8 +205,10 @@ class ModelLoop:
             The answer, with its transcript and its cost.
 
         Raises:
-            LoopError: There is no answer. Its subclass says why, and its `partial` has what the
-                model had said.
+            LoopError: There is no answer. Its subclass says why, and it has what the model had
+                said in `partial`, with the `messages` and the `usage` so far.
+            MeterError: The model has no price, under a cap in dollars. It has the same three
+                fields.
             ImportError: `output` is given, and pydantic is not installed.
             RuntimeError: This loop is already running for the session, or the session belongs to
                 another thread.
@@ -217,7 +216,7 @@ class ModelLoop:
         Example:
             ```python
             done = await loop.complete(root, "Is it safe?", output=Verdict, params={"seed": 1})
-            print(done.value.safe, done.usage.tokens)
+            print(done.value.safe, done.subtree.usd)
             ```
         """
         check_type("session", session, Session)
@@ -236,40 +235,44 @@ class ModelLoop:
                 f"this loop is already running for session {session.id}: "
                 "give the second prompt a subagent of its own"
             )
-        partial = PartialOutput(session, Keys(self._key_variables))
-        models = Models(
-            session,
-            list(dict.fromkeys([model, *self._fallback_models])),
-            functools.partial(self._open_fitter, conversation, partial, params),
-        )
+        config, before = self._toolset.config, session.statistics().subtree
         steering = Steering(
             session=session,
             toolset=self._toolset,
-            keys=partial.keys,
-            policy=TurnPolicy(self._max_turns or self._toolset.config.max_turns),
+            partial=PartialOutput(session, Keys(self._key_variables)),
+            funds=funds_for(session, config, self._quota),
+            policy=TurnPolicy(self._max_turns or config.max_turns),
             output=parser,
+        )
+        models = Models(
+            session,
+            list(dict.fromkeys([model, *self._fallback_models])),
+            functools.partial(self._open_fitter, conversation, steering, params),
         )
         system_prompt = self._system_prompt(session, instructions, parser)
         rounds = ChatRounds(steering, conversation, models, system_prompt)
+        system = {"role": "system", "content": system_prompt}
 
         self._is_running.set(session, True)  # from another thread, this raises before any change
         try:
             conversation.begin(prompt)
             answer = await steering.answer(rounds)
-        except LoopError as error:
-            error.partial = partial.text
+        except (LoopError, MeterError) as error:
+            steering.keep_work_on(error)
+            vars(error)["messages"] = [system, *conversation.messages(models.origin)]
             if _may_be_the_prompts_fault(error):
                 conversation.withdraw_prompts()
             raise
         finally:
             self._is_running.set(session, False)
 
-        system = {"role": "system", "content": system_prompt}
+        after = session.statistics().subtree
         return Completion(
             value=answer.value,
             text=answer.text,
             messages=[system, *conversation.messages(models.origin)],
-            usage=partial.usage,
+            usage=steering.funds.spent,
+            subtree=Usage(after.usd - before.usd, after.tokens - before.tokens),
             stop=answer.stop,
         )
 
@@ -282,57 +285,51 @@ class ModelLoop:
             parts.append(output.instructions)
         return encodable("\n\n".join(filter(None, parts)))
 
-    async def _open_fitter(
+    def _open_fitter(
         self,
         conversation: Conversation,
-        partial: PartialOutput,
+        steering: Steering,
         params: Mapping[str, Any],
         model: str,
         has_fallback: bool,
     ) -> ContextFitter:
-        session = partial.session
-        route = await self._route(session, model, params)
-        if route.price is None:
-            warn_of_no_price(session, model)
+        session = steering.session
+        route = self._route(session, model, params)
         requester = Requester(
             session=session,
             config=self._toolset.config,
-            quota=self._quota,
+            funds=steering.funds,
             route=route,
-            partial=partial,
+            partial=steering.partial,
             health=health_of(route, session),
             has_fallback=has_fallback,
         )
         return ContextFitter(conversation, self._toolset, requester)
 
-    async def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
-        transport: Transport
+    def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
+        send: Send
         if self._transport is None:
             endpoint = self._endpoints.endpoint_of(model)
-            connections = connections_of(session)
-            await connections.open()  # now, or its time would count as the server's silence
-            url, transport = endpoint.url, functools.partial(connections.post, endpoint)
-            key_advice = endpoint.key_advice
+            send = functools.partial(post, connections_of(session, Network()), endpoint)
+            url, key_advice = endpoint.url, endpoint.key_advice
         else:
-            url, transport = None, functools.partial(_call_transport, self._transport)
-            key_advice = ""
-        config = self._toolset.config
-        settings = config.models.get(model) or _NO_SETTINGS
+            send = functools.partial(_call_transport, self._transport)
+            url, key_advice = None, ""
+        settings = self._toolset.config.models.get(model) or _NO_SETTINGS
         return Route(
             model=model,
             name=self._endpoints.name_of(model),
             url=url,
             provider=self._endpoints.provider_for(model, url),
-            transport=transport,
+            send=send,
             params={**settings.params, **params},
             context=settings.context,
-            price=config.prices.get(model),
             key_advice=key_advice,
         )
 
 
-async def _call_transport(transport: Transport, body: dict[str, Any], receive: Receive) -> None:
-    await await_user(transport, body, receive)
+async def _call_transport(transport: Transport, attempt: Attempt, receive: Receive) -> None:
+    await await_user(transport, attempt.body, receive)
 
 
 def _check_variable_name(name: str) -> None:
@@ -367,18 +364,7 @@ def _checked_models(models: Iterable[str]) -> tuple[str, ...]:
     return models
 
 
-def _may_be_the_prompts_fault(error: LoopError) -> bool:
+def _may_be_the_prompts_fault(error: Exception) -> bool:
     """Any refusal counts, since it may be a flag or an overflow in words that we do not know."""
     is_refusal = isinstance(error, ProviderError) and error.status in REFUSALS
     return is_refusal or isinstance(error, ContextError)
-
-
-def warn_of_no_price(session: Session, model: str) -> None:
-    warned = _unpriced.get(session.root)
-    if model not in warned and any(budget.usd is not None for budget in session.budgets):
-        warned.add(model)
-        logger.warning(
-            "%s has no price in toolset.config, so a dollar budget can stop it only if its server "
-            "reports costs",
-            model,
-        )

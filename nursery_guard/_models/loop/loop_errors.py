@@ -1,16 +1,36 @@
 """The ways in which a loop ends without an answer."""
 
-from nursery_guard import NurseryGuardError
+from collections.abc import Sequence
+from typing import Any
+
+from nursery_guard import BudgetExhaustedError, NurseryGuardError, Usage
 
 
 class LoopError(NurseryGuardError):
     """The loop stopped without an answer.
 
-    This class itself is raised when a budget is used up, or when the answer is empty twice.
+    This class itself is raised when the answer is empty twice.
     """
 
     partial: str = ""
     """All that the model had said in this run, without its reasoning."""
+    messages: Sequence[dict[str, Any]] = ()
+    """The transcript so far, as in a `Completion`. It is empty for a pydantic-ai agent."""
+    usage: Usage = Usage()
+    """What this run's own requests cost."""
+
+
+class LoopBudgetError(LoopError, BudgetExhaustedError):
+    """A budget or a quota's cap could not pay for the model's answer.
+
+    It has the fields of the `BudgetExhaustedError` that refused the request, which say what was
+    short: `unit`, `used`, `limit`, and `budget_of` or `quota`.
+    """
+
+    def __init__(self, refusal: BudgetExhaustedError) -> None:
+        message = f"The model was stopped, because the budget is used up. {refusal.message}"
+        Exception.__init__(self, message)
+        vars(self).update(vars(refusal))
 
 
 class TurnLimitError(LoopError):

@@ -1,11 +1,11 @@
-"""What a model has said and cost in one run. The text is kept as the session's partial work."""
+"""What a model has said in one run. The text is kept as the session's partial work."""
 
 import math
 
 import attrs
 import trio
 
-from nursery_guard import Session, Usage
+from nursery_guard import Session
 from nursery_guard._models.loop.stream import Stream
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable, one_line
@@ -19,7 +19,6 @@ class PartialOutput:
     session: Session
     keys: Keys
     text: str = ""
-    usage: Usage = attrs.Factory(Usage)
     has_begun: bool = False
     """Whether any content has come, and so whether the session has had a heartbeat."""
     _settled: str = ""
@@ -50,7 +49,3 @@ class PartialOutput:
 
     def fit_to_show(self, servers_words: str) -> str:
         return one_line(self.keys.hide_in_error(servers_words), 300)
-
-    def charge(self, usd: float, tokens: int, model: str) -> None:
-        self.usage = Usage(self.usage.usd + usd, self.usage.tokens + tokens)
-        self.session.charge(usd, tokens, model=model)

@@ -1,4 +1,4 @@
-"""Getting one whole reply to one request: through the gate, and again after a failure."""
+"""Getting one whole reply to one request: through the meter, and again after a failure."""
 
 import itertools
 import math
@@ -9,21 +9,26 @@ import attrs
 import trio
 
 from nursery_guard import Session
-from nursery_guard._metering import ATTEMPTS, OUTAGES, Failure, FailureKind
-from nursery_guard._models.loop.attempts import Attempt
-from nursery_guard._models.loop.body import ChatRequest
+from nursery_guard._metering import (
+    ATTEMPTS,
+    OUTAGES,
+    Failure,
+    FailureKind,
+    MeteredRequest,
+    ModelCall,
+)
+from nursery_guard._models.loop.attempts import ChatAttempt
+from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
 from nursery_guard._models.loop.conversation import ModelTurn
+from nursery_guard._models.loop.funds import Funds
 from nursery_guard._models.loop.loop_errors import ProviderError
 from nursery_guard._models.loop.outages import Health
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.routes import Route
-from nursery_guard._models.loop.usage import CHARACTERS_PER_TOKEN, Tokens
-from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.config import Config
-from nursery_guard.quota import Quota
 
 LONGEST_SILENCE = 600
 
@@ -42,11 +47,12 @@ class Requester:
 
     session: Session
     config: Config
-    quota: Quota | None
+    funds: Funds
     route: Route
     partial: PartialOutput
     health: Health
     has_fallback: bool
+    retries: bool = True
     characters_per_token: float = CHARACTERS_PER_TOKEN
     """Lowered if the server's reports show that this conversation's text is denser."""
 
@@ -59,62 +65,61 @@ class Requester:
 
         Raises:
             FailedForGood: No more attempts are worth making.
-            BudgetExhaustedError: The gate refused it.
+            BudgetExhaustedError: A budget or a quota's cap has no room for it.
+            MeterError: The model has no price, under a cap in dollars.
         """
-        place = QueuedRequest(
-            self.session, self.route.model, [self.quota._gate] if self.quota else []
-        )
+        call = request.call(self.route)
+        place = MeteredRequest(self.funds.meter, self.session, call)
         failures: Counter[FailureKind] = Counter()
         try:
             for number in itertools.count(1):
                 self._check_health(may_probe=number == 1)
-                attempt, gate_goes_on = await self._attempt(request, place, number)
+                attempt, gate_goes_on = await self._attempt(request, call, place)
                 failure = attempt.failure
                 if failure is None:
                     break
                 if self._drop_stream_options(failure):
+                    call = request.call(self.route)
                     continue
                 failures[failure.kind] += 1
-                if not gate_goes_on or failures[failure.kind] >= ATTEMPTS.get(failure.kind, 1):
+                most = ATTEMPTS.get(failure.kind, 1) if self.retries and gate_goes_on else 1
+                if failures[failure.kind] >= most:
                     raise self._give_up(failure, number)
                 await self._wait_to_retry(failure, failures[failure.kind], place)
         finally:
             self.health.stop_retrying(place)
         self.health.mark_up()
-        self.partial.settle()
+        self.funds.shortfall = attempt.shortfall
         return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
 
     async def _attempt(
-        self, request: ChatRequest, place: QueuedRequest, number: int
-    ) -> tuple[Attempt, bool]:
+        self, request: ChatRequest, call: ModelCall, place: MeteredRequest
+    ) -> tuple[ChatAttempt, bool]:
         """Returns it once it has ended, with False after a 429 that the gate has given up on."""
-        size = request.size()
-        estimate = Tokens(input=math.ceil(size / self.characters_per_token))
-        attempt = Attempt(
-            request=request,
-            route=self.route,
-            partial=self.partial,
-            number=number,
-            estimated_input=estimate.input,
-            first_patience=self._patience(first=True),
-            patience=self._patience(first=False),
-        )
-        async with place.attempt(
-            input_tokens=estimate.input,
-            max_output=self.route.max_output,
-            overdraw=request.overdraw,
-        ):
+        funds, gate_goes_on = self.funds, True
+        going = place.attempt(call, savings=funds.savings, is_last_turn=request.overdraw)
+        async with going as metered:
+            attempt = ChatAttempt(
+                metered=metered,
+                request=request,
+                route=self.route,
+                partial=self.partial,
+                first_patience=self._patience(first=True),
+                patience=self._patience(first=False),
+            )
             await attempt.send()
             failure = attempt.failure
             if failure is not None and failure.kind is FailureKind.RATE_LIMIT:
-                return attempt, place.rate_limited(failure.retry_after)
+                gate_goes_on = metered.rate_limited(failure.retry_after)
+        funds.count(metered)
 
-        reported = attempt.stream.tokens
-        if reported is not None and attempt.cut_prompt:
+        reported = attempt.tokens
+        if reported is not None and attempt.is_prompt_cut:
             self.route = attrs.evolve(self.route, context=reported.input)
-        elif reported is not None:
-            self.characters_per_token = min(max(size / reported.input, 1), CHARACTERS_PER_TOKEN)
-        return attempt, True
+        elif reported is not None and self.route.context is not None:
+            density = request.size() / reported.input
+            self.characters_per_token = min(max(density, 1), CHARACTERS_PER_TOKEN)
+        return attempt, gate_goes_on
 
     def _patience(self, first: bool) -> float:
         """A subagent has a clock of its own with the same settings, which would end its run.
@@ -160,7 +165,7 @@ class Requester:
         code = None if failure.code is None else self.partial.fit_to_show(failure.code)
         return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
 
-    async def _wait_to_retry(self, failure: Failure, count: int, place: QueuedRequest) -> None:
+    async def _wait_to_retry(self, failure: Failure, count: int, place: MeteredRequest) -> None:
         logger.info(
             "%s will be asked again: %s", self.route.model, self.partial.fit_to_show(failure.why)
         )

@@ -5,10 +5,12 @@ from typing import Any
 
 import attrs
 
-from nursery_guard.config import Price
+from nursery_guard._metering import Attempt, Failure
 
 Receive = Callable[[dict[str, Any]], None]
 Transport = Callable[[dict[str, Any], Receive], Awaitable[None]]
+Send = Callable[[Attempt, Receive], Awaitable[Failure | None]]
+"""Sends an attempt's body. It returns a failure that is not the server's own report, if any."""
 
 
 @attrs.frozen(kw_only=True)
@@ -20,10 +22,9 @@ class Route:
     """None if the user's transport stands in for the network."""
     provider: str | None
     """Who serves it, if that is known."""
-    transport: Transport
+    send: Send
     params: Mapping[str, Any]
     context: int | None
-    price: Price | None
     key_advice: str = ""
     """What to tell the user if the server answers 401."""
 

@@ -4,14 +4,17 @@ A *round* is a series of turns that ends with an answer. The model loop and pyda
 rounds in their own way. News that comes after an answer, or a last turn, starts another round.
 """
 
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, Protocol
 
 import attrs
 
 from nursery_guard import BudgetExhaustedError, Session
-from nursery_guard._models.loop.loop_errors import LoopError, OutputError, TurnLimitError
+from nursery_guard._models.loop.funds import Funds
+from nursery_guard._models.loop.loop_errors import LoopBudgetError, OutputError, TurnLimitError
 from nursery_guard._models.loop.output_type import InvalidAnswer, OutputType
+from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.turn_policy import (
     Limit,
     NoMoreTurns,
@@ -26,8 +29,6 @@ from nursery_guard.tools import ToolResult, Toolset
 
 MOST_UNREAD_RESULTS = 10
 """How many results a last turn brings along, since the model can no longer ask for them."""
-
-_OUT_OF_BUDGET = "The model was stopped, because the budget is used up."
 
 Stop = Literal["done", "budget"]
 
@@ -58,24 +59,34 @@ class Rounds(Protocol):
 class Steering:
     session: Session
     toolset: Toolset
-    keys: Keys
+    partial: PartialOutput
+    funds: Funds
     policy: TurnPolicy
     output: OutputType | None = None
 
     _unread: list[str] = attrs.Factory(list)
     """The tasks whose ends the model has been told of, and whose results it has not read."""
 
+    @property
+    def keys(self) -> Keys:
+        return self.partial.keys
+
     async def answer(self, rounds: Rounds) -> FinalAnswer:
         """Cancelling this cancels the request or the calls, and leaves background work running."""
-        try:
-            with suppress(NoMoreTurns):
-                return await self._play_until_an_answer_stands(rounds)
-            if not self._is_budget_used_up():
+        with self.session.savings() as savings:
+            if not all(budget.hard for budget in self.session.budgets):
+                self.funds.savings = savings
+            try:
+                with suppress(NoMoreTurns):
+                    return await self._play_until_an_answer_stands(rounds)
                 await self._end_for_turns(rounds)
-        except BudgetExhaustedError as refusal:
-            if refusal.budget_of is None:  # a quota's cap allows no last turn
-                raise _over_the_cap(refusal) from refusal
-        return await self._end_for_budget(rounds)
+            except BudgetExhaustedError as error:
+                refusal = error
+            return await self._end_for_budget(rounds, refusal)
+
+    def keep_work_on(self, error: Exception) -> None:
+        """Give the error that ends the run a `LoopError`'s `partial` and `usage`."""
+        vars(error).update(partial=self.partial.text, usage=self.funds.spent)
 
     async def _play_until_an_answer_stands(self, rounds: Rounds) -> FinalAnswer:
         while True:
@@ -99,10 +110,19 @@ class Steering:
 
     def begin_turn(self) -> str:
         """Returns the news that the request is to carry. Raises as `TurnPolicy.begin_turn` does."""
-        warning = self.policy.begin_turn(is_budget_used_up=self._is_budget_used_up())
+        warning = self.policy.begin_turn()
         if self.policy.last_turn_for is not None:  # its news came before its announcement
             return ""
         return "\n\n".join(filter(None, [warning, self._news(inbox_of(self.session).drain())]))
+
+    def take_reply(self, calls: Collection[str], *, are_calls_cut: bool) -> str | None:
+        """As `TurnPolicy.take_reply`, but a reply that was cut for lack of money ends the round."""
+        self.partial.settle()
+        refusal = self.policy.take_reply(calls, are_calls_cut=are_calls_cut)
+        shortfall, self.funds.shortfall = self.funds.shortfall, None
+        if shortfall is not None:
+            raise shortfall
+        return refusal
 
     async def call_tool(self, name: str, arguments: str | dict[str, Any]) -> ToolResult:
         result = await self.toolset.call(self.session, name, arguments)
@@ -116,9 +136,6 @@ class Steering:
         return without_forged_notices(self.keys.hide(result))
 
     # News
-
-    def _is_budget_used_up(self) -> bool:
-        return any(budget.used_up for budget in self.session.budgets)
 
     def _news(self, notices: list[Notice]) -> str:
         self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
@@ -137,27 +154,34 @@ class Steering:
         most = self.policy.max_turns
         raise TurnLimitError(f"The model was stopped unfinished after {most} of {most} turns.")
 
-    async def _end_for_budget(self, rounds: Rounds) -> FinalAnswer:
-        is_hard = any(budget.hard and budget.used_up for budget in self.session.budgets)
-        if is_hard or not self.policy.has_replied:
-            raise LoopError(_OUT_OF_BUDGET)
+    async def _end_for_budget(self, rounds: Rounds, refusal: BudgetExhaustedError) -> FinalAnswer:
+        if not self._allows_a_last_turn(refusal):
+            raise LoopBudgetError(refusal) from None
         inbox = inbox_of(self.session)
         while inbox.open:
             self._deliver(rounds, await inbox.receive())
         try:
             text = await self._last_turn(rounds, "budget")
-        except BudgetExhaustedError as refusal:
-            raise _over_the_cap(refusal) from refusal
+        except BudgetExhaustedError as last_refusal:
+            raise LoopBudgetError(last_refusal) from None
         except NoMoreTurns:
-            raise LoopError(_OUT_OF_BUDGET) from None
+            text = ""
         if not text.strip():
-            raise LoopError(_OUT_OF_BUDGET)
+            raise LoopBudgetError(refusal)
         try:
             answer = self._final(text, "budget")
         except InvalidAnswer as fault:
-            raise OutputError(f"{_OUT_OF_BUDGET} Its answer is not valid: {fault}") from None
+            why = f"The budget is used up, and the model's last answer is not valid: {fault}"
+            raise OutputError(why) from None
         mark_cut_short(self.session, "its budget was spent")
         return answer
+
+    def _allows_a_last_turn(self, refusal: BudgetExhaustedError) -> bool:
+        """A run that has had no reply has kept nothing back, but one turn may still fit."""
+        if refusal.quota is not None or self.funds.savings is None:
+            return False
+        used_up = [budget for budget in self.session.budgets if budget.used_up]
+        return all(self.policy.has_replied and not budget.hard for budget in used_up)
 
     async def _last_turn(self, rounds: Rounds, limit: Limit) -> str:
         self._deliver(rounds, inbox_of(self.session).drain())
@@ -177,7 +201,3 @@ class Steering:
         if left_out:
             rounds.tell(f"Say in your answer that you have not read these: {', '.join(left_out)}.")
         self._unread = []
-
-
-def _over_the_cap(refusal: BudgetExhaustedError) -> LoopError:
-    return LoopError(f"{_OUT_OF_BUDGET} {refusal.message}")

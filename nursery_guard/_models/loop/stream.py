@@ -10,7 +10,6 @@ from nursery_guard._metering import Failure, FailureKind
 from nursery_guard._models.loop.conversation import ModelTurn, ToolCall
 from nursery_guard._models.loop.pieces import join_fields, join_items, size_of
 from nursery_guard._models.loop.thinking import without_thinking
-from nursery_guard._models.loop.usage import Tokens, reported_tokens, reported_usd
 
 LONGEST = 2_000_000
 """Characters in one reply, in whatever field. It ends a stream that never would."""
@@ -33,6 +32,8 @@ _UNFINISHED = {
 # What is not kept as the server's own: the API's fields, and labels that belong to the stream.
 _OF_A_DELTA = {"role", "content", "refusal", "tool_calls", "function_call", "index", "channel"}
 _OF_A_CALL = {"index", "id", "type", "function"}
+
+_APART_FROM_THE_INPUT = ("cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 @attrs.define
@@ -61,11 +62,8 @@ class Stream:
         self._may_quote_tag = may_quote_tag
         self.size = 0
         """The characters that the model has produced, its reasoning included."""
-        self.status: int | None = None
-        self.tokens: Tokens | None = None
         self.counts_whole_input = True
-        """False if the server may have left the cached part out of `tokens.input`."""
-        self.usd: float | None = None
+        """False if the server may have left the cached part out of its count of the input."""
         self.fault: Failure | None = None
         """Once this is set, no more is read."""
         self._kept = 0
@@ -99,19 +97,12 @@ class Stream:
 
     def _add(self, chunk: Any) -> None:
         usage = chunk.get("usage")
-        if isinstance(usage, dict):
-            self.tokens = reported_tokens(usage) or self.tokens
-            if usage.get("cache_read_input_tokens") or usage.get("cache_creation_input_tokens"):
-                self.counts_whole_input = False
-            usd = reported_usd(usage)
-            self.usd = self.usd if usd is None else usd
+        if isinstance(usage, dict) and any(map(usage.get, _APART_FROM_THE_INPUT)):
+            self.counts_whole_input = False
         error = chunk if chunk.get("object") == "error" else chunk.get("error")
         if error:
             self.fault = Failure.reported(error)
             return
-        self.status = 200
-        if chunk.get("start_over"):  # a transport that tries several models has gone to the next
-            self._words.clear()
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):  # with `n` in the params, only the first choice is used
                 self._add_choice(choice)

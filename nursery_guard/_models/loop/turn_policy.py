@@ -91,11 +91,11 @@ class TurnPolicy:
     _recent_calls: list[frozenset[tuple[str, str, str]]] = attrs.Factory(list)
     _is_warning_due: bool = False
 
-    def begin_turn(self, *, is_budget_used_up: bool) -> str:
+    def begin_turn(self) -> str:
         """Returns a warning to send with the request, or else "".
 
         Raises:
-            NoMoreTurns: A limit has been reached, or the last turn has been taken.
+            NoMoreTurns: The turns are used up, or the last turn has been taken.
             LoopError: The model is getting nowhere.
         """
         if self.last_turn_for is not None:
@@ -114,7 +114,7 @@ class TurnPolicy:
                 f"The model's calls were cut off at the server's limit on length, "
                 f"{MOST_CUT_TURNS} times running."
             )
-        if is_budget_used_up or self._counted >= self.max_turns:
+        if self._counted >= self.max_turns:
             raise NoMoreTurns
         warning = _REPEATING if self._is_warning_due else ""
         self._is_warning_due = False
@@ -172,8 +172,9 @@ class TurnPolicy:
     def allow_last_turn(self, limit: Limit) -> str:
         """Returns its announcement."""
         self.last_turn_for, self._last_turn_begun = limit, False
-        why = "You have no turns left." if limit == "turns" else "The budget is used up."
-        return f"{why} {_FINISH_NOW}"
+        if limit == "turns":
+            return f"You have no turns left. {_FINISH_NOW}"
+        return f"The budget is used up. {_FINISH_NOW} Keep it under 500 words."
 
     def _count_turn(self, free: bool) -> None:
         if free and self._free < MOST_FREE_TURNS:

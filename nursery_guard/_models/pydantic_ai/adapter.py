@@ -7,6 +7,8 @@ import trio
 from pydantic_ai.agent import AbstractAgent
 
 from nursery_guard import Budget, Session, SessionLocal
+from nursery_guard._metering import MeterError
+from nursery_guard._models.loop.funds import funds_for
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.steering import Steering
 from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
@@ -43,14 +45,14 @@ def as_agent(
     The pydantic-ai agent is not changed. It runs on the host's asyncio loop, so **a trio host must
     open its tree inside `open_bridge()`**.
 
-    Its requests are treated as a `ModelLoop`'s are. They pass the request gate, are streamed for
+    Its requests are treated as a `ModelLoop`'s are. They pass the meter, are streamed for
     the sake of heartbeats and partial work, and are retried here in place of in the provider's
     client. Its own event handlers get a reply's events once that reply is whole.
 
     For rates, pools and prices, a model is called `provider/model`, as in
-    `anthropic/claude-sonnet-5-5`. One without a price in `toolset.config` has pydantic-ai's. A
-    `FallbackModel` counts as one model, as dear as its dearest, and the replies that it rejects
-    go uncharged. To gate and charge each model apart, use the `ModelFallback` capability instead.
+    `anthropic/claude-sonnet-5-5`. Each member of a `FallbackModel` is gated and charged by its own
+    name, also for a reply that is rejected. Members are retried only once all have failed. A model
+    that was built on `meter.async_client()` is charged once, like any other.
 
     Its turns follow a `ModelLoop`'s rules too. Notices and messages reach the model between turns,
     and it answers only once its background work has ended. A model that repeats itself is stopped.
@@ -62,12 +64,12 @@ def as_agent(
         name: What other models call it. The default is the pydantic-ai agent's name.
         description: What it is good for. The default is the pydantic-ai agent's description.
         access: What it may touch. Count its own tools in, since they are always offered.
-        quota: Rates and a dollar cap for its requests. Without one, the tree's `Capacity` pools
-            bound them.
+        quota: Rates and a dollar cap for its requests, beside those of the session's meter. The
+            tree's `Capacity` pools bound a model that has no rate.
         max_turns: The turns of one run. The default is the config's. A turn that waited for a
             subagent is not counted.
         timeout: The seconds that each run may take.
-        budget: Makes the budget for each new subagent. A soft budget that is used up allows a
+        budget: Makes the budget for each new subagent. A soft budget keeps back the cost of a
             last turn without tools.
         deps: What the agent's own tools get as `ctx.deps`.
 
@@ -110,20 +112,19 @@ def as_agent(
         instructions = toolset.instructions(session)
         if session.run > 1 and not history.messages:
             instructions = f"{instructions}\n\n{FORGOTTEN}"
-        partial = PartialOutput(session, Keys(key_variables(toolset.config)))
         steering = Steering(
             session=session,
             toolset=toolset,
-            keys=partial.keys,
+            partial=PartialOutput(session, Keys(key_variables(toolset.config))),
+            funds=funds_for(session, toolset.config, quota),
             policy=TurnPolicy(max_turns or toolset.config.max_turns),
         )
-        gateway = Gateway(toolset.config, quota, partial)
-        rounds = AgentRounds(agent, deps, instructions, history, steering, gateway)
+        rounds = AgentRounds(agent, deps, instructions, history, steering, Gateway(steering))
         with history.in_use(session):
             try:
                 return await rounds.answer(prompt)
-            except (LoopError, *rounds.model_errors) as error:
-                error.partial = partial.text  # type: ignore[union-attr]
+            except (LoopError, MeterError, *rounds.model_errors) as error:
+                steering.keep_work_on(error)
                 raise
 
     return Agent(

@@ -100,7 +100,7 @@ class AgentRounds:
 
     @protected
     def take_reply(self, session: Session, calls: list[str], are_calls_cut: bool) -> str | None:
-        return self.steering.policy.take_reply(calls, are_calls_cut=are_calls_cut)
+        return self.steering.take_reply(calls, are_calls_cut=are_calls_cut)
 
     @protected
     def take_results(self, session: Session, calls: list[FinishedCall]) -> None:
@@ -127,8 +127,7 @@ class _Supervision(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_model(self, model: Model) -> Model:
-        overdraw = self.rounds.steering.policy.last_turn_for == "budget"
-        return GatedModel(model, self.portal, self.rounds.gateway, overdraw=overdraw)
+        return GatedModel(model, self.portal, self.rounds.gateway)
 
     def get_toolset(self) -> ai.ToolsetFunc[Any]:
         return self._tools_on_offer
@@ -183,8 +182,6 @@ class _Supervision(AbstractCapability[Any]):
         """Put a reply that the agent has accepted to the turn policy. Returns the next node."""
         response = node.model_response
         are_calls_cut = response.finish_reason == "length" and bool(response.tool_calls)
-        if not are_calls_cut:
-            _check_is_whole(response)
         calls = [
             call
             for call in response.tool_calls
@@ -192,6 +189,8 @@ class _Supervision(AbstractCapability[Any]):
         ]
         names = [call.tool_name for call in calls]
         refusal = await self.portal.call(self.rounds.take_reply, names, are_calls_cut)
+        if not are_calls_cut:
+            _check_is_whole(response)
         if refusal is not None:
             results = [
                 ai.ToolReturnPart(call.tool_name, refusal, call.tool_call_id)

@@ -4,7 +4,7 @@ The requester reads chunks of chat completions. It needs only a reply's words, i
 and its failure: the reply itself goes back to pydantic-ai untouched.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pydantic_ai as ai
@@ -18,8 +18,6 @@ from nursery_guard._util.text import describe
 
 Chunk = dict[str, Any]
 
-START_OVER: Chunk = {"start_over": True}
-
 
 def request_like(
     messages: list[ai.ModelMessage], parameters: ModelRequestParameters, overdraw: bool
@@ -30,8 +28,9 @@ def request_like(
         {"description": tool.description, "parameters": tool.parameters_json_schema}
         for tool in (*parameters.function_tools, *parameters.output_tools)
     ]
-    texts = [{"content": _text_of(part)} for message in messages for part in message.parts]
-    return ChatRequest(instructions, tools, texts, overdraw=overdraw, is_exact=False)
+    parts = [part for message in messages for part in message.parts]
+    sizes = [{"content": _text_of(part), "images": _images_in(part)} for part in parts]
+    return ChatRequest(instructions, tools, sizes, overdraw=overdraw, is_exact=False)
 
 
 def texts_to_read(messages: list[ai.ModelMessage]) -> list[str]:
@@ -47,9 +46,18 @@ def _text_of(part: object) -> str:
         return part.tool_name + part.args_as_json_str()
     if isinstance(part, ai.BaseToolReturnPart):
         return part.model_response_str()
+    return "".join(piece for piece in _pieces_of(part) if isinstance(piece, str))
+
+
+def _images_in(part: object) -> list[Chunk]:
+    """Marks that the meter counts as images."""
+    kinds = (getattr(piece, "kind", None) for piece in _pieces_of(part))
+    return [{"type": "image"} for kind in kinds if kind in ("image-url", "binary")]
+
+
+def _pieces_of(part: object) -> Sequence[object]:
     content = getattr(part, "content", None)
-    pieces = content if isinstance(content, list | tuple) else [content]
-    return "".join(piece for piece in pieces if isinstance(piece, str))
+    return content if isinstance(content, list | tuple) else [content]
 
 
 def chunks_of_parts(parts: Iterable[ai.ModelResponsePart]) -> list[Chunk]:
@@ -73,26 +81,28 @@ def _growth(text: str, is_said: bool) -> Chunk:
     return {"choices": [{"delta": {"content" if is_said else "reasoning": text}}]}
 
 
-def last_chunk(usage: ai.RequestUsage, usd: float | None) -> Chunk:
-    """The reason is always "stop", since the agent's own fallbacks must judge any other first."""
+def last_chunk(response: ai.ModelResponse, is_lowered: bool) -> Chunk:
+    """Any bad ending but one at our own cap is left for the agent's own fallbacks to judge."""
+    usage, is_cut = response.usage, is_lowered and response.finish_reason == "length"
     return {
-        "choices": [{"finish_reason": "stop"}],
+        "model": response.model_name,
+        "service_tier": (response.provider_details or {}).get("service_tier"),
+        "choices": [{"finish_reason": "length" if is_cut else "stop"}],
         "usage": {
             "prompt_tokens": usage.input_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cache_read_tokens},
             "completion_tokens": usage.output_tokens,
-            "cost": usd,
+            "cost": None if usage.cost is None else float(usage.cost),  # as a gateway reported it
         },
     }
 
 
+def may_pass_later(error: BaseException) -> bool:
+    """Whether waiting may mend it, or any error in its group."""
+    failures = (Failure.reported(chunk_of_error(each)["error"]) for each in leaves(error))
+    return any(failure.kind in ATTEMPTS for failure in failures)
+
+
 def chunk_of_error(error: BaseException) -> Chunk:
-    """The errors of a `FallbackModel` count as the first of them that waiting may mend."""
-    chunks = [_chunk_of_one(each) for each in leaves(error)]
-    return min(chunks, key=lambda chunk: Failure.reported(chunk["error"]).kind not in ATTEMPTS)
-
-
-def _chunk_of_one(error: BaseException) -> Chunk:
     if not isinstance(error, ai.ModelAPIError):  # `fallback_on` can name any other
         return {"error": {"message": describe(error), "should_retry": False}}
     fields: dict[str, Any] = {

@@ -4,12 +4,10 @@ It streams inside `request`, below any `FallbackModel`. So the agent's rules jud
 as they do when nothing is streamed.
 """
 
-import copy
 from collections.abc import Awaitable, Callable
 
 import pydantic_ai as ai
 from pydantic_ai.models import Model, ModelRequestParameters
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from nursery_guard._models.loop.cut_prompts import why_prompt_was_cut
@@ -24,20 +22,13 @@ Report = Callable[..., Awaitable[None]]
 """Takes any number of chunks."""
 
 
-def reporting(model: Model, report: Report, unstreamed: set[str]) -> Model:
-    """A stand-in for the model, whose `request` reports. The model itself is not changed."""
-    if not isinstance(model, FallbackModel):
-        return _ReportingModel(model, report, unstreamed)
-    stand_in = copy.copy(model)
-    stand_in.models = [reporting(member, report, unstreamed) for member in model.models]
-    return stand_in
-
-
-class _ReportingModel(WrapperModel):
+class ReportingModel(WrapperModel):
     def __init__(self, wrapped: Model, report: Report, unstreamed: set[str]) -> None:
         super().__init__(wrapped)
         self._report = report
         self._unstreamed = unstreamed
+        self.response: ai.ModelResponse | None = None
+        """The reply, also if it was not whole."""
 
     async def request(
         self,
@@ -47,15 +38,14 @@ class _ReportingModel(WrapperModel):
     ) -> ai.ModelResponse:
         model, name = self.wrapped, name_of(self.wrapped)
         request = (messages, model_settings, model_request_parameters)
-        await self._report(chunks.START_OVER)
         if can_stream(model) and name not in self._unstreamed:
             async with model.request_stream(*request) as stream:
                 async for event in stream:
                     await self._report(*chunks.chunks_of_event(event))
-            response = stream.get()
+            response = self.response = stream.get()
             self._check_stream_is_whole(response)
         else:
-            response = await model.request(*request)
+            response = self.response = await model.request(*request)
             await self._report(*chunks.chunks_of_parts(response.parts))
             if _has_finish_reason(response):
                 self._unstreamed.discard(name)

@@ -187,12 +187,6 @@ def test_a_quotas_spending_outlives_a_run(capfd, tmp_path):
     assert "quota" in capfd.readouterr().err.splitlines()[-1]
 
 
-def test_a_missing_extra_gives_the_install_command(capfd, monkeypatch):
-    monkeypatch.setitem(sys.modules, "httpx2", None)
-    assert main(["run", "Go", "--model", "m"]) == 1
-    assert 'pip install ".[openai]"' in capfd.readouterr().err
-
-
 def launch(url, *more, **streams):
     command = [sys.executable, "-m", "nursery_guard", "run", "Go", *options(url), *more]
     return subprocess.Popen(command, **streams)

@@ -1,5 +1,4 @@
 import gc
-import sys
 
 import pytest
 import trio
@@ -271,10 +270,3 @@ async def test_ctrl_c_in_a_tool_leaves_unwrapped():
 async def test_misuse_names_the_argument(options, kind, words):
     with pytest.raises(kind, match=words):
         await answer(**{"transport": ScriptedModel([]), **options})
-
-
-async def test_only_a_real_server_needs_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "httpx2", None)
-    assert await answer(ScriptedModel(["ok"])) == "ok"
-    with pytest.raises(ImportError, match=r'pip install "\.\[openai\]"'):
-        await answer()

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from nursery_guard import events
+from nursery_guard import Usage, events
 from nursery_guard._metering import provider_failures
-from nursery_guard._models.loop import http, loop_connections
+from nursery_guard._models.loop import http
 from nursery_guard.loop import ModelLoop, ProviderError
+from nursery_guard.meter import async_client
 from nursery_guard.tools import Toolset
 from tests.helpers import of_kind
 from tests.models.loop import answer, chunk, tree
@@ -65,25 +66,36 @@ async def server(*responses):
         nursery.cancel_scope.cancel()
 
 
-async def test_the_loops_of_a_tree_share_a_connection_which_closes_when_idle(monkeypatch):
+async def test_the_loops_and_clients_of_a_tree_share_a_connection_which_closes_with_it():
     async with server(response(b"busy", status=500)) as seen:
         async with tree(url=seen.url) as (root, loop):
             await loop.run(root, "One")
             await ModelLoop(Toolset(root), "other", seen.url).run(root, "Two")
-            assert (len(seen.heads), seen.connections, seen.hung_up.is_set()) == (3, 1, False)
-            monkeypatch.setattr(loop_connections, "KEEP_ALIVE", 0.01)
-            await loop.run(root, "Three")
+            await async_client().post(f"{seen.url}/chat/completions", json={"model": "other"})
+            assert (len(seen.heads), seen.connections, seen.hung_up.is_set()) == (4, 1, False)
+            assert not root.observed
         with trio.fail_after(30):
             await seen.hung_up.wait()
 
 
-async def test_a_tree_opens_a_connection_again_and_is_not_observed_for_it(monkeypatch):
-    monkeypatch.setattr(loop_connections, "KEEP_ALIVE", 0)
-    async with server() as seen, tree(url=seen.url) as (root, loop):
-        await loop.run(root, "One")
-        await seen.hung_up.wait()
-        assert await loop.run(root, "Two") == "é ok"
-        assert not root.observed
+async def test_the_endless_body_of_a_redirect_is_not_read():
+    async with server(response(status=307, location="/v1/other", endless=b"x" * 2**16)) as seen:
+        assert await answer(url=seen.url) == "é ok"
+    assert seen.heads[1].startswith("POST /v1/other ")
+
+
+async def test_a_cost_in_a_header_is_charged():
+    reply = response(EVENTS, x_litellm_response_cost=0.25)
+    async with server(reply) as seen, tree(url=seen.url) as (root, loop):
+        assert (await loop.complete(root, "Lead")).usage.usd == 0.25
+
+
+async def test_a_request_that_reached_no_server_is_free():
+    with trio.socket.socket() as unused:
+        await unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ProviderError, match="no answer from") as caught:
+            await answer(url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1")
+    assert caught.value.usage == Usage()
 
 
 async def test_a_connection_that_the_server_closed_while_it_was_idle_costs_no_attempt():
@@ -143,7 +155,6 @@ BLOCK = b"x" * 2**16
         (response(endless=b"data: %b\n" % BLOCK), "one piece of its answer ran past"),
         (response(b'{"choices": "', endless=BLOCK), "one piece of its answer ran past"),
         (response(endless=b": %b\n\n" % BLOCK), "its answer ran past 5,000,000"),
-        (response(status=307, location="/v1/other", endless=BLOCK), "ran past 5,000,000"),
         (response(status=400, endless=BLOCK), "HTTP 400: xxx"),
         (response(b'{"error": {"code": 400, "message": "inside"}}'), "HTTP 400: inside"),
         (response(b'error: {"code": 400, "message": "inside"}\n\n'), "HTTP 400: inside"),

@@ -12,7 +12,7 @@ from nursery_guard import NurseryGuardError
 from nursery_guard._app import cli
 from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
 from nursery_guard._policy.config.agent_folders import read_agents
-from nursery_guard._policy.config.config_front_matter import MAX_LENGTH
+from nursery_guard._policy.config.agent_yaml import MAX_LENGTH
 from nursery_guard.approval import requested_limits
 from nursery_guard.config import load_config
 from nursery_guard.notices import parse_notices

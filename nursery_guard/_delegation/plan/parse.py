@@ -7,7 +7,7 @@ from collections.abc import Container
 from nursery_guard._delegation.plan.citations import check_known
 from nursery_guard._delegation.plan.decisions import is_header, read_decisions
 from nursery_guard._delegation.plan.findings import Findings, PlanError, in_order
-from nursery_guard._delegation.plan.front import read_front
+from nursery_guard._delegation.plan.header import read_front
 from nursery_guard._delegation.plan.model import Plan
 from nursery_guard._delegation.plan.outline import Section, outline
 from nursery_guard._delegation.plan.phases import is_phase, read_phases

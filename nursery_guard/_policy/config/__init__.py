@@ -2,8 +2,8 @@
 
 from nursery_guard._policy.config.agent_folders import read_agents
 from nursery_guard._policy.config.config import key_variables, quota_identity
-from nursery_guard._policy.config.config_error import without_secrets
-from nursery_guard._policy.config.config_nesting import DEPTH_LEFT, depth_left, within_depth_left
+from nursery_guard._policy.config.depth import DEPTH_LEFT, depth_left, within_depth_left
+from nursery_guard._policy.config.faults import without_secrets
 from nursery_guard._policy.config.foreign import RAISE_BREADTH
 from nursery_guard._policy.config.load import load_tables
 from nursery_guard._policy.config.named_tables import is_read_only

@@ -46,7 +46,7 @@ def definitions_in(
     elif suffix == ".toml":
         yield from _in_codex_toml(parse_toml(text), name, found)
     else:
-        from nursery_guard._policy.config.config_front_matter import (
+        from nursery_guard._policy.config.agent_yaml import (
             read_front_matter,  # PyYAML is slow to import
         )
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 import attrs
 
 from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
-from nursery_guard._policy.config.config_nesting import within_depth_left
+from nursery_guard._policy.config.depth import within_depth_left
 from nursery_guard._policy.config.named_tables import (
     AgentConfig,
     BudgetTable,

@@ -11,7 +11,7 @@ import attrs
 
 from nursery_guard import Limits
 from nursery_guard._policy.config.config import Config
-from nursery_guard._policy.config.config_error import ConfigError
+from nursery_guard._policy.config.faults import ConfigError
 from nursery_guard._policy.config.foreign import translate
 from nursery_guard._policy.config.structure import EMPTY, ConfigFindings, Key, dotted
 from nursery_guard._policy.config.syntax import parse_toml

@@ -9,7 +9,7 @@ import re
 import attrs
 
 from nursery_guard import Limits, Session
-from nursery_guard._policy.config.config_error import ConfigError
+from nursery_guard._policy.config.faults import ConfigError
 from nursery_guard._util.text import one_line
 
 DEPTH_LEFT = "NURSERY_GUARD_DEPTH_LEFT"

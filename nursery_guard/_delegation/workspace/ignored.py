@@ -59,9 +59,8 @@ class Ignored:
         upward = (workspace, *workspace.parents)
         self._top = next((each for each in upward if os.path.exists(each / ".git")), workspace)
         self._rules: dict[Path, list[tuple[int, list[Pattern]]]] = {}
-        self._folders = {
-            workspace: False
-        }  # a person chose it, so it does not matter who ignores it
+        # A person chose the workspace, so it does not matter who ignores it.
+        self._folders = {workspace: False}
 
     def covers(self, path: Path, is_folder: bool) -> bool:
         """Whether git ignores it, or a folder above it. Raises OSError or ValueError."""

@@ -1,6 +1,6 @@
 """The code behind `nursery_guard.portals`, and what other wings need of it."""
 
-from nursery_guard._places.portals.conversion import as_async, as_blocking
+from nursery_guard._places.portals.blocking_portal import as_async, as_blocking
 from nursery_guard._places.portals.home_calls import Placed
 from nursery_guard._places.portals.nested_trees import current_portal
 

@@ -147,6 +147,19 @@ class BlockingHandle(Generic[T_co]):
         return _drive_outside_trio(self._handle.result())
 
 
+def as_async(portal: Portal | BlockingPortal) -> Portal:
+    """This and `as_blocking` are for a client that does not choose where it is called."""
+    if isinstance(portal, Portal):
+        return portal
+    return Portal(portal._portal._client, portal._portal._identity)
+
+
+def as_blocking(portal: Portal | BlockingPortal) -> BlockingPortal:
+    if isinstance(portal, BlockingPortal):
+        return portal
+    return BlockingPortal(portal._client, portal._identity, ThreadCaller())
+
+
 class Driven(Generic[T]):
     """An async context manager whose waits all block the thread, for a plain `with`."""
 

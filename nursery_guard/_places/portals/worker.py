@@ -1,5 +1,6 @@
 """The far end in another process, whatever carries its bytes."""
 
+import contextlib
 import inspect
 import queue
 import sys
@@ -128,7 +129,5 @@ class Worker:
 def _flush_output() -> None:
     """Home may kill this process as soon as it has the result."""
     for stream in (sys.stdout, sys.stderr):
-        try:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # missing, broken or closed
             stream.flush()
-        except (AttributeError, OSError, ValueError):  # it is missing, broken or closed
-            continue

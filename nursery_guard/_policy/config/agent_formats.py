@@ -46,9 +46,8 @@ def definitions_in(
     elif suffix == ".toml":
         yield from _in_codex_toml(parse_toml(text), name, found)
     else:
-        from nursery_guard._policy.config.agent_yaml import (
-            read_front_matter,  # PyYAML is slow to import
-        )
+        # PyYAML is slow to import.
+        from nursery_guard._policy.config.agent_yaml import read_front_matter
 
         keys, body = read_front_matter(text)
         if keys is not None:

@@ -1,6 +1,7 @@
 """The code behind `nursery_guard.quota`, and what other wings need of it."""
 
 from nursery_guard._policy.quota.pools import gate_of, unlimited
+from nursery_guard._policy.quota.quota import store_at
 from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard._policy.quota.rules import (
     FORMAT,
@@ -9,7 +10,6 @@ from nursery_guard._policy.quota.rules import (
     QuotaState,
     live_processes,
 )
-from nursery_guard._policy.quota.stores import store_at
 
 __all__ = [
     "FORMAT",

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import cattrs
 
-from nursery_guard._policy.quota.quota_error import QuotaError
+from nursery_guard import NurseryGuardError
 from nursery_guard._policy.quota.rules import FORMAT, ProcessReport, QuotaState, Verdict
 
 Apply = Callable[[ProcessReport], Awaitable[tuple[QuotaState, Verdict]]]
@@ -17,6 +17,13 @@ PATIENCE = 5
 """The seconds after which a store that has not answered counts as lost."""
 
 _converter = cattrs.Converter(detailed_validation=False)
+
+
+class QuotaError(NurseryGuardError):
+    """A quota's store cannot be used, or the processes that share it disagree on the settings.
+
+    The message names the store and the cause. It never holds a password.
+    """
 
 
 class StoreLost(QuotaError):

@@ -10,16 +10,15 @@ from types import MappingProxyType
 import trio
 
 from nursery_guard import Session
-from nursery_guard._policy.quota.quota_error import QuotaError
+from nursery_guard._policy.quota.backend import Backend, QuotaError
 from nursery_guard._policy.quota.quota_gate import LocalGate, QuotaGate
 from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard._policy.quota.rate import Rate, check_positive
 from nursery_guard._policy.quota.shared_gate import SharedGate
 from nursery_guard._policy.quota.statistics import QuotaStatistics
-from nursery_guard._policy.quota.stores import store_at
 from nursery_guard._util.checks import check_quantity, check_seconds, check_text, check_type
 from nursery_guard._util.exceptions import leaves, raise_as_it_is
-from nursery_guard._util.extras import check_in_trio
+from nursery_guard._util.extras import check_in_trio, require
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.threads import check_thread
 
@@ -153,6 +152,25 @@ def open_quota(
     if store is None:
         return LocalQuota().open(name, rates, usd)
     return _open_shared(SharedGate(name, rates, usd, store_at(store), lease))
+
+
+def store_at(store: str | os.PathLike[str]) -> Backend:
+    """Nothing is opened yet. No error repeats a URL, which may hold a password."""
+    if isinstance(store, str) and "://" in store:
+        require("coredis", extra="valkey")
+        from nursery_guard._policy.quota.valkey import ValkeyBackend
+
+        return ValkeyBackend(store)
+
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f"store must be None, a path or a URL, not a {type(store).__name__}")
+    path = os.fspath(store)
+    check_text("store", path)
+    if "@" in path and path.strip().lower().startswith(("redis", "valkey")) and ":" in path:
+        raise ValueError("store looks like a URL, so it must be a str with '://' in it")
+    from nursery_guard._policy.quota.sqlite import SqliteBackend
+
+    return SqliteBackend(path)
 
 
 def check_settings(rates: Mapping[str, Rate], name: str, usd: float | None) -> float | None:

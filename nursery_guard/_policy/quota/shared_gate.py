@@ -12,8 +12,14 @@ from collections.abc import Mapping
 import trio
 
 from nursery_guard._policy.quota import rules
-from nursery_guard._policy.quota.backend import PATIENCE, Apply, Backend, StoreLocked, StoreLost
-from nursery_guard._policy.quota.quota_error import QuotaError
+from nursery_guard._policy.quota.backend import (
+    PATIENCE,
+    Apply,
+    Backend,
+    QuotaError,
+    StoreLocked,
+    StoreLost,
+)
 from nursery_guard._policy.quota.quota_gate import QuotaGate
 from nursery_guard._policy.quota.rate import Rate
 from nursery_guard._policy.quota.rules import PER_USD, QuotaState, Settings, Verdict

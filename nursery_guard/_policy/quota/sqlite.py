@@ -19,12 +19,12 @@ from nursery_guard._policy.quota import rules
 from nursery_guard._policy.quota.backend import (
     PATIENCE,
     Apply,
+    QuotaError,
     StoreLocked,
     StoreLost,
     check_format,
     parse_state,
 )
-from nursery_guard._policy.quota.quota_error import QuotaError
 from nursery_guard._policy.quota.rules import FORMAT, ProcessReport, QuotaState, Verdict
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.text import encodable

@@ -20,11 +20,11 @@ from nursery_guard._policy.quota import rules
 from nursery_guard._policy.quota.backend import (
     PATIENCE,
     Apply,
+    QuotaError,
     StoreLost,
     check_format,
     parse_state,
 )
-from nursery_guard._policy.quota.quota_error import QuotaError
 from nursery_guard._policy.quota.rules import FORMAT, ProcessReport, QuotaState, Verdict
 from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.logs import logger

@@ -9,7 +9,7 @@ import trio
 
 from nursery_guard import BudgetExhaustedError, open_session, start_subagent
 from nursery_guard._policy.quota.backend import StoreLost
-from nursery_guard._policy.quota.stores import store_at
+from nursery_guard._policy.quota.quota import store_at
 from nursery_guard.quota import QuotaError, Rate, open_quota
 from tests.policy.quota.helpers import Traffic, in_trees, until
 

@@ -8,6 +8,7 @@ import attrs
 
 from nursery_guard._app.cli.common import UsageError, print_result, stores_in, warn
 from nursery_guard._delegation.store import cited_id, timestamp
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.store import Delegation, Store, UnknownDelegationError
 
@@ -47,22 +48,23 @@ def _list(folder: str | None, as_json: bool) -> None:
 
 
 def _table(store: Store, delegations: tuple[Delegation, ...]) -> str:
+    hide = Keys().hide  # another program may have written the file, with no secret hidden
     rows = [("ID", "Status", "Unread", "Agent", "Started (UTC)", "Title", "Summary")]
     rows += [
         (
             each.id,
             f"{each.status} (partial)" if each.partial else each.status,
             "yes" if each.unread else "no",
-            one_line(each.agent, 30),
+            one_line(hide(each.agent), 30),
             f"{each.started:%Y-%m-%d %H:%M}",
-            one_line(each.title, 30),
-            one_line(each.description, 150),
+            one_line(hide(each.title), 30),
+            one_line(hide(each.description), 150),
         )
         for each in delegations
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([printable(str(store.path)), *lines])
+    return "\n".join([printable(hide(str(store.path))), *lines])
 
 
 def _read(id: str, folder: str | None, as_json: bool) -> None:
@@ -73,6 +75,7 @@ def _read(id: str, folder: str | None, as_json: bool) -> None:
         paths = "".join(f"\n  {printable(str(store.path))}" for store in stores)
         raise UsageError(f"{id} is in {len(stores)} sessions; give one as --store:{paths}")
     delegation, body = stores[0].read(id)
+    body = Keys().hide_in_unfinished(body) if delegation.partial else Keys().hide(body)
     if delegation.partial or delegation.status != "complete":
         what = "partial work" if delegation.partial else "not a finished result"
         why = f": {one_line(delegation.error, 1000)}" if delegation.error else ""
@@ -84,8 +87,10 @@ def _read(id: str, folder: str | None, as_json: bool) -> None:
 
 
 def _record(store: Store, delegation: Delegation) -> dict[str, object]:
-    return attrs.asdict(delegation) | {
+    record = attrs.asdict(delegation) | {
         "started": timestamp(delegation.started),
         "completed": delegation.completed and timestamp(delegation.completed),
         "path": str(store.path / f"{delegation.id}.md"),
     }
+    hide = Keys().hide
+    return {key: hide(value) if isinstance(value, str) else value for key, value in record.items()}

@@ -17,6 +17,7 @@ from nursery_guard._policy.quota import (
     live_processes,
     store_at,
 )
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 
 
@@ -34,14 +35,15 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(str(error)) from None
     states = trio.run(store.read)
     quotas = {name: _report(states[name]) for name in sorted(states)}
+    hide = Keys().hide
     if args.json:
-        print(json.dumps({"format": FORMAT, "quotas": quotas}, indent=2))
+        print(hide(json.dumps({"format": FORMAT, "quotas": quotas}, indent=2)))
         return 0
     if not quotas:
-        print(f"There is no quota in {printable(store.label)}.")
+        print(f"There is no quota in {printable(hide(store.label))}.")
     for name, report in quotas.items():
         for line in _lines(name, report):
-            print(printable(line))
+            print(printable(hide(line)))
     return 0
 
 

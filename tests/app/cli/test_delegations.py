@@ -104,3 +104,13 @@ def test_running_out_of_descriptors_is_one_true_line(run, store, action):
         status, out, err = run("delegations", *action)
     (line,) = err.splitlines()
     assert (status, out, "Too many open files" in line) == (1, "", True)
+
+
+@pytest.mark.parametrize("words", ["list", "list --json", f"read {ID}", f"read {ID} --json"])
+def test_a_secret_that_was_saved_in_the_open_is_not_shown(run, store, monkeypatch, words):
+    secret = "sk-live-0123456789abcdefghijklmnopqrstuvwxyz"
+    texts = dict.fromkeys(("title", "description", "agent", "error"), f"a {secret}")
+    store.create(done(status="error", partial=True, **texts), f"{secret} and {secret[:20]}")
+    monkeypatch.setenv("ACME_API_KEY", secret)
+    status, out, err = run("delegations", *words.split())
+    assert (status, "[API key]" in out, "sk-live" in out + err) == (0, True, False)

@@ -55,3 +55,11 @@ def test_what_cannot_be_read_is_named(run, file, tmp_path):
     status, _, err = run("plan", "check", file)
     assert status == 1
     assert f"{file}: line 2: not UTF-8" in err
+
+
+@pytest.mark.parametrize("around", ["Write", "Phase 2"], ids=["summary", "fault"])
+def test_a_secret_in_the_plan_is_not_shown(run, file, monkeypatch, around):
+    monkeypatch.setenv("ACME_API_KEY", secret := "sk-live-0123456789abcdef")
+    file.write_bytes(edited(around, f"{around} {secret}").encode())
+    _, out, err = run("plan", "check", file)
+    assert ("[API key]" in out + err, "sk-live" in out + err) == (True, False)

@@ -4,6 +4,7 @@ import shutil
 import socket
 from pathlib import Path
 
+import pytest
 import trio
 
 from nursery_guard import open_session, start_subagent
@@ -85,3 +86,15 @@ def test_a_mistyped_url_is_not_repeated(run):
     status, _, errors = run("quota", "redis:/:s3cret@127.0.0.1")
     assert status == 1
     assert errors == "nursery-guard: store looks like a URL, so it must be a str with '://' in it\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_secret_in_a_name_is_not_shown(run, tmp_path, monkeypatch, options):
+    async def create():
+        async with open_quota({secret: Rate(concurrent=1)}, store=tmp_path / "db", name=secret):
+            pass
+
+    monkeypatch.setenv("ACME_API_KEY", secret := "sk-live-0123456789abcdef")
+    trio.run(create)
+    status, out, _ = run("quota", tmp_path / "db", *options)
+    assert (status, out.count("[API key]"), "sk-live" in out) == (0, 2, False)

@@ -53,6 +53,7 @@ async def nested(session: RootSession) -> AsyncIterator[Run | None]:
                 far = _OtherThread(around._run)
         if outer is not None:
             tree.enclosure = outer.tree.enclosure
+            tree.inherit_observers(outer.tree)
         elif far is not None:
             tree.enclosure = await stack.enter_async_context(far.enclose(root.stop_spending))
 

@@ -439,6 +439,18 @@ class RootSession(Session):
         finally:
             tree.observers.pop(key, None)
 
+    def observe_nested(self, fn: Observer) -> None:
+        """Add an observer to each tree that is opened inside this one from now on, at any depth.
+
+        A tree in another thread or process does not get it, and nor does one that has it already.
+
+        Args:
+            fn: Called with each event of those trees, like the `observers` of `open_session`.
+        """
+        check_callable("fn", fn)
+        self._run.tree.check_thread()
+        self._run.tree.nested_observers[object()] = fn
+
     @protected_contextmanager
     def watch_room(self, fn: Callable[[Session | None], object]) -> Iterator[None]:
         """Learn when a full `breadth` or `live` limit may have opened, during a `with` block.

@@ -34,6 +34,8 @@ class Tree:
     """Ends the whole tree with a `KeyboardInterrupt` or the like."""
     observers: dict[object, Observer] = attrs.Factory(dict)
     """Keyed by registration, since one callable may be registered twice."""
+    nested_observers: dict[object, Observer] = attrs.Factory(dict)
+    """Those that a tree gets when it is opened inside this one."""
     room_watchers: dict[object, RoomWatcher] = attrs.Factory(dict)
     alarms: Alarms = attrs.Factory(Alarms)
     thread: int | None = None
@@ -46,6 +48,12 @@ class Tree:
     def check_thread(self) -> None:
         if threading.get_ident() != self.thread and self.thread is not None:
             raise wrong_thread("a session")
+
+    def inherit_observers(self, outer: "Tree") -> None:
+        self.nested_observers = dict(outer.nested_observers)
+        for key, observer in outer.nested_observers.items():
+            if not any(_is_same(observer, own) for own in self.observers.values()):
+                self.observers[key] = observer
 
     def emit(self, *events: Event, told: tuple[object, ...] = ()) -> None:
         """Tell every observer but those in `told`.

@@ -22,7 +22,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._util.enclosure import already_told, far_session
-from nursery_guard.events import Charged
+from nursery_guard.events import Charged, Opened
 from tests.helpers import forever, of_kind, scheduled
 
 
@@ -302,3 +302,21 @@ def test_a_place_provides_the_way_to_a_far_session():
     passed_on = []
     trio.run(main)
     assert passed_on == [(1, 10, "a/b", ()), (1, 10, "a/b", (print,))]
+
+
+@scheduled
+async def test_a_nested_observer_hears_each_tree_inside_once_and_not_the_outer_one():
+    async def open_two(session):
+        async with (
+            open_session(id="middle", observers=[seen.append]),
+            open_session(id="inner") as root,
+        ):
+            await spawn_subagent(root, pay)
+
+    seen = []
+    async with open_session() as root:
+        root.observe_nested(seen.append)
+        await spawn_subagent(root, open_two)
+    assert [event.session_id for event in of_kind(seen, Opened)] == ["middle", "inner"]
+    assert [event.session_id for event in of_kind(seen, Charged)] == ["inner.1"]
+    assert {event.session_id for event in seen} == {"middle", "inner", "inner.1"}

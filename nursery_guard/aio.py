@@ -4,9 +4,10 @@ The trees of a process all live in one trio thread, so they can share a `Capacit
 a quota. That thread runs only while something here is open. The subagents run on your own loop.
 """
 
-from nursery_guard._places.aio.ways_in import enter, open_session, run
+from nursery_guard._app.sweeps.from_asyncio import sweep
+from nursery_guard._places.aio import enter, open_session, run
 from nursery_guard._util.exports import publish
 
-__all__ = ["enter", "open_session", "run"]
+__all__ = ["enter", "open_session", "run", "sweep"]
 
 publish(__name__)

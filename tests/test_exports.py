@@ -61,7 +61,8 @@ PUBLIC = {
         run_seeded run_seeds trees Call Cut Hang HttpError ModelRequest Reply ScriptedModel
         NaiveSupervisor two_parents
     """,
-    "nursery_guard.aio": "enter open_session run",
+    "nursery_guard.aio": "enter open_session run sweep",
+    "nursery_guard.sweeps": "Row sweep",
     "nursery_guard.host": "Host open_host",
     "nursery_guard.patterns": "NoWinnerError Retry map_subagents race_subagents retry_subagent",
     "nursery_guard.portals": """

@@ -1,0 +1,1 @@
+"""Sweeps: one function over many items, each in a tree of its own."""

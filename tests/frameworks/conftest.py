@@ -2,6 +2,7 @@ import psutil
 import pytest
 
 from tests.frameworks.providers import serving
+from tests.metering.provider import Provider
 
 
 @pytest.fixture(autouse=True)
@@ -17,12 +18,26 @@ def offline():
     assert interfaces == ["lo"], "run these tests with .ci/checks/frameworks.sh"
 
 
+def point_at(url, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", url)
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", url)
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+    for name in ("ANTHROPIC", "GOOGLE", "OPENAI"):
+        monkeypatch.setenv(f"{name}_API_KEY", "not-a-key")
+
+
 @pytest.fixture
 def provider(offline, monkeypatch):
+    """A model that delegates."""
     with serving() as provider:
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
-        monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", provider.url)
-        monkeypatch.setenv("OPENAI_BASE_URL", f"{provider.url}/v1")
-        for name in ("ANTHROPIC", "GOOGLE", "OPENAI"):
-            monkeypatch.setenv(f"{name}_API_KEY", "not-a-key")
+        point_at(provider.url, monkeypatch)
         yield provider
+
+
+@pytest.fixture
+def biller(offline, monkeypatch):
+    """A model that only answers, and keeps its own bill."""
+    biller = Provider()
+    with biller.serve() as url:
+        point_at(url, monkeypatch)
+        yield biller

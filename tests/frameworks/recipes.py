@@ -16,8 +16,18 @@ def code_under(heading):
     return example["code"]
 
 
+def agent_code(framework):
+    """With the tool that the frameworks on asyncio share."""
+    shared = "" if framework == "smolagents" else code_under("Use your agent framework")
+    return shared + code_under(framework)
+
+
 def load(heading, folder, **names):
+    return run_code(code_under(heading), folder, **names)
+
+
+def run_code(code, folder, **names):
     """Run a recipe and return its globals. It is saved first, as some frameworks read source."""
     path = folder / "recipe.py"
-    path.write_text(code_under(heading), encoding="utf-8")
+    path.write_text(code, encoding="utf-8")
     return runpy.run_path(str(path), names)

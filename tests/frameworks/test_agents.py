@@ -1,27 +1,30 @@
-"""Trees of LangGraph, openai-agents and smolagents agents, as their recipes build them."""
+"""Trees of agents from other frameworks, as their recipes build them."""
 
 import asyncio
 import threading
 
 import pytest
 
-from nursery_guard import Budget, Capacity, Limits, State, aio, events
+from nursery_guard import Budget, BudgetExhaustedError, Capacity, Limits, State, aio, events
+from nursery_guard.meter import open_meter
 from nursery_guard.portals import in_thread
 from nursery_guard.quota import Rate, open_quota
 from tests.frameworks.helpers import until
 from tests.frameworks.providers import wait_for
-from tests.frameworks.recipes import load
+from tests.frameworks.recipes import agent_code, run_code
 from tests.helpers import of_kind
 from tests.places.bridge.helpers import LONG, Hang, other_tasks
 
 pytestmark = pytest.mark.integration
 
-ON_ASYNCIO = ["LangGraph", "openai-agents"]
+ON_ASYNCIO = ["LangGraph", "openai-agents", "Plain pydantic-ai"]
+PROMPT = "Explain the tides."
 
 
 @pytest.fixture
-def agent(framework, provider, tmp_path):
-    agent = load(framework, tmp_path)["agent"]
+def agent(framework, offline, tmp_path):
+    """It reads its server's address as it is made, so ask for the server first."""
+    agent = run_code(agent_code(framework), tmp_path)["agent"]
     return agent if framework in ON_ASYNCIO else in_thread(agent)
 
 
@@ -40,25 +43,26 @@ async def line_of(quota):
 
 
 @pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
-def test_three_levels_run_on_one_permit_and_hear_of_the_depth_limit(agent, provider):
+def test_three_levels_run_on_one_permit_and_hear_of_the_depth_limit(provider, agent):
     seen = []
 
     async def main(quota):
         options = {"capacity": Capacity(total=1), "observers": [seen.append]}
         async with aio.open_session(Limits(depth=4), **options) as root:
-            return await root.spawn(agent, "Explain the tides.", quota)
+            return await root.spawn(agent, PROMPT)
 
     assert "Depth limit" in run(main)
     assert sorted(asked.level for asked in provider.asked) == [0] * 2 + [1] * 4 + [2] * 8
     ends = [end.state for end in of_kind(seen, events.Ended) if "." in end.session_id]
     assert ends == [State.COMPLETED] * 7
     assert len(of_kind(seen, events.Refused)) == 8
-    assert [charge.tokens for charge in of_kind(seen, events.Charged)] == [110] * 14
+    charges = [(charge.tokens, charge.usd) for charge in of_kind(seen, events.Charged)]
+    assert charges == [(110, pytest.approx((100 * 2.5 + 10 * 10) / 1e6))] * 14
     assert len({beat.session_id for beat in of_kind(seen, events.Progress)}) == 7
 
 
 @pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
-def test_requests_wait_for_their_rate_and_a_cancel_gives_every_lease_back(agent, provider):
+def test_requests_wait_for_their_rate_and_a_cancel_gives_every_lease_back(provider, agent):
     provider.hang_at_level = 2
 
     async def main(quota):
@@ -66,13 +70,11 @@ def test_requests_wait_for_their_rate_and_a_cancel_gives_every_lease_back(agent,
             in_flight, waiting = await line_of(quota)
             return in_flight == 1 and waiting >= 1
 
-        async with aio.open_session() as root:
-            top = await root.start(agent, "Explain the tides.", quota)
+        async with aio.open_session() as root, root.enter(open_meter, quota=quota):
+            top = await root.start(agent, PROMPT)
             await asyncio.to_thread(wait_for, provider.hanging, 1)
             await until(one_sent_and_the_rest_in_line)
             top.cancel()
-            await root.call(id)  # the cancel has arrived
-            provider.go_on.set()  # a thread's request cannot be closed
         return await line_of(quota)
 
     assert run(main, concurrent=1) == (0, 0)
@@ -80,24 +82,40 @@ def test_requests_wait_for_their_rate_and_a_cancel_gives_every_lease_back(agent,
 
 
 @pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
-def test_a_budget_that_is_used_up_lets_no_more_requests_out(agent, provider):
+def test_it_is_charged_what_was_billed(biller, agent):
     async def main(quota):
-        async with aio.open_session(budget=Budget(tokens=200)) as root:
-            with pytest.raises(Exception, match="Budget limit reached: 220 of 200 tokens"):
-                await root.spawn(agent, "Explain the tides.", quota)
+        async with aio.open_session() as root:
+            await asyncio.gather(root.spawn(agent, PROMPT), root.spawn(agent, PROMPT))
+            return await root.call(lambda session: session.statistics().subtree)
 
-    run(main)
-    assert len(provider.asked) == 2  # of 110 tokens each
+    spent = run(main)
+    assert (spent.usd, spent.tokens) == (pytest.approx(biller.usd, rel=0.001), biller.tokens)
+    assert len(biller.bodies) >= 2
+
+
+@pytest.mark.parametrize("framework", [*ON_ASYNCIO, "smolagents"])
+def test_a_budget_is_not_passed_and_its_refusal_reaches_the_parent_typed(biller, agent, log):
+    async def main(quota):
+        async with aio.open_session(budget=Budget(usd=0.02), id="top") as root:
+            while True:
+                await root.spawn(agent, PROMPT)
+
+    with pytest.raises(BudgetExhaustedError) as caught:
+        run(main)
+    assert (caught.value.budget_of, caught.value.limit) == ("top", 0.02)
+    assert caught.value.spawner_id != "top"
+    assert 0.01 < biller.usd <= 0.02
+    assert log.errors() == []
 
 
 @pytest.mark.parametrize("framework", ON_ASYNCIO)
-def test_a_cancel_closes_every_request_and_leaves_no_task(agent, provider, log):
+def test_a_cancel_closes_every_request_and_leaves_no_task(provider, agent, log):
     provider.hang_at_level = 2
 
     async def main(quota):
         before = await other_tasks()
         async with aio.open_session() as root:
-            top = await root.start(agent, "Explain the tides.", quota)
+            top = await root.start(agent, PROMPT)
             await asyncio.to_thread(wait_for, provider.hanging, 4)
             top.cancel()
             await top.wait()
@@ -111,27 +129,29 @@ def test_a_cancel_closes_every_request_and_leaves_no_task(agent, provider, log):
 
 
 @pytest.mark.parametrize("framework", ["smolagents"])
-def test_cancelled_threads_keep_their_slots_and_ask_no_model_again(agent, provider):
+def test_a_cancel_closes_every_request_of_the_threads_and_leaves_none(provider, agent):
     provider.hang_at_level = 2
 
     async def main(quota):
         async with aio.open_session() as root:
-            top = await root.start(agent, "Explain the tides.", quota)
+            top = await root.start(agent, PROMPT)
             await asyncio.to_thread(wait_for, provider.hanging, 4)
             top.cancel()
-            assert await root.call(lambda session: session.statistics().live) == 7
-            provider.go_on.set()
             await top.wait()
+            await asyncio.to_thread(wait_for, provider.hung_up, 4)
             return await root.call(lambda session: session.statistics())
 
     statistics = run(main)
-    assert (statistics.live, statistics.subtree.tokens, len(provider.asked)) == (0, 7 * 110, 7)
+    assert (statistics.live, len(provider.asked)) == (0, 7)
+    assert statistics.subtree.tokens > 7 * 110  # an abandoned request is charged by estimate
     assert [each for each in threading.enumerate() if each.name.startswith("subagent")] == []
 
 
 def test_the_slot_is_kept_until_the_tools_of_a_cancelled_runner_have_unwound(provider):
-    from agents import Agent, Runner, function_tool
+    from agents import Agent, Runner, function_tool, set_default_openai_client
+    from openai import AsyncOpenAI
 
+    set_default_openai_client(AsyncOpenAI())  # in place of a recipe's, whose server has gone
     hang, cleaned = Hang(), {}
 
     @function_tool
@@ -147,7 +167,7 @@ def test_the_slot_is_kept_until_the_tools_of_a_cancelled_runner_have_unwound(pro
         try:
             await Runner.run(Agent("helper", model="gpt-6-luna", tools=[delegate]), "Go.")
         finally:
-            assert not cleaned, "openai-agents now waits for its tools, so mend the page"
+            assert not cleaned, "openai-agents waits for its tools itself, so this tests nothing"
 
     async def main(quota):
         async with aio.open_session() as root:

@@ -6,9 +6,11 @@ import socket
 import pytest
 
 from nursery_guard import aio
+from nursery_guard.meter import async_client
 from tests.frameworks.helpers import until
+from tests.frameworks.notebooks import open_notebook
 from tests.frameworks.providers import wait_for
-from tests.frameworks.recipes import code_under, load
+from tests.frameworks.recipes import agent_code, load
 from tests.places.bridge.helpers import LONG
 
 pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("offline")]
@@ -17,43 +19,17 @@ pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("offline")]
 # Jupyter
 
 
-class Notebook:
-    def __init__(self, manager, client):
-        self.interrupt = manager.interrupt_kernel
-        self._client = client
-
-    def start(self, code):
-        self._cell = self._client.execute(code)
-
-    def finish(self):
-        """What the cell printed, followed by the name of its error if it had one."""
-        output = ""
-        while True:
-            message = self._client.get_iopub_msg(timeout=4 * LONG)
-            content = message["content"]
-            if message["parent_header"].get("msg_id") != self._cell:
-                continue
-            if content.get("execution_state") == "idle":
-                return output
-            output += content.get("text") or content.get("ename") or ""
-
-    def run(self, code):
-        self.start(code)
-        return self.finish()
-
-
 @pytest.fixture
 def notebook(provider):
-    from jupyter_client.manager import start_new_kernel
-
-    manager, client = start_new_kernel(startup_timeout=4 * LONG)
-    try:
-        yield Notebook(manager, client)
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    with open_notebook() as notebook:
+        yield notebook
 
 
+CELL = """
+from nursery_guard import Limits, aio
+async with aio.open_session(Limits(depth=3)) as root:
+    print(await root.spawn(agent, "Explain the tides."))
+"""
 LEFT_BEHIND = """
 import asyncio, threading
 await asyncio.sleep(0.2)
@@ -63,9 +39,9 @@ print([t for t in asyncio.all_tasks() if "nursery_guard" in t.get_coro().cr_code
 
 
 def test_a_cell_runs_a_tree_and_an_interrupt_ends_it(notebook, provider):
-    assert notebook.run(code_under("openai-agents")) == ""
+    assert notebook.run(agent_code("openai-agents")) == ""
     provider.hang_at_level = 1
-    notebook.start(code_under("Jupyter"))
+    notebook.start(CELL)
     wait_for(provider.hanging, 2)
     notebook.interrupt()
     assert notebook.finish() in ("KeyboardInterrupt", "CancelledError")
@@ -74,14 +50,14 @@ def test_a_cell_runs_a_tree_and_an_interrupt_ends_it(notebook, provider):
     assert notebook.run(LEFT_BEHIND) == "[]\n[]\n"
 
     provider.hang_at_level = None
-    assert notebook.run(code_under("Jupyter")).count("Depth limit") == 4
+    assert notebook.run(CELL).count("Depth limit") == 4
 
 
 def test_an_interrupted_cell_waits_for_the_cleanup(notebook, tmp_path):
     started = tmp_path / "started"
     agent = f"""
 import asyncio, pathlib
-async def agent(portal, prompt, quota):
+async def agent(portal, prompt):
     try:
         pathlib.Path({str(started)!r}).touch()
         await asyncio.Event().wait()
@@ -90,7 +66,7 @@ async def agent(portal, prompt, quota):
         print("cleaned")
 """
     assert notebook.run(agent) == ""
-    notebook.start(code_under("Jupyter"))
+    notebook.start(CELL)
     asyncio.run(until(started.exists))
     notebook.interrupt()
     assert notebook.finish() in ("cleaned\nKeyboardInterrupt", "cleaned\nCancelledError")
@@ -99,28 +75,30 @@ async def agent(portal, prompt, quota):
 # FastAPI
 
 
-def test_concurrent_requests_share_the_permits_the_budget_and_the_quota(tmp_path):
+def test_concurrent_requests_share_the_permits_the_budget_and_the_quota(provider, tmp_path):
     import httpx
     import uvicorn
+    from openai import AsyncOpenAI
 
-    working, most, full = set(), 0, asyncio.Event()
+    gpt = AsyncOpenAI(http_client=async_client())
+    working, most, provider.hang_at_level = set(), 0, 0
 
-    async def agent(portal, prompt, quota):
+    async def agent(portal, prompt):
         nonlocal most
         working.add(prompt)
         most = max(most, len(working))
-        async with portal.enter(quota.request, "openai/gpt-6-luna"):
-            await full.wait()
-            portal.charge(tokens=100_000)
+        await gpt.chat.completions.create(model="gpt-4o", messages=[{"role": "user"}])
         working.remove(prompt)
+        portal.charge(usd=50 if prompt == "Dear." else 0)
         return f"Answer {prompt}"
 
     recipe = load("FastAPI", tmp_path, agent=agent)
     server = uvicorn.Server(uvicorn.Config(recipe["app"], log_config=None, ws="none"))
 
-    def line():
-        rate = recipe["app"].state.quota.statistics().rates["openai"]
-        return rate.in_use, rate.queued
+    async def two_sent_and_two_in_line():
+        async with recipe["config"].open_quota() as quota:
+            rate = quota.statistics().rates["openai"]
+        return (rate.in_use, rate.queued) == (2, 2)
 
     async def main(listener):
         serving = asyncio.create_task(server.serve([listener]))
@@ -128,10 +106,12 @@ def test_concurrent_requests_share_the_permits_the_budget_and_the_quota(tmp_path
         async with httpx.AsyncClient(timeout=LONG) as client:
             asking = asyncio.gather(*(client.post(url, params={"prompt": n}) for n in range(10)))
             await until(lambda: len(working) >= 4)
-            await until(lambda: aio.run(lambda: recipe["capacity"].statistics().queued == 6))
-            await until(lambda: aio.run(lambda: line() == (2, 2)))
-            full.set()
+            capacity = recipe["shared"]["capacity"]
+            await until(lambda: aio.run(lambda: capacity.statistics().queued == 6))
+            await until(lambda: aio.run(two_sent_and_two_in_line))
+            provider.go_on.set()
             answers = await asking
+            await client.post(url, params={"prompt": "Dear."})
             refused = await client.post(url, params={"prompt": "One more."})
         server.should_exit = True
         await serving
@@ -168,7 +148,7 @@ def evaluate(agent, folder, **limits):
     return log
 
 
-async def lead(portal, prompt, quota):
+async def lead(portal, prompt):
     return " ".join(await asyncio.gather(*(portal.spawn(ask, f"{prompt} {n}") for n in (0, 1))))
 
 
@@ -195,7 +175,7 @@ def test_a_samples_token_limit_ends_its_tree(tmp_path):
 def test_a_samples_time_limit_ends_its_tree_after_the_cleanup(tmp_path):
     cleaned = []
 
-    async def hang(portal, prompt, quota):
+    async def hang(portal, prompt):
         try:
             await asyncio.Event().wait()
         finally:

@@ -76,7 +76,6 @@ def requests(monkeypatch):
                 monkeypatch.delenv(name)
         monkeypatch.setenv("ANTHROPIC_BASE_URL", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("ANTHROPIC_API_KEY", "not-a-key")
-        monkeypatch.setenv("MODEL", "fake")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield seen
         server.shutdown()
@@ -119,5 +118,6 @@ def test_the_recipe_delegates_charges_and_waits_for_notices(
     notice, last = parse_notices("".join(each["text"] for each in told("Explain the tides.", 2)))
     assert (notice.summary, last.type) == ("It pulls less.", "all-complete")
 
-    assert [charge.tokens for charge in of_kind(seen, events.Charged)] == [15] * 6
+    charges = [(charge.tokens, charge.usd) for charge in of_kind(seen, events.Charged)]
+    assert charges == [(15, pytest.approx((10 * 2 + 5 * 10) / 1e6))] * 6
     assert len({beat.session_id for beat in of_kind(seen, events.Progress)}) == 3

@@ -29,6 +29,7 @@ nav:
   - meter.md
   - models.md
   - quotas.md
+  - experiments.md
   - tools.md
   - elsewhere.md
   - coding-agents.md

@@ -174,7 +174,7 @@ async def test_each_subagent_gets_a_budget_of_its_own():
         return "ok"
 
     model = ScriptedModel([Call("look"), "Done."] * 2)
-    config = with_agent(model="m", budget=Budget(usd=2))
+    config = with_agent(model="gpt-4o", budget=Budget(usd=2))
     async with open_host(config, tools=[Tool(look, access=())], transport=model) as host:
         for _ in range(2):
             await host.toolset.call(host.root, "task", task("Dig", "a"))

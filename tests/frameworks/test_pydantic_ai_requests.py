@@ -2,9 +2,11 @@
 
 import asyncio
 
+import httpx2
 import pydantic_ai as ai
 import pytest
 import trio
+from openai import AsyncOpenAI
 from pydantic_ai.capabilities import ModelFallback, ProcessEventStream
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
@@ -14,9 +16,11 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, Capacity, State, events, start_subagent
 from nursery_guard.config import Config, Price
-from nursery_guard.loop import LoopError
+from nursery_guard.loop import LoopBudgetError
+from nursery_guard.meter import MeterError, async_client
 from nursery_guard.quota import Rate, open_quota
 from tests.frameworks.scripts import MODEL, Script, open_tree, task
+from tests.metering.provider import Provider
 from tests.places.bridge.helpers import Hang
 
 PRICED = Config(prices={MODEL: Price(input=1000, output=10_000)})
@@ -49,21 +53,47 @@ async def test_each_request_is_charged_and_reported_at_the_configs_price():
     assert (request.input_tokens, request.output_tokens, request.usd) == (100, 10, charge.usd)
 
 
-@pytest.mark.parametrize(("config", "usd"), [(Config(), 0.5), (PRICED, 0.2)])
-async def test_a_cost_that_pydantic_ai_knows_counts_unless_the_config_has_a_price(config, usd):
+@pytest.mark.parametrize("config", [Config(), PRICED])
+async def test_a_cost_that_a_gateway_reports_beats_any_price(config):
     async def reply(messages, info):
         usage = ai.RequestUsage(input_tokens=100, output_tokens=10, cost=0.5)
         return ai.ModelResponse([ai.TextPart("Hello.")], usage=usage)
 
     async with open_tree(config=config) as tree:
         await tree.add(FunctionModel(reply, model_name="scripted"))(tree.root, "top")
-    assert tree.root.statistics().subtree.usd == pytest.approx(usd)
+    assert tree.root.statistics().subtree.usd == pytest.approx(0.5)
 
 
-async def test_a_dollar_budget_over_a_model_with_no_price_is_warned_of(log):
+async def test_a_dollar_budget_refuses_a_model_with_no_price_and_the_work_is_kept():
+    script = Script(top=[["Half.", ai.ToolCallPart("delegation_list")]])
     async with open_tree(budget=Budget(usd=5)) as tree:
-        await tree.add(Script(top=["Hello."]))(tree.root, "top")
-    assert f"{MODEL} has no price" in log.text
+        with pytest.raises(MeterError, match=f"{MODEL} has no known price") as caught:
+            await tree.add(script)(tree.root, "top")
+    assert (len(script.requests["top"]), caught.value.partial) == (1, "Half.")
+
+
+async def test_cache_writes_and_searches_are_priced():
+    async def reply(messages, info):
+        counts = {"input_tokens": 100_000, "cache_write_tokens": 100_000, "web_searches": 2}
+        return ai.ModelResponse([ai.TextPart("Hello.")], usage=ai.RequestUsage(**counts))
+
+    async with open_tree() as tree:
+        await tree.add(FunctionModel(reply, model_name="claude-sonnet-4-5"))(tree.root, "top")
+    assert tree.root.statistics().subtree.usd == pytest.approx(0.375 + 0.02)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+async def test_a_model_on_a_metered_client_is_gated_retried_and_charged_once(is_bound):
+    refusals = [httpx2.Response(429, headers={"retry-after": "0.01"})]
+    provider = Provider(failure=lambda body: refusals.pop() if refusals else None)
+    async with open_tree(budget=Budget(usd=0.1), capacity=Capacity(default=1)) as tree:
+        http = async_client(tree.root if is_bound else None, transport=provider.transport)
+        client = AsyncOpenAI(base_url="http://127.0.0.1/v1", api_key="none", http_client=http)
+        model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client))
+        assert await tree.add(model)(tree.root, "top") == "word" * 100
+    assert [each.status for each in tree.events(events.Requested)] == [429, 200]
+    assert tree.root.statistics().subtree.usd == pytest.approx(provider.usd)
+    assert provider.bodies[-1]["max_completion_tokens"] < 10_000
 
 
 async def test_without_a_quota_trees_share_the_pool_of_their_capacity():
@@ -89,10 +119,14 @@ async def test_a_quotas_rate_binds_the_requests_and_is_not_held_over_tools():
 
 async def test_a_quotas_cap_allows_no_last_turn():
     script = Script(top=[ai.ToolCallPart("delegation_list")])
-    async with open_quota(usd=0.1) as quota, open_tree(config=PRICED) as tree:
-        with pytest.raises(LoopError, match="quota"):
+    async with (
+        open_quota(usd=4) as quota,
+        open_tree(config=PRICED, budget=Budget(usd=1000)) as tree,
+    ):
+        with pytest.raises(LoopBudgetError) as caught:
             await tree.add(script, quota=quota)(tree.root, "top")
-    assert len(script.requests["top"]) == 1
+    assert caught.value.quota == "default"
+    assert {info.model_settings.get("tool_choice") for info in script.infos["top"]} == {None}
 
 
 async def test_a_429_pauses_the_provider_and_is_asked_again_free_of_charge(monkeypatch):
@@ -148,7 +182,12 @@ async def test_a_fallback_model_is_asked_again_if_waiting_may_mend_any_of_its_fa
     second = Script(top=[passing, "Hi."])
     async with open_tree() as tree:
         assert await tree.add(FallbackModel(first.model, second.model))(tree.root, "top") == "Hi."
-    assert [each.status for each in tree.events(events.Requested)] == [passing.status_code, 200]
+    assert [each.status for each in tree.events(events.Requested)] == [
+        401,
+        passing.status_code,
+        401,
+        200,
+    ]
 
 
 @pytest.mark.parametrize("error", [http_error(ai.ModelAuthenticationError, 401), KeyError("odd")])
@@ -158,15 +197,28 @@ async def test_a_fallback_models_lasting_failures_come_out_in_their_group(error)
         with pytest.raises(ai.FallbackExceptionGroup) as caught:
             await tree.add(FallbackModel(*models, fallback_on=(Exception,)))(tree.root, "top")
     assert caught.value.exceptions == (error, error)
-    assert len(tree.events(events.Requested)) == 1
+    assert len(tree.events(events.Requested)) == 2
 
 
-def test_a_fallback_model_is_as_dear_as_its_dearest():
-    provider = OpenAIProvider(api_key="not-a-key")
-    cheap, dear = (OpenAIChatModel(name, provider=provider) for name in ("gpt-4o-mini", "gpt-4o"))
-    both = WrapperModel(FallbackModel(cheap, dear, Script().model))
-    assert price_of(both, {}) == price_of(dear, {})
-    assert price_of(dear, {})[0].output > price_of(cheap, {})[0].output
+@pytest.mark.parametrize("wrap", [lambda model: model, WrapperModel], ids=["bare", "wrapped"])
+async def test_each_member_of_a_fallback_model_pays_its_own_price_for_a_rejected_reply_too(wrap):
+    def is_bad(response: ai.ModelResponse):
+        return response.text == "Bad."
+
+    backup = FunctionModel(Script(top=["Good."]).model.function, model_name="backup")
+    model = wrap(FallbackModel(Script(top=["Bad."]).model, backup, fallback_on=is_bad))
+    config = Config(prices={**PRICED.prices, "function/backup": Price(100, 1000)})
+    async with open_tree(config=config) as tree:
+        assert await tree.add(model)(tree.root, "top") == "Good."
+    charges = [(each.model, each.usd) for each in tree.events(events.Charged)]
+    assert charges == [(MODEL, 0.2), ("function/backup", 0.02)]
+
+
+async def test_a_refusal_is_ours_even_if_a_fallback_model_catches_it():
+    model = FallbackModel(Script().model, Script().model, fallback_on=(Exception,))
+    async with open_tree(budget=Budget(tokens=10)) as tree:
+        with pytest.raises(LoopBudgetError):
+            await tree.add(model)(tree.root, "top")
 
 
 async def test_a_fallback_model_is_charged_by_its_members_prices_in_the_config():
@@ -193,8 +245,8 @@ async def test_a_stream_is_a_sign_of_life_and_what_came_before_a_cancel_is_kept_
         await child.wait()
     assert (child.state, child.partial, hang.cleaned) == (State.CANCELLED, "The moon pulls", True)
     [request] = tree.events(events.Requested)
-    assert (request.error, request.output_tokens) == ("cancelled", 4)
-    assert tree.root.statistics().subtree.usd == pytest.approx(request.input_tokens / 1000 + 0.04)
+    assert (request.error, request.output_tokens) == ("cancelled", 5)
+    assert tree.root.statistics().subtree.usd == pytest.approx(request.input_tokens / 1000 + 0.05)
 
 
 async def test_the_agents_own_event_handler_gets_the_reply():

@@ -235,10 +235,11 @@ async def test_a_soft_budget_allows_a_last_turn_with_the_results_that_are_in():
 
     async def slow(session, prompt):
         await waiting.seen_in_trio()
+        session.charge(tokens=100_000)
         return long_result
 
     script = Script(top=[task("bottom", background=True), raising(waiting, "Waiting."), "Final."])
-    async with open_tree(budget=Budget(tokens=220)) as tree:
+    async with open_tree(budget=Budget(tokens=100_000)) as tree:
         tree.toolset.agents.add(Agent("helper", "", slow))
         assert await tree.add(script, name="lead")(tree.root, "top") == "Final."
     assert long_result in script.told("top")
@@ -248,17 +249,17 @@ async def test_a_soft_budget_allows_a_last_turn_with_the_results_that_are_in():
 
 async def test_a_last_turn_that_calls_a_tool_is_no_answer():
     script = Script(top=[LIST])
-    async with open_tree(budget=Budget(tokens=100)) as tree:
+    async with open_tree(budget=Budget(tokens=3000)) as tree:
         with pytest.raises(LoopError, match="budget is used up"):
             await tree.add(script)(tree.root, "top")
-    assert len(script.requests["top"]) == 2
+    assert [info.model_settings["tool_choice"] for info in script.infos["top"]] == ["none"]
 
 
 async def test_an_agents_own_hard_budget_allows_no_last_turn():
     script = Script(top=[task("bottom"), "Done."], bottom=[LIST])
     async with open_tree() as tree:
-        await tree.add(script, budget=lambda: Budget(tokens=100, hard=True))(tree.root, "top")
-    assert len(script.requests["bottom"]) == 1
+        await tree.add(script, budget=lambda: Budget(tokens=1700, hard=True))(tree.root, "top")
+    assert {info.model_settings.get("tool_choice") for info in script.infos["bottom"]} == {None}
     assert "budget" in script.told("top").lower()
 
 

@@ -15,7 +15,7 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from nursery_guard import Budget, start_subagent
+from nursery_guard import Budget, spawn_subagent, start_subagent
 from nursery_guard._metering import provider_failures
 from nursery_guard.agents import Agent
 from nursery_guard.loop import (
@@ -46,6 +46,7 @@ class Says:
     """The word with which it calls `echo`, if it does."""
     finish: str | None = "stop"
     read: int = 10
+    wrote: int = 5
 
 
 class Server:
@@ -84,8 +85,8 @@ class Server:
             "choices": [{"index": 0, field: message, "finish_reason": reply.finish}],
             "usage": {
                 "prompt_tokens": reply.read,
-                "completion_tokens": 5,
-                "total_tokens": reply.read + 5,
+                "completion_tokens": reply.wrote,
+                "total_tokens": reply.read + reply.wrote,
             },
         }
 
@@ -194,9 +195,9 @@ async def test_an_earlier_remark_does_not_stand_in_for_an_empty_answer(blank, an
     assert caught.value.partial == "Let me check."
 
 
-@pytest.mark.parametrize(("tokens", "is_marked"), [(10, True), (1000, False)])
+@pytest.mark.parametrize(("tokens", "is_marked"), [(100_000, True), (10**6, False)])
 async def test_an_answer_that_a_budget_forced_is_marked(tokens, is_marked, running):
-    async with running(Server(Says(echo="a"), Says("So far."))) as (root, run):
+    async with running(Server(Says(echo="a", wrote=100_000), Says("So far."))) as (root, run):
         worker = Agent("worker", "", run, budget=lambda: Budget(tokens=tokens))
         job = {"description": "A job", "prompt": "Go", "subagent_type": "worker"}
         result = await Toolset(root, [worker]).call(root, "task", job)
@@ -302,3 +303,12 @@ async def test_a_server_that_gives_no_finish_reason_is_asked_without_streams():
     server = Server(*[Says(echo="a", finish=None)] * 2, Says("Done.", finish=None))
     assert await ask(ai.Agent(server.model(), tools=[echo])) == "Done."
     assert [bool(body.get("stream")) for body in server.bodies] == [True, False, False]
+
+
+async def test_a_reply_that_a_lowered_cap_cut_leads_to_the_last_turn(running):
+    server = Server(Says(HALF, finish="length", wrote=5000), Says("In short."))
+    async with running(server) as (root, run):
+        assert await spawn_subagent(root, run, "Go", budget=Budget(tokens=15_000)) == "In short."
+    first, last = server.bodies
+    assert 5000 < (first.get("max_tokens") or first["max_completion_tokens"]) < 7500
+    assert (last["tool_choice"], HALF in json.dumps(last)) == ("none", True)

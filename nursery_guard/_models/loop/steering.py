@@ -178,9 +178,12 @@ class Steering:
 
     def _allows_a_last_turn(self, refusal: BudgetExhaustedError) -> bool:
         """A run that has had no reply has kept nothing back, but one turn may still fit."""
-        if refusal.quota is not None or self.funds.savings is None:
+        budgets = self.session.budgets
+        # A refusal gives its budget's limit, and not the budget.
+        short = [budget for budget in budgets if getattr(budget, refusal.unit) == refusal.limit]
+        if refusal.quota is not None or all(budget.hard for budget in short):
             return False
-        used_up = [budget for budget in self.session.budgets if budget.used_up]
+        used_up = [budget for budget in budgets if budget.used_up]
         return all(self.policy.has_replied and not budget.hard for budget in used_up)
 
     async def _last_turn(self, rounds: Rounds, limit: Limit) -> str:

@@ -140,3 +140,15 @@ def test_it_shows_what_is_let_through_and_who_may_start_whom(run, tmp_path):
     _, out, err = run("check", file)
     names = ("workspace.allow", "agents.a.env", "agents.b.delegates", "agents.c.delegates")
     assert ([rows(out)[name][0] for name in names], err) == (["build/", "PATH", "a", "none"], "")
+
+
+def test_it_shows_the_price_of_each_model_and_its_source(run, tmp_path):
+    file = tmp_path / "c.toml"
+    file.write_text("""
+        agents.a = { model = "openai/gpt-4o", fallback_models = ["acme/odd", "acme/own"] }
+        prices."acme/own" = { input = 1, output = 2 }
+    """)
+    shown = rows(run("check", file)[1])
+    assert shown['prices."openai/gpt-4o"'] == ["$2.5 in ($1.25 cached), $10 out", "genai-prices"]
+    assert shown['prices."acme/odd"'][0] == "not known"
+    assert shown['prices."acme/own"'][0] == "$1 in, $2 out"

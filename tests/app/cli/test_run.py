@@ -167,6 +167,7 @@ def test_a_providers_refusal_is_one_line_and_the_key_is_nowhere(capfd, tmp_path)
         (["--base-url", "localhost"], "--base-url must be an http"),
         (["--session", "../x"], "cannot be the name of a session"),
         (["--session", ""], "--session must not be empty"),
+        (["--budget", "nan"], "--budget must be a number of dollars"),
         (["--depth", "11"], "--depth must be from 1 to 10"),
     ],
 )
@@ -179,12 +180,27 @@ def test_a_bad_option_is_one_line(capfd, more, said):
 
 def test_a_quotas_spending_outlives_a_run(capfd, tmp_path):
     (tmp_path / "c.toml").write_text(
-        'quota = { store = "quota.db", usd = 0.01 }\nprices.m = { input = 1000, output = 2000 }'
+        'quota = { store = "quota.db", usd = 0.01 }\nprices.m = { input = 1, output = 1 }'
     )
-    model = ScriptedModel(["Fine."] * 2)
+    model = ScriptedModel([Reply("Fine.", usage=(1500, 7000))] * 2)
     assert [run(model, "Go", "--config", "c.toml") for _ in range(2)] == [0, 1]
     assert len(model.requests) == 1
     assert "quota" in capfd.readouterr().err.splitlines()[-1]
+
+
+def test_a_budget_on_the_command_line_beats_the_configs(capfd, tmp_path):
+    (tmp_path / "c.toml").write_text("budget.usd = 100\nprices.m = { input = 1000, output = 1000 }")
+    model = ScriptedModel([])
+    assert run(model, "Go", "--config", "c.toml", "--budget", "0.5") == 1
+    assert ("of 0.5 dollars" in capfd.readouterr().err, model.requests) == (True, [])
+
+
+def test_a_model_with_no_price_under_a_budget_gets_its_work_shown_and_advice(capfd):
+    assert (
+        run(ScriptedModel([Reply("Half.", [Call("delegation_list")])]), "Go", "--budget", "5") == 1
+    )
+    out, err = capfd.readouterr()
+    assert (out, '[prices."m"]' in err, "Traceback" in err) == ("Half.\n", True, False)
 
 
 def launch(url, *more, **streams):

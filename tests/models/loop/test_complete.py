@@ -99,11 +99,11 @@ async def test_repairs_are_bounded():
 
 
 async def test_an_answer_that_a_budget_cut_short_must_be_valid_too():
-    model = ScriptedModel([Call("nap"), '{"safe": true}', Call("nap"), "Unsure."])
-    done = await complete(model, output=Verdict, budget=Budget(tokens=1))
+    model = ScriptedModel(['{"safe": true}', "Unsure."])
+    done = await complete(model, output=Verdict, budget=Budget(tokens=3000))
     assert (done.value, done.stop) == (Verdict(True), "budget")
     with pytest.raises(OutputError, match="budget is used up"):
-        await complete(model, output=Verdict, budget=Budget(tokens=1))
+        await complete(model, output=Verdict, budget=Budget(tokens=3000))
 
 
 async def test_an_output_type_needs_pydantic_and_not_the_http_client(monkeypatch):

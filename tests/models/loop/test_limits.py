@@ -3,6 +3,7 @@ import json
 import math
 import pickle
 
+import attrs
 import pytest
 import trio
 
@@ -17,6 +18,10 @@ from tests.models.loop import answer, task, task_id, tree
 
 def say(word):
     return Call("nap", {"word": word})
+
+
+COSTLY = Reply(calls=[say("a")], usage=(1100, 5000))
+"""A budget of 10,000 tokens cuts it short, and then has room only for a last turn."""
 
 
 def endless(request):
@@ -166,48 +171,54 @@ async def test_usage_is_charged_to_each_session_at_its_models_price():
 
 
 @pytest.mark.parametrize(
-    "step",
-    [Reply("x" * 400, usage=None), Reply("x" * 400, usage=(0, 0)), Cut("x" * 400), Hang("x" * 400)],
+    ("step", "bytes_per_token", "wrapping"),
+    [
+        (Reply("x" * 600, usage=None), 4, 0),
+        (Reply("x" * 600, usage=(0, 0)), 4, 0),
+        (Cut("x" * 600), 3, 50),
+        (Hang("x" * 600), 3, 50),
+    ],
 )
-async def test_usage_that_is_not_reported_is_estimated(step, autojump_clock):
+async def test_usage_that_is_not_reported_is_estimated(
+    step, bytes_per_token, wrapping, autojump_clock
+):
     model = ScriptedModel([step])
     async with tree(model) as (root, loop):
         with trio.move_on_after(0.1):
             await loop.run(root, "Lead")
-    body = model.requests[0].body
-    sent = len(json.dumps([body["messages"], body["tools"]]))
-    assert root.statistics().own == Usage(tokens=math.ceil(sent / 4) + 100)
+    size = len(json.dumps(model.requests[0].body)) + 600
+    assert root.statistics().own == Usage(tokens=math.ceil(size / bytes_per_token) + wrapping)
 
 
 @scheduled
 async def test_a_used_up_budget_gives_each_loop_one_last_turn_the_root_after_its_children():
-    costly = Reply(calls=[say("a")], delay=1, usage=(1_000_000, 0))
+    async def splurge(session):
+        """Spend it all."""
+        await trio.sleep(1)
+        session.charge(tokens=1_000_000)
+
     model = ScriptedModel(
         {
-            "Lead": [task("Side", background=True), costly, "Summed up."],
+            "Lead": [task("Side", background=True), Call("splurge"), "Summed up."],
             "Side": [Reply(calls=[say("b")], delay=9), "So far." * 50],
         }
     )
-    assert await answer(model, budget=Budget(tokens=1_000_000)) == "Summed up."
+    assert await answer(model, tools=[splurge], budget=Budget(tokens=1_000_000)) == "Summed up."
     assert [r.body.get("tool_choice") for r in model.requests] == [None] * 3 + ["none"] * 2
     assert "So far." * 50 in model.requests[-1].last
     assert "budget is used up" in model.requests[-1].last
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hard", "requests"), [(30, False, 3), (30, True, 2), (0, False, 0)]
+    ("tokens", "hard", "requests"), [(12_000, False, 4), (12_000, True, 5), (30, False, 0)]
 )
-async def test_the_root_cannot_spend_without_bound(tokens, hard, requests):
-    model = ScriptedModel(endless)
+async def test_the_root_cannot_pass_its_budget(tokens, hard, requests):
+    model = ScriptedModel(lambda request: attrs.evolve(endless(request), usage=(1100, 1000)))
+    budget = Budget(tokens=tokens, hard=hard)
     with pytest.raises(LoopError, match="budget is used up") as caught:
-        await answer(model, budget=Budget(tokens=tokens, hard=hard))
+        await answer(model, budget=budget)
     assert len(model.requests) == caught.value.partial.count("On.") == requests
-
-
-async def test_a_dollar_budget_warns_once_of_each_model_without_a_price(log):
-    model = ScriptedModel({"Lead": [[task("Job"), task("Job")], "ok"], "Job": ["a", "b"]})
-    await answer(model, config=Config(prices={"acme/big": Price(1, 1)}), budget=Budget(usd=1))
-    assert [message.split(" in ")[0] for message in log.messages] == ["acme/small has no price"]
+    assert budget.spent.tokens <= tokens
 
 
 @scheduled(count=1)
@@ -264,9 +275,9 @@ async def test_no_way_of_polling_makes_requests_without_end(
 
 @scheduled(count=1)
 async def test_a_subtrees_budget_gives_its_loop_a_last_turn_and_spares_the_root():
-    model = ScriptedModel({"Job": [say("a"), "So far."], "Lead": [say("a"), "Whole."]})
-    async with tree(model, budget=Budget(tokens=1000)) as (root, loop):
-        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=10))
+    model = ScriptedModel({"Job": [COSTLY, "So far."], "Lead": [say("a"), "Whole."]})
+    async with tree(model, budget=Budget(tokens=10**6)) as (root, loop):
+        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=10_000))
         whole = await loop.complete(root, "Lead")
     assert [(each.text, each.stop) for each in (cut, whole)] == [
         ("So far.", "budget"),
@@ -276,7 +287,7 @@ async def test_a_subtrees_budget_gives_its_loop_a_last_turn_and_spares_the_root(
 
 @scheduled(count=1)
 async def test_a_budget_further_up_binds_a_loop_whose_own_has_room():
-    model = ScriptedModel([say("a"), "So far."])
-    async with tree(model, budget=Budget(tokens=10)) as (root, loop):
-        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=1000))
+    model = ScriptedModel([COSTLY, "So far."])
+    async with tree(model, budget=Budget(tokens=10_000)) as (root, loop):
+        cut = await spawn_subagent(root, loop.complete, "Job", budget=Budget(tokens=10**6))
     assert cut.stop == "budget"

@@ -1,6 +1,7 @@
 """Many trees, each with a model loop of its own, wired as the docs show."""
 
 import contextlib
+import json
 
 import pytest
 import trio
@@ -82,15 +83,22 @@ async def test_three_trees_under_a_pool_of_two_have_two_requests_in_flight():
     assert (len(model.requests), max(in_flight)) == (30, 2)
 
 
-@pytest.mark.parametrize(("hard", "most"), [(True, 1.25), (False, 2.5)])
+@pytest.mark.parametrize("hard", [True, False])
 @scheduled(count=1)
-async def test_two_hundred_trees_keep_to_a_shared_dollar(hard, most):
-    budget, model = Budget(usd=1, hard=hard), never_finishing()
+async def test_two_hundred_trees_keep_to_a_shared_dollar(hard):
+    def script(request):
+        is_last = "budget is used up" in request.last
+        usage = len(json.dumps(request.body)) // 4, 1000 if is_last else 2000
+        return Reply("So far", [] if is_last else [Call("think")], delay=1, usage=usage)
+
+    budget, model = Budget(usd=1, hard=hard), ScriptedModel(script)
     results = await in_trees(200, lambda root: answer(root, model), budget=budget)
-    assert 0.8 <= budget.spent.usd <= most
+    assert 0.8 <= budget.spent.usd <= 1
     assert budget.held.usd == 0
-    begun = sum(len(request.messages) <= 2 for request in model.requests)
-    assert sum(isinstance(result, str) for result in results) == (0 if hard else begun)
+    # Each tree whose first turn ran its call had kept back enough for an answer.
+    begun = sum(len(request.messages) == 4 for request in model.requests)
+    answered = sum(isinstance(result, str) for result in results)
+    assert answered == 0 if hard else answered >= begun > 0
 
 
 @scheduled(count=1)

@@ -108,7 +108,9 @@ class ScriptedModel:
         with self._lock:
             request = ModelRequest(body, headers)
             self.requests.append(request)
-            return within_cap(in_full(self._choose(request)), body), len(self.requests)
+            step = within_cap(in_full(self._choose(request)), body)
+        # Ids go by the conversation, since the order of parallel requests is up to chance.
+        return step, 1 + sum(message["role"] == "assistant" for message in body.get("messages", ()))
 
 
 def _following(

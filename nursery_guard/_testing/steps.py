@@ -108,7 +108,7 @@ def within_cap(step: Reply | HttpError, body: dict[str, Any]) -> Reply | HttpErr
 
 
 def chunks(reply: Reply, number: int) -> Iterator[tuple[float | None, dict[str, Any]]]:
-    """The stream for the request of that number.
+    """The stream for the reply of that number in its conversation.
 
     Each chunk has the seconds to wait for it, or None if it arrives with the chunk before it.
     """

@@ -231,6 +231,15 @@ async def test_a_flagged_prompt_does_not_take_its_model_from_other_subagents():
     assert asked == ["acme/big", "other/big", "acme/big"]
 
 
+def test_a_tree_of_parallel_tasks_makes_the_same_requests_in_any_task_order():
+    async def bodies():
+        model = delegating(fan=2)
+        await answer(model)
+        return sorted(json.dumps(request.body) for request in model.requests)
+
+    assert run_seeded(bodies, seed=1) == run_seeded(bodies, seed=2)
+
+
 def test_requests_are_the_same_in_whatever_order_parallel_calls_end():
     async def bodies(delays):
         async def transport(body, receive):

@@ -61,8 +61,13 @@ async def test_a_cancel_closes_the_stream_and_keeps_and_charges_what_came(model,
 
 
 async def test_a_last_turn_forbids_tools_in_the_apis_own_words(model, provider):
-    async with open_tree(budget=Budget(tokens=100)) as tree:
-        assert "udget" in await tree.add(ai.Agent(model))(tree.root, "Hello.")
+    def spend_it_all():
+        """Called as the first turn asks for a subagent."""
+        tree.root.charge(tokens=100_000)
+
+    async with open_tree(budget=Budget(tokens=100_000)) as tree:
+        run = tree.add(ai.Agent(model), budget=spend_it_all)
+        assert "udget" in await run(tree.root, "Hello.")
     first, last = [asked.body for asked in provider.asked]
     choice = "toolConfig" if "google" in model else "tool_choice"
     assert "none" in str(last[choice]).lower()

@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # The real Claude Code, Codex and opencode, as subagents and as MCP clients. They run with no
-# network but loopback, against a scripted model. This needs Linux and npm.
+# network but loopback, against a scripted model. This needs Linux.
 set -euo pipefail
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+
+.ci/need npm nodejs npm
 
 # After a change of version, record the streams again: see tests/real_clients/record.py.
 npm install --prefix "$scratch" --no-audit --no-fund --loglevel error \

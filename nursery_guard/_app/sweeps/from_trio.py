@@ -80,11 +80,11 @@ async def sweep(
         check_quantity("usd_each", usd_each)
     total = None if usd is None else Budget(usd)
     tallies = [Tally(item, total.usd if total else None) for item in items]
-    same = config.limits if limits is None else limits
+    limits = config.limits if limits is None else limits
     run = SweepRun(
         fn=fn,
         tallies=tallies,
-        limits=[limits(it.item) if callable(limits) else same for it in tallies],
+        limits=[limits(it.item) if callable(limits) else limits for it in tallies],
         config=config,
         usd_each=usd_each,
     )

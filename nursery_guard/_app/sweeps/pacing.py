@@ -28,6 +28,8 @@ class Pacer:
     _running: set[Tally] = attrs.Factory(set)
     _dearest: float | None = None
     """Of the items that have ended. None until one has shown what an item costs."""
+    _most_needed: float = 0
+    """An item needs room for its holds too, such as what a model loop keeps for a last turn."""
     _next_index: int = 0
     _is_closed: bool = False
     _changed: ParkingLot = attrs.Factory(ParkingLot)
@@ -47,7 +49,8 @@ class Pacer:
         self._running.remove(tally)
         if tally.state == "completed" or tally.spent.usd:
             self._dearest = max(self._dearest or 0, tally.spent.usd)
-        self._is_closed |= tally.has_met_total
+        self._most_needed = max(self._most_needed, tally.most_needed)
+        self._is_closed |= tally.refusal is not None
         self._changed.unpark_all()
 
     def _left(self) -> float:
@@ -61,7 +64,7 @@ class Pacer:
         if self._usd_each is not None:
             allowed = self._usd_each
         elif self._dearest is not None:
-            allowed = BESIDE_OTHERS * max(self._dearest, *spent)
+            allowed = max(BESIDE_OTHERS * max(self._dearest, *spent), self._most_needed)
         else:
             return False
         return allowed + sum(max(0, allowed - usd) for usd in spent) <= self._left()

@@ -33,8 +33,7 @@ class SweepRun:
 
     async def run(self, top: RootSession) -> None:
         """`top` has the meter, and the cap on the whole sweep."""
-        budget_each = self._new_budget()
-        pacer = Pacer(top.budgets, budget_each.usd if budget_each else None)
+        pacer = Pacer(top.budgets, self._new_budget().usd)
         names = list(_sample_names(self.tallies))
         all_names = set(names)
 
@@ -71,13 +70,11 @@ class SweepRun:
             stop_grace=config.stop_grace,
         )
 
-    def _new_budget(self) -> Budget | None:
-        budget = self.config.budget()
-        if self.usd_each is None:
-            return budget
-        return (
-            Budget(self.usd_each, budget.tokens, budget.hard) if budget else Budget(self.usd_each)
-        )
+    def _new_budget(self) -> Budget:
+        """Even with no limit, it shows what the item holds."""
+        given = self.config.budget() or Budget()
+        usd = given.usd if self.usd_each is None else self.usd_each
+        return Budget(usd, given.tokens, given.hard)
 
 
 def _sample_names(tallies: list[Tally]) -> Iterator[str]:

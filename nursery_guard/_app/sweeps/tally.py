@@ -21,7 +21,7 @@ class Row(NamedTuple):
     value: Any = None
     """What `fn` returned, if the item completed."""
     error: Exception | None = None
-    """What `fn` raised, if the item failed."""
+    """What `fn` raised, or else the refusal by which the sweep's cap cut the item short."""
     state: ItemState = "not_started"
     """An item is cancelled if its own code cancels its root."""
     usd: float | None = 0
@@ -45,29 +45,27 @@ class Tally:
     root: RootSession | None = None
     value: Any = None
     error: Exception | None = None
+    refusal: BudgetExhaustedError | None = None
+    """By the cap on the whole sweep. Whatever the item returns after that is no fair result."""
+    most_needed: float = 0
+    """The peak of the dollars that it has spent and holds."""
     seconds: float | None = None
     """None until it has ended."""
     replayed_usd: float = 0
     is_unpriced: bool = False
     _requests: int = 0
     _subagents: int = 0
-    _was_refused_by_total: bool = False
 
     @property
     def spent(self) -> Usage:
         return Usage() if self.root is None else self.root.statistics().subtree
 
     @property
-    def has_met_total(self) -> bool:
-        """Whether the cap on the whole sweep has refused it anything."""
-        error = self.error
-        is_refusal = isinstance(error, BudgetExhaustedError) and error.limit == self._total_usd
-        return is_refusal or self._was_refused_by_total
-
-    @property
     def state(self) -> ItemState:
-        if self.error is not None:
-            return "not_started" if self.has_met_total and self.spent == Usage() else "failed"
+        if self.refusal and self.spent == Usage():
+            return "not_started"
+        if self.error is not None or self.refusal:
+            return "failed"
         if self.root is None:
             return "not_started"
         return "completed" if self.root.state is State.COMPLETED else "cancelled"
@@ -78,7 +76,7 @@ class Tally:
         return Row(
             item=self.item,
             value=self.value if self.state == "completed" else None,
-            error=self.error,
+            error=self.refusal if self.error is None else self.error,
             state=self.state,
             usd=None if self.is_unpriced else self.spent.usd,
             tokens=self.spent.tokens,
@@ -94,7 +92,18 @@ class Tally:
             self._requests += event.error is None or event.input_tokens > 0
             self.replayed_usd += event.usd if event.replayed else 0
             self.is_unpriced |= event.unpriced
+            if self.root and (budget := self.root.budget):
+                self.most_needed = max(self.most_needed, budget.spent.usd + budget.held.usd)
         elif isinstance(event, Admitted):
             self._subagents += event.run == 1 and not event.is_monitor
-        elif isinstance(event, Refused):
-            self._was_refused_by_total |= (event.gate, event.limit) == ("budget", self._total_usd)
+        elif isinstance(event, Refused) and self._is_total(event.limit):
+            self.refusal = BudgetExhaustedError(
+                spawner_id=event.session_id,
+                unit="usd",
+                used=event.count,
+                limit=event.limit,
+                which="the sweep's cap",
+            )
+
+    def _is_total(self, limit: float) -> bool:
+        return isinstance(limit, float) and limit == self._total_usd  # the other limits are ints

@@ -5,6 +5,7 @@ import pytest
 from nursery_guard import BudgetExhaustedError, Limits, aio
 from nursery_guard.meter import async_client
 from nursery_guard.portals import in_thread
+from tests.helpers import output_after_ctrl_c
 from tests.metering.helpers import post
 from tests.metering.provider import Provider
 
@@ -61,3 +62,33 @@ def test_a_cancel_waits_for_the_cleanup_and_begins_no_more():
         assert sorted(cleaned) == [0, 1]
 
     asyncio.run(main())
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("library", "start"),
+    [("trio", "trio.run(sweep, fn, range(9))"), ("asyncio", "asyncio.run(aio.sweep(fn, range(9)))")],
+)
+def test_ctrl_c_comes_out_after_the_cleanup(library, start):
+    program = f"""
+import asyncio, trio
+from nursery_guard import aio
+from nursery_guard.sweeps import sweep
+
+began, ended = [], []
+
+async def fn(session, item):
+    try:
+        began.append(item)
+        if len(began) == 8:
+            print("ready", flush=True)
+        await {library}.sleep(600)
+    finally:
+        ended.append(item)
+
+try:
+    {start}
+except KeyboardInterrupt:
+    print(len(began), len(ended))
+"""
+    assert output_after_ctrl_c(program, timeout=60) == "8 8\n"

@@ -1,6 +1,7 @@
 """Rows, limits and caps, on a virtual clock."""
 
 import itertools
+from contextlib import suppress
 
 import pandas
 import pytest
@@ -15,9 +16,12 @@ from nursery_guard import (
     open_session,
     spawn_subagent,
 )
+from nursery_guard.config import Config
+from nursery_guard.host import open_host
 from nursery_guard.journal import JournalError
 from nursery_guard.meter import async_client
 from nursery_guard.sweeps import Row, sweep
+from nursery_guard.testing import Call, Reply, ScriptedModel
 from tests.helpers import of_kind, scheduled, sleep
 from tests.metering.helpers import config_of, post
 from tests.metering.provider import Provider
@@ -186,6 +190,46 @@ async def test_a_small_cap_buys_whole_answers_and_leaves_the_rest_not_started(
     assert 0.8 * usd < sum(row.usd for row in whole) <= provider.usd + 1e-9 <= usd
     assert rows[: len(whole)] == whole
     assert rows[len(whole) + 1 :] == [Row(item) for item in range(len(whole) + 1, 100)]
+
+
+@once
+async def test_a_cap_leaves_room_for_the_last_turns_of_hosts_and_no_forced_answer_counts():
+    def script(request):
+        is_forced = request.body.get("tool_choice") == "none"
+        job = {"description": "A job", "prompt": "Help.", "subagent_type": "general"}
+        if "task" in request.tools and len(request.messages) == 2 and not is_forced:
+            return Reply("", [Call("task", job)] * 2, delay=1, usage=(1000, 50))
+        return Reply("forced" if is_forced else "whole", delay=1, usage=(1000, 200))
+
+    async def fn(session, depth):
+        config, model = Config(limits=Limits(depth=depth)), ScriptedModel(script)
+        async with open_host(config, model="openai/gpt-4o", transport=model) as host:
+            await host.run("Work.")
+        return {request.body.get("tool_choice") for request in model.requests}
+
+    rows = await sweep(fn, [1, 2] * 50, parallel=100, usd=0.4)
+    whole = [row for row in rows if row.state == "completed"]
+    assert [row for row in whole if "none" in row.value] == []
+    assert {(row.requests, row.subagents) for row in whole} == {(1, 0), (4, 2)}
+    assert sum(row.usd for row in whole) > 0.3
+    assert {row.state for row in rows[len(whole) + 1 :]} == {"not_started"}
+
+
+@once
+async def test_only_the_sweeps_own_cap_fails_an_item_that_catches_its_refusal():
+    async def fn(session, wanted):
+        session.charge(usd=0.1)
+        with suppress(BudgetExhaustedError), session.reserve(usd=wanted):
+            pass
+        with suppress(DepthLimitError):
+            await spawn_subagent(session, sleep)
+
+    rows = await sweep(fn, [2, 0], usd=1)
+    assert [(row.state, row.usd) for row in rows] == [("failed", 0.1), ("not_started", 0)]
+    assert (type(rows[0].error), rows[0].error.limit) == (BudgetExhaustedError, 1)
+    assert states(await sweep(fn, [2, 2], usd=1, usd_each=0.5, limits=Limits(depth=1))) == [
+        ("completed", 2)
+    ]
 
 
 @scheduled

@@ -67,7 +67,10 @@ def test_a_cancel_waits_for_the_cleanup_and_begins_no_more():
 @pytest.mark.integration
 @pytest.mark.parametrize(
     ("library", "start"),
-    [("trio", "trio.run(sweep, fn, range(9))"), ("asyncio", "asyncio.run(aio.sweep(fn, range(9)))")],
+    [
+        ("trio", "trio.run(sweep, fn, range(9))"),
+        ("asyncio", "asyncio.run(aio.sweep(fn, range(9)))"),
+    ],
 )
 def test_ctrl_c_comes_out_after_the_cleanup(library, start):
     program = f"""

@@ -106,6 +106,8 @@ def open_host(
     id: str | None = None,
     observers: Iterable[Callable[[Event], object]] = (),
     transport: Transport | None = None,
+    journal: _Path | None = None,
+    offline: bool = False,
 ) -> AbstractAsyncContextManager[Host]:
     """Open a tree with the config's limits, budget, quota and agents, as `nursery-guard run` does.
 
@@ -133,6 +135,8 @@ def open_host(
             root's model is told of them. None makes a new id.
         observers: Each is called with every event of the tree. They are read on entering.
         transport: Stands in for the network, as a `nursery_guard.testing.ScriptedModel` does.
+        journal: A file that keeps each finished reply and replays it, as for `meter.open_meter`.
+        offline: Whether to send nothing, and take every reply from the journal.
 
     Returns:
         An async context manager that gives the `Host`.
@@ -141,6 +145,7 @@ def open_host(
         ConfigError: An agent has nothing to run on.
         InvalidNameError: The id cannot name a folder.
         OSError: The workspace is not a folder.
+        JournalError: On entering, if the journal cannot be used.
         QuotaError: On entering, if the quota's store cannot be used.
         RuntimeError: On entering, if the caller is not running under trio.
 
@@ -168,7 +173,7 @@ def open_host(
     async def opened() -> AsyncIterator[Host]:
         check_in_trio("open_host", "nursery_guard.aio.enter(open_host(...))")
         async with (
-            new_meter(_enclosing_session(), config) as meter,
+            new_meter(_enclosing_session(), config, None, journal, offline) as meter,
             config.open_session(id=root_id, observers=observers) as root,
         ):
             set_meter(root, meter)

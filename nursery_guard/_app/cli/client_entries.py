@@ -17,7 +17,7 @@ REPLY_WITHIN = {"claude": 180, "codex": 240, "opencode": 50}
 """Seconds, each below the time for which that client waits for a call."""
 
 _NAME = "nursery-guard"
-_NOT_FOR_THE_SERVER = {"command", "print_config", "refuse"}
+_NOT_FOR_THE_SERVER = {"command", "main", "print_config", "refuse"}
 _PATHS = {"config", "agents", "workspace", "store", "trace"}
 _MARGIN = 60
 """Seconds by which Codex's timeout exceeds `--reply-within`."""

@@ -84,6 +84,25 @@ def add_budget_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=float, metavar="USD", help=text)
 
 
+def add_journal_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--journal", metavar="FILE", help="keep each reply there, and replay those that it holds"
+    )
+    parser.add_argument(
+        "--offline", action="store_true", help="send nothing, and take every reply from --journal"
+    )
+
+
+def journal_from(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments for a meter or a host. A command without these options gives none."""
+    journal, offline = getattr(args, "journal", None), getattr(args, "offline", False)
+    if offline and journal is None:
+        raise UsageError("--offline needs --journal")
+    if journal and args.trace and os.path.realpath(args.trace) == os.path.realpath(journal):
+        raise UsageError("--trace and --journal name the same file")
+    return {"journal": journal, "offline": offline}
+
+
 def add_agents_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--agents",

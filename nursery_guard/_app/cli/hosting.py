@@ -15,6 +15,7 @@ from nursery_guard._app.cli.common import (
     add_budget_option,
     add_config_options,
     config_from,
+    journal_from,
     refuse_to_overwrite,
 )
 from nursery_guard._app.cli.watching import add_trace_options, open_observers
@@ -73,6 +74,7 @@ async def open_host(
         store=args.store,
         id=args.session,
         observers=observers,
+        **journal_from(args),
     )
     with ExitStack() as until_ended:  # a second signal must not cut the cleanup short
         async with open_observers(args, shown_on) as watching:

@@ -5,7 +5,7 @@ import sys
 
 import trio
 
-from nursery_guard._app.cli.common import UsageError, limit_flags, print_result
+from nursery_guard._app.cli.common import UsageError, add_journal_options, limit_flags, print_result
 from nursery_guard._app.cli.hosting import add_hosting_options, open_host
 from nursery_guard._util.files import read_stream
 from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
@@ -22,6 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "prompt", metavar="PROMPT", help="what the model is to do, or - to read that from stdin"
     )
     add_hosting_options(parser, required="model", session=None)
+    add_journal_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:

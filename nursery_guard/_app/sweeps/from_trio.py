@@ -79,12 +79,12 @@ async def sweep(
     if usd_each is not None:
         check_quantity("usd_each", usd_each)
     total = None if usd is None else Budget(usd)
-    tallies = [Tally(item, total.usd if total else None) for item in items]
+    tallies = [Tally(Row(item), total.usd if total else None) for item in items]
     limits = config.limits if limits is None else limits
     run = SweepRun(
         fn=fn,
         tallies=tallies,
-        limits=[limits(it.item) if callable(limits) else limits for it in tallies],
+        limits=[limits(it.row.item) if callable(limits) else limits for it in tallies],
         config=config,
         usd_each=usd_each,
     )
@@ -100,4 +100,4 @@ async def sweep(
             top.observe_nested(observer)
         with showing_progress(top, tallies) if progress else nullcontext():
             await run.run(top)
-    return [tally.row() for tally in tallies]
+    return [tally.row for tally in tallies]

@@ -47,8 +47,8 @@ class Pacer:
 
     def end(self, tally: Tally) -> None:
         self._running.remove(tally)
-        if tally.state == "completed" or tally.spent.usd:
-            self._dearest = max(self._dearest or 0, tally.spent.usd)
+        if tally.row.state == "completed" or tally.usd:
+            self._dearest = max(self._dearest or 0, tally.usd)
         self._most_needed = max(self._most_needed, tally.most_needed)
         self._is_closed |= tally.refusal is not None
         self._changed.unpark_all()
@@ -60,7 +60,7 @@ class Pacer:
     def _fits_beside_others(self) -> bool:
         if self._left() == math.inf:
             return True
-        spent = [tally.spent.usd for tally in self._running]
+        spent = [tally.usd for tally in self._running]
         if self._usd_each is not None:
             allowed = self._usd_each
         elif self._dearest is not None:

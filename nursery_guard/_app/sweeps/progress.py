@@ -49,17 +49,16 @@ def showing_progress(top: Session, tallies: list[Tally]) -> Iterator[None]:
 
 
 def _line(tallies: list[Tally], seconds: float, is_last: bool) -> str:
-    begun = [tally for tally in tallies if tally.root or tally.error]
-    states = Counter(tally.state for tally in begun if tally.seconds is not None)
+    states = Counter(tally.row.state for tally in tallies)
     ended = states.total() - states["not_started"]
-    replayed = sum(tally.replayed_usd for tally in begun)
-    paid = max(0, round(sum(tally.spent.usd for tally in begun) - replayed, 10))
+    replayed = sum(tally.replayed_usd for tally in tallies)
+    paid = max(0, round(sum(tally.usd for tally in tallies) - replayed, 10))
     parts = [f"{states['completed']:,} of {len(tallies):,} done", f"{states['failed']:,} failed"]
     if states["cancelled"]:
         parts.append(f"{states['cancelled']:,} cancelled")
     if is_last and ended < len(tallies):
         parts.append(f"{len(tallies) - ended:,} not started")
-    at_least = "at least " * any(tally.is_unpriced for tally in begun)
+    at_least = "at least " * any(tally.is_unpriced for tally in tallies)
     parts += [f"{at_least}{dollars(paid)} paid", f"{dollars(replayed)} replayed"]
     if is_last:
         parts.append(f"in {duration(seconds)}")

@@ -1,5 +1,6 @@
 """A sweep is a map, in which each subagent opens the tree of one item."""
 
+import inspect
 import json
 import re
 from collections import Counter
@@ -41,17 +42,17 @@ class SweepRun:
             tally = self.tallies[index]
             if not await pacer.begin(index, tally):
                 return
-            began = trio.current_time()
+            began, value, error = trio.current_time(), None, None
             try:
                 async with self._open_tree(index, f"{top.id}-{index}") as root:
                     tally.root = root
                     root.observe_nested(tally.count)
                     name_sample(root, names[index], all_names)
-                    tally.value = await await_user(self.fn, root, tally.item)
-            except Exception as error:
-                tally.error = as_refusal(tally.root or top, error)
+                    value = await await_user(_call, self.fn, root, tally.row.item)
+            except Exception as raised:
+                error = as_refusal(tally.root or top, raised)
             finally:
-                tally.seconds = trio.current_time() - began
+                tally.end(value, error, trio.current_time() - began)
                 pacer.end(tally)
 
         # A budget that is used up refuses the map too, which leaves those items not started.
@@ -77,14 +78,21 @@ class SweepRun:
         return Budget(usd, given.tokens, given.hard)
 
 
+async def _call(fn: Callable[..., object], *args: object) -> object:
+    awaitable = fn(*args)
+    if not inspect.isawaitable(awaitable):
+        raise TypeError(f"fn must be an async function, or in_thread(fn), but it is {fn!r}")
+    return await awaitable
+
+
 def _sample_names(tallies: list[Tally]) -> Iterator[str]:
     """Names that stay the same in a rerun, even if items have been added or moved."""
     seen = Counter[str]()
     for tally in tallies:
         try:
-            text = json.dumps(tally.item, default=_describe)
+            text = json.dumps(tally.row.item, default=_describe)
         except (TypeError, ValueError):  # it has a key that JSON lacks, or contains itself
-            text = _describe(tally.item)
+            text = _describe(tally.row.item)
         seen[text] += 1
         yield digest(text, seen[text])
 

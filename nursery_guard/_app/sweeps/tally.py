@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import attrs
 
 from nursery_guard import BudgetExhaustedError, RootSession, State, Usage
-from nursery_guard.events import Admitted, Event, Refused, Requested
+from nursery_guard.events import Admitted, Charged, Event, Refused, Requested
 
 ItemState = Literal["completed", "failed", "cancelled", "not_started"]
 
@@ -39,51 +39,42 @@ class Row(NamedTuple):
 class Tally:
     """What is known of one item so far."""
 
-    item: Any
+    row: Row
+    """It says that the item has not started, until the item ends."""
     _total_usd: float | None
     """The cap on the whole sweep."""
     root: RootSession | None = None
-    value: Any = None
-    error: Exception | None = None
+    """While the item runs."""
     refusal: BudgetExhaustedError | None = None
     """By the cap on the whole sweep. Whatever the item returns after that is no fair result."""
-    most_needed: float = 0
-    """The peak of the dollars that it has spent and holds."""
-    seconds: float | None = None
-    """None until it has ended."""
+    usd: float = 0
     replayed_usd: float = 0
     is_unpriced: bool = False
+    most_needed: float = 0
+    """The peak of the dollars that it has spent and holds."""
     _requests: int = 0
     _subagents: int = 0
 
-    @property
-    def spent(self) -> Usage:
-        return Usage() if self.root is None else self.root.statistics().subtree
-
-    @property
-    def state(self) -> ItemState:
-        if self.refusal and self.spent == Usage():
-            return "not_started"
-        if self.error is not None or self.refusal:
-            return "failed"
-        if self.root is None:
-            return "not_started"
-        return "completed" if self.root.state is State.COMPLETED else "cancelled"
-
-    def row(self) -> Row:
-        if self.state == "not_started":
-            return Row(self.item)
-        return Row(
-            item=self.item,
-            value=self.value if self.state == "completed" else None,
-            error=self.refusal if self.error is None else self.error,
-            state=self.state,
-            usd=None if self.is_unpriced else self.spent.usd,
-            tokens=self.spent.tokens,
+    def end(self, value: object, error: Exception | None, seconds: float) -> None:
+        root, self.root = self.root, None
+        spent = root.statistics().subtree if root else Usage()
+        if self.refusal and spent == Usage():
+            return
+        error = self.refusal if error is None else error
+        state: ItemState = "failed"
+        if error is None:
+            state = "completed" if root and root.state is State.COMPLETED else "cancelled"
+        self.row = Row(
+            item=self.row.item,
+            value=value if state == "completed" else None,
+            error=error,
+            state=state,
+            usd=None if self.is_unpriced else spent.usd,
+            tokens=spent.tokens,
             requests=self._requests,
             subagents=self._subagents,
-            seconds=self.seconds or 0,
-            root_id=self.root.id if self.root else None,
+            seconds=seconds,
+            root_id=root.id if root else None,
         )
 
     def count(self, event: Event) -> None:
@@ -94,6 +85,8 @@ class Tally:
             self.is_unpriced |= event.unpriced
             if self.root and (budget := self.root.budget):
                 self.most_needed = max(self.most_needed, budget.spent.usd + budget.held.usd)
+        elif isinstance(event, Charged):
+            self.usd += event.usd
         elif isinstance(event, Admitted):
             self._subagents += event.run == 1 and not event.is_monitor
         elif isinstance(event, Refused) and self._is_total(event.limit):

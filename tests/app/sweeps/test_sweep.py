@@ -89,6 +89,12 @@ async def test_items_begin_in_order_and_only_so_many_run_at_once():
 
 
 @once
+async def test_a_plain_function_is_told_what_to_do():
+    [row] = await sweep(lambda session, item: item, [1])
+    assert "must be an async function, or in_thread(fn)" in str(row.error)
+
+
+@once
 async def test_there_may_be_more_items_than_a_tree_may_have_subagents():
     assert states(await sweep(sleep, [0] * 250)) == [("completed", 250)]
 

@@ -54,7 +54,7 @@ PUBLIC = {
     "nursery_guard.events": """
         Admitted Charged Closed Ended Event LimitsChanged Opened Progress Refused SlowToStop State
         StartedReset StateChanged PermitChanged Throttled LeaseChanged Requested FellBack Compacted
-        Named
+        Named Described Paused Said
     """,
     "nursery_guard.testing": """
         DeadlockDetected Fault InjectedError Node assert_no_leaks detect_deadlock faults play

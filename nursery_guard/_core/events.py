@@ -60,6 +60,8 @@ class Opened(Event):
     """The tree's budget in dollars, if it has one."""
     budget_tokens: int | None = None
     """The tree's budget in tokens, if it has one."""
+    enclosing_id: str | None = None
+    """The session inside which the tree was opened, if there is one."""
 
 
 @attrs.frozen(kw_only=True)
@@ -97,6 +99,8 @@ class Admitted(Event):
     """The dollars of the budget that was given for this subtree, if one was."""
     budget_tokens: int | None = None
     """The tokens of that budget."""
+    budget_number: int | None = attrs.field(default=None, eq=False)
+    """The same for all the runs of this tree that share that `Budget` object."""
 
 
 @attrs.frozen(kw_only=True)
@@ -173,6 +177,22 @@ class LeaseChanged(Event):
     """The estimate, and once it is `free`, what it counts against the rate in the end."""
     taken_from: str | None = None
     """If it had to queue: the id of the session whose request made room for it, if one did."""
+    quota: str | None = None
+    """The name of the quota whose cap in dollars is nearest, if any has a cap."""
+    quota_usd: float | None = None
+    """That cap."""
+    quota_spent: float | None = None
+    """What all the users of that quota are known to have spent."""
+
+
+@attrs.frozen(kw_only=True)
+class Paused(Event):
+    """Requests to `provider` are held back for the next `seconds`."""
+
+    provider: str
+    seconds: float
+    reason: str | None
+    """Why this run paused it. This is None if the run only found it paused."""
 
 
 @attrs.frozen(kw_only=True)
@@ -201,8 +221,23 @@ class Requested(Event):
     """True if its cost is not known. Then `usd` is 0, and does not mean that it was free."""
     replayed: bool = False
     """Its reply came from a journal, so `usd` was charged to the budgets but not paid again."""
+    journal_entry: int | None = None
+    """If it was replayed: the `number` of the journal's entry."""
     error: str | None = None
     """Why it gave no usable reply, if it did not."""
+
+
+@attrs.frozen(kw_only=True)
+class Said(Event):
+    """One part of a conversation with a model: a message, a tool call or a tool's result.
+
+    Only an observer whose `wants_content` attribute is true is told of it. What is new in a request
+    comes just before its `Requested`, and the reply just after. What a later request repeats is
+    not told again.
+    """
+
+    role: Literal["system", "user", "assistant", "tool_call", "tool_result"]
+    text: str
 
 
 @attrs.frozen(kw_only=True)
@@ -231,6 +266,13 @@ class Named(Event):
     """A model knows this session as `task_id`."""
 
     task_id: str
+
+
+@attrs.frozen(kw_only=True)
+class Described(Event):
+    """The model that started this run described its job in these few words."""
+
+    description: str
 
 
 @attrs.frozen(kw_only=True)
@@ -276,6 +318,8 @@ class Ended(Event):
     live: int
     started: int
     monitors: int
+    error_lines: str | None = attrs.field(default=None, eq=False, repr=False)
+    """A line for each exception in `error`, and for each of their causes: its first with text."""
 
 
 @attrs.frozen(kw_only=True)
@@ -284,3 +328,5 @@ class Closed(Event):
 
     state: State
     error: str | None
+    error_lines: str | None = attrs.field(default=None, eq=False, repr=False)
+    """As in `Ended`."""

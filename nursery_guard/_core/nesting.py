@@ -86,6 +86,7 @@ class _OtherThread:
     """
 
     def __init__(self, outer: Run) -> None:
+        self.session_id = outer.id
         self._outer = outer
         self._scopes = _seen_from_inside(outer)
         self._lock = threading.RLock()

@@ -29,7 +29,7 @@ from nursery_guard._util.interrupts import (
     protected,
     protected_asynccontextmanager,
 )
-from nursery_guard._util.text import describe
+from nursery_guard._util.text import describe, first_lines
 
 
 @attrs.define(eq=False, repr=False)
@@ -190,7 +190,7 @@ async def _supervise(run: RootRun, capacity: Capacity | None) -> AsyncIterator[R
                     run.open_root(nursery, outer)
                     try:
                         if run.tree.observers:
-                            run.tree.emit(_opened(run))
+                            run.tree.emit(_opened(run, outer))
                         with trio.CancelScope(shield=True):
                             await nursery.start(run.watch_for_cancel)
                         current.set(root)
@@ -233,16 +233,22 @@ async def _in_this_thread(run: RootRun, capacity: Capacity | None) -> AsyncItera
         tree.thread = None
 
 
-def _opened(run: Run) -> events.Opened:
-    budget = run.own_budget
+def _opened(run: Run, outer: Run | None) -> events.Opened:
+    budget, far = run.own_budget, run.tree.enclosure
+    far_id = None if far is None else far.session_id
     return events.Opened(
         session_id=run.id,
         limits=run.tree.ledger.limits,
         budget_usd=None if budget is None else budget.usd,
         budget_tokens=None if budget is None else budget.tokens,
+        enclosing_id=far_id if outer is None else outer.id,
     )
 
 
 def _closed(run: Run, error: BaseException | None) -> events.Closed:
-    described = None if error is None else describe(error)
-    return events.Closed(session_id=run.id, state=run.state, error=described)
+    return events.Closed(
+        session_id=run.id,
+        state=run.state,
+        error=None if error is None else describe(error),
+        error_lines=None if error is None else first_lines(error),
+    )

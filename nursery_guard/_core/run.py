@@ -56,7 +56,7 @@ from nursery_guard._core.failures import (
 from nursery_guard._core.tree import Tree
 from nursery_guard._util.interrupts import is_protected, protected
 from nursery_guard._util.logs import logger
-from nursery_guard._util.text import describe
+from nursery_guard._util.text import describe, first_lines
 from nursery_guard.events import Event, State
 
 AsyncFn = Callable[..., Awaitable[Any]]
@@ -662,6 +662,7 @@ def _admitted(run: Run, parent: Run) -> events.Admitted:
         monitors=ledger.monitors,
         budget_usd=None if budget is None else budget.usd,
         budget_tokens=None if budget is None else budget.tokens,
+        budget_number=None if budget is None else budget._number,
     )
 
 
@@ -718,6 +719,7 @@ def _ended(run: Run) -> events.Ended:
         run=run.number,
         state=run.state,
         error=None if run.error is None else describe(run.error),
+        error_lines=None if run.error is None else first_lines(run.error),
         live=ledger.live,
         started=ledger.started,
         monitors=ledger.monitors,

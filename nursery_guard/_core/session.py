@@ -30,7 +30,7 @@ from nursery_guard._core.waits import UserWait, wait_for_any
 from nursery_guard._util.checks import check_callable, check_text, check_type
 from nursery_guard._util.exceptions import set_traceback, traceback_of
 from nursery_guard._util.interrupts import protected, protected_contextmanager
-from nursery_guard.events import Event, LimitsChanged, Progress, StartedReset, State
+from nursery_guard.events import Event, LimitsChanged, Progress, Said, StartedReset, State
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -348,10 +348,21 @@ class Session:
         """Whether the tree has an observer, and so whether an event is worth building."""
         return bool(self._run.tree.observers)
 
+    @property
+    def wants_content(self) -> bool:
+        """Whether an observer of the tree wants `Said` events, and so they are worth building."""
+        return any(map(_wants_content, self._run.tree.observers.values()))
+
     def emit(self, event: Event) -> None:
         """Pass an event of your own to the tree's observers, in order with the library's."""
-        self._run.tree.check_thread()
-        self._run.tree.emit(event)
+        tree = self._run.tree
+        tree.check_thread()
+        observers = tree.observers.values() if isinstance(event, Said) else ()
+        tree.emit(event, told=tuple(each for each in observers if not _wants_content(each)))
+
+
+def _wants_content(observer: Observer) -> bool:
+    return getattr(observer, "wants_content", False) is True
 
 
 @protected

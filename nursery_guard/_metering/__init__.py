@@ -28,6 +28,7 @@ from nursery_guard._metering.settings import (
     set_meter,
     with_settings,
 )
+from nursery_guard._metering.transcriber import Transcriber, with_content
 
 __all__ = [
     "ATTEMPTS",
@@ -47,6 +48,7 @@ __all__ = [
     "ModelCall",
     "Network",
     "Tokens",
+    "Transcriber",
     "Upload",
     "as_refusal",
     "connections_of",
@@ -60,5 +62,6 @@ __all__ = [
     "new_meter",
     "set_meter",
     "size_of",
+    "with_content",
     "with_settings",
 ]

@@ -25,6 +25,7 @@ from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN, Metere
 from nursery_guard._metering.prices import Tokens, listed_price
 from nursery_guard._metering.reading import Reading, variant_of
 from nursery_guard._metering.settings import Meter, has_dollar_cap
+from nursery_guard._metering.transcriber import emit_request
 from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
@@ -268,7 +269,7 @@ class MeteredRequest:
                 attempt = Attempt(
                     body=body,
                     is_lowered=is_lowered,
-                    reading=Reading(call.api),
+                    reading=Reading(call.api, keeps_events=session.wants_content),
                     queued=self._queued,
                     require_whole_cap=lambda: quote.require(self._queued, quote.output),
                 )
@@ -344,7 +345,7 @@ class MeteredRequest:
             unpriced=usd is None,
             error=attempt.error,
         )
-        self._session.emit(event)
+        emit_request(self._session, event, call.body, attempt.reading.events)
 
 
 def _guess(call: ModelCall, attempt: Attempt, reported: Tokens | None, cap: int) -> Tokens:

@@ -19,7 +19,7 @@ _LABELS = {"type", "role", "id", "status", "signature", "encrypted_content", "th
 class Reading:
     """One reply, so far."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, *, keeps_events: bool = False) -> None:
         self.characters = 0
         """How much the model has produced."""
         self.ending: str | None = None
@@ -31,6 +31,9 @@ class Reading:
         self.variant: dict[str, str] = {}
         self.counted: Tokens | None = None
         """The usage, if a framework has read the reply in our place."""
+        self.events: list[Any] = []
+        """Kept only for an observer that wants to know what was said."""
+        self._keeps_events = keeps_events
         self._api = api
         self._usage: Json = {}
         self._searches: dict[str, int] = {}
@@ -39,6 +42,8 @@ class Reading:
     def add(self, event: Any) -> None:
         """Take in one event. Whatever is malformed in it is left for the caller to find."""
         api = self._api
+        if self._keeps_events:
+            self.events.append(event)
         with suppress(AttributeError, LookupError, TypeError, RecursionError):
             summary = api.summary(event)
             usage = summary.get(api.usage_key)

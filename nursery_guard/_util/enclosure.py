@@ -30,6 +30,10 @@ class Room:
 class Enclosure(Protocol):
     """The far session, for one tree. Any thread may call `includes` and `check`."""
 
+    @property
+    def session_id(self) -> str:
+        """That session's id."""
+
     def includes(self, budget: object) -> bool:
         """Whether this is one of the session's budgets, which the tree must not charge again."""
 

@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 _TRACEBACK = vars(BaseException)["__traceback__"]
 _CONTEXT = vars(BaseException)["__context__"]
+_CAUSE = vars(BaseException)["__cause__"]
 _MEMBERS = vars(BaseExceptionGroup)["exceptions"]
 
 
@@ -23,6 +24,11 @@ def is_a(error: object, kind: type[T]) -> TypeGuard[T]:
 def traceback_of(error: BaseException) -> TracebackType | None:
     frames: TracebackType | None = _TRACEBACK.__get__(error)
     return frames
+
+
+def cause_of(error: BaseException) -> BaseException | None:
+    cause: BaseException | None = _CAUSE.__get__(error)
+    return cause
 
 
 def set_traceback(error: BaseException, frames: TracebackType | None) -> None:

@@ -2,11 +2,14 @@
 
 import contextlib
 import html
+import re
 import traceback
 
-from nursery_guard._util.exceptions import leaves
+from nursery_guard._util.exceptions import cause_of, leaves
 
+CAUSED_BY = "caused by "
 _MOST_CAUSES = 3
+_MOST_ERRORS = 10
 
 
 def printable(text: str) -> str:
@@ -25,6 +28,28 @@ def describe(error: BaseException) -> str:
     if len(causes) > _MOST_CAUSES:
         causes[_MOST_CAUSES:] = [f"and {len(causes) - _MOST_CAUSES} more"]
     return "; ".join(causes)
+
+
+def first_lines(error: BaseException) -> str:
+    """A line for each exception in a group, and after it for each that it was raised from."""
+    chains: dict[str, None] = {}
+    for leaf in leaves(error):
+        lines, causes = [first_line(_describe_one(leaf))], [leaf]
+        while len(lines) <= _MOST_CAUSES and (cause := cause_of(causes[0])) is not None:
+            causes = list(leaves(cause))
+            lines += [f"{CAUSED_BY}{first_line(_describe_one(each))}" for each in causes]
+        chains["\n".join(lines[: _MOST_CAUSES + 1])] = None
+    shown = list(chains)
+    if len(shown) > _MOST_ERRORS:
+        shown[_MOST_ERRORS:] = [f"and {len(shown) - _MOST_ERRORS} more"]
+    return "\n".join(shown)
+
+
+def first_line(described: str) -> str:
+    """An exception's type, with the first line of its message that has text."""
+    location = re.match(r'File ".*\n(?: .*\n)*', described)  # a SyntaxError's comes first
+    text = described[location.end() if location else 0 :].lstrip()
+    return re.sub(r"^([\w.<>]+:)\s+", r"\1 ", text).partition("\n")[0].rstrip()
 
 
 def _describe_one(error: BaseException) -> str:

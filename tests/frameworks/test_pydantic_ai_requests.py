@@ -291,3 +291,16 @@ async def test_a_silent_model_is_asked_twice():
     async with open_tree(config=Config(stale_after=0.01)) as tree:
         with pytest.raises(ai.ModelAPIError, match="after 2 attempts: it sent nothing"):
             await tree.add(script)(tree.root, "top")
+
+
+async def test_an_observer_that_wants_content_is_told_each_part_once():
+    def observer(event):
+        if isinstance(event, events.Said) and event.role != "system":
+            said.append(event.role)
+
+    said, observer.wants_content = [], True
+    script = Script(top=[["Half.", ai.ToolCallPart("delegation_list")], "Done."])
+    async with open_tree() as tree:
+        with tree.root.observe(observer):
+            await tree.add(script)(tree.root, "top")
+    assert said == ["user", "assistant", "tool_call", "tool_result", "assistant"]

@@ -21,11 +21,13 @@ from nursery_guard._delegation.tools.registry import Registry, StartedTask, look
 from nursery_guard._delegation.tools.tool import ResumeLimitError, Tool, ToolError, ToolResult
 from nursery_guard._util.ids import parent_id
 from nursery_guard._util.interrupts import protected, protected_contextmanager
+from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
 from nursery_guard.agents import Agents
 from nursery_guard.approval import ask_to_monitor
 from nursery_guard.config import Config
 from nursery_guard.delegations import Delegations
+from nursery_guard.events import Described
 from nursery_guard.notices import inbox_of
 from nursery_guard.store import InvalidNameError, UnknownDelegationError
 
@@ -35,6 +37,7 @@ Prompt = Annotated[str, "The whole job. The agent sees nothing else of this conv
 reply_by: contextvars.ContextVar[float] = contextvars.ContextVar("reply_by")
 """The time by which the call in hand must answer. `Toolset.call` sets it for each call."""
 
+_LONGEST_DESCRIPTION = 200
 _STARTED = "It has started. A notice will tell you of its end, so do not poll."
 _STILL_RUNNING = "It is still running. Carry on with other work, wait again, or use task_stop."
 _MESSAGE_CAME = "It is still running. Your wait was cut short, because a message has come for you."
@@ -83,10 +86,12 @@ class TaskTools:
         id = _bare(task_id)
         is_resume = looks_like_an_id(id)
         if is_resume:
-            start = functools.partial(self._resume, session, subagent_type, prompt, id)
+            start = functools.partial(self._resume, session, subagent_type, description, prompt, id)
         else:
             seed = next_seed(session, "task", subagent_type, description, prompt)
-            start = functools.partial(self._start, session, subagent_type, prompt, seed)
+            start = functools.partial(
+                self._start, session, subagent_type, description, prompt, seed
+            )
 
         if background:
             result = _in_background(session, await start(), description)
@@ -100,11 +105,16 @@ class TaskTools:
         note = f"{quoted(id)} is not an id that you were given, so a new task was started."
         return attrs.evolve(result, text=f"{result.text}\n{note} Its id is {result.task_id}.")
 
-    async def _start(self, session: Session, agent: str, prompt: str, seed: str) -> StartedTask:
+    async def _start(
+        self, session: Session, agent: str, description: str, prompt: str, seed: str
+    ) -> StartedTask:
         run = await self.agents.start(session, agent, prompt)
+        _describe(run.session, description)
         return await self.registry.add(session, run, prompt, seed)
 
-    async def _resume(self, session: Session, agent: str, prompt: str, id: str) -> StartedTask:
+    async def _resume(
+        self, session: Session, agent: str, description: str, prompt: str, id: str
+    ) -> StartedTask:
         task = self.registry.get(id)
         if task is None:
             raise ToolError(
@@ -116,6 +126,7 @@ class TaskTools:
             raise ToolError(f"To continue {id}, give its own subagent_type, {task.agent!r}.")
         with _counted_resume(session, self.config.max_resumes):
             run = await self.agents.start(session, agent, prompt, resume=task.latest)
+        _describe(run.session, description)
         self.registry.add_resume(session, task, run)
         return task
 
@@ -248,6 +259,12 @@ class TaskTools:
         result = rendering.ending(job, offset)
         await job.mark_read(reader)
         return result
+
+
+def _describe(child: Session, description: str) -> None:
+    if child.observed:
+        words = one_line(Keys().hide(description), _LONGEST_DESCRIPTION)
+        child.emit(Described(session_id=child.id, run=child.run, description=words))
 
 
 def _in_background(session: Session, task: StartedTask, description: str) -> ToolResult:

@@ -20,6 +20,8 @@ from nursery_guard._metering.transcripts import events_of, what_was_said
 class Entry:
     """One request that a journal holds, with its reply. A secret's value in it is hidden."""
 
+    number: int
+    """Its place in the journal, counted from 1."""
     session: str
     """The id of the session that first made the request."""
     run: int
@@ -79,6 +81,7 @@ def read_journal(path: str | os.PathLike[str]) -> Iterator[Entry]:
                 events = events_of(zlib.decompress(reply), is_stream)
                 text, calls = what_was_said(events)
                 entry = Entry(
+                    number=last,
                     session=session,
                     run=run,
                     model=model,

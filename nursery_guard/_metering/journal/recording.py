@@ -59,6 +59,8 @@ class StoredReply:
     """Whether that is server-sent events, and not one JSON value."""
     tokens: Tokens
     usd: float | None
+    number: int | None = None
+    """Its row's, once it has one."""
 
 
 @protected
@@ -101,7 +103,11 @@ class Journal:
         ).fetchone()
         counts = {"input_tokens": read, "cache_read_tokens": cached, "output_tokens": written}
         stored = StoredReply(
-            content=zlib.decompress(reply), is_stream=is_stream, tokens=Tokens(counts), usd=usd
+            content=zlib.decompress(reply),
+            is_stream=is_stream,
+            tokens=Tokens(counts),
+            usd=usd,
+            number=ids[0],
         )
         ids.popleft()
         if not ids:

@@ -10,6 +10,8 @@ from nursery_guard._metering.journal.identity import Identity
 from nursery_guard._metering.journal.recording import Journal, Sample, StoredReply
 from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall
 from nursery_guard._metering.settings import Meter, upward
+from nursery_guard._metering.transcriber import emit_request
+from nursery_guard._metering.transcripts import events_of
 from nursery_guard._util.interrupts import protected
 from nursery_guard.events import Requested
 
@@ -84,8 +86,10 @@ class JournaledRequest:
                 usd=cost.usd,
                 unpriced=stored.usd is None,
                 replayed=True,
+                journal_entry=stored.number,
             )
-            session.emit(event)
+            events = events_of(stored.content, stored.is_stream) if session.wants_content else ()
+            emit_request(session, event, call.body, events)
         return stored
 
     async def record(self, attempt: Attempt, content: bytes, *, is_stream: bool) -> None:

@@ -18,18 +18,34 @@ from nursery_guard._util.text import describe
 
 Chunk = dict[str, Any]
 
+_ROLES = {
+    "system-prompt": "system",
+    "text": "assistant",
+    "thinking": "thinking",
+    "tool-call": "call",
+    "tool-return": "tool",
+}
+"""By the kind of a part, for a trace with content."""
+
 
 def request_like(
     messages: list[ai.ModelMessage], parameters: ModelRequestParameters, overdraw: bool
 ) -> ChatRequest:
-    """A request of about the same size, for the estimate. It is never sent."""
+    """A request of about the same size, for the estimate and the trace. It is never sent."""
     instructions = "".join(part.content for part in parameters.instruction_parts or ())
     tools = [
         {"description": tool.description, "parameters": tool.parameters_json_schema}
         for tool in (*parameters.function_tools, *parameters.output_tools)
     ]
     parts = [part for message in messages for part in message.parts]
-    sizes = [{"content": _text_of(part), "images": _images_in(part)} for part in parts]
+    sizes = [
+        {
+            "role": _ROLES.get(part.part_kind, "user"),
+            "content": _text_of(part),
+            "images": _images_in(part),
+        }
+        for part in parts
+    ]
     return ChatRequest(instructions, tools, sizes, overdraw=overdraw, is_exact=False)
 
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import re
 import reprlib
 import time
 from collections.abc import Callable
@@ -28,7 +27,6 @@ from nursery_guard.events import Event, LimitsChanged, Opened, Progress, State
 
 Row = dict[str, Any]
 MAX_TEXT = 100_000
-MAX_HEADLINE = 300
 
 _NAMES = {kind: name for name, kind in KINDS.items()}
 # The output is ASCII, in which lone surrogates survive as escapes.
@@ -58,8 +56,6 @@ def encode(event: Event, root_id: str, content: bool) -> bytes:
 def _own_columns(event: Event, content: bool) -> Row:
     kind: type = type(event)
     row = _unstructurer(kind, content)(event)
-    if row.get("error") and not content:
-        row["error"] = _headline(row["error"])
     if isinstance(event, Progress):
         partial = row.pop("partial", None)
         if partial is not None:
@@ -114,14 +110,6 @@ def _cut(text: str) -> str:
         return text
     half = MAX_TEXT // 2
     return f"{text[:half]}[… {len(text) - MAX_TEXT:,} characters left out …]{text[-half:]}"
-
-
-def _headline(error: str) -> str:
-    """The line that names the exception. Later ones tend to quote input, or a program's output."""
-    location = re.match(r'File ".*\n(?: .*\n)*', error)  # a SyntaxError's comes first
-    start = location.end() if location else 0
-    line = error[start : start + MAX_HEADLINE + 1].partition("\n")[0]
-    return line if len(line) <= MAX_HEADLINE else line[: MAX_HEADLINE - 1] + "…"
 
 
 def _custom_value(event: Event, name: str) -> object:

@@ -37,9 +37,12 @@ KINDS: dict[str, type[Event]] = {
     "throttled": events.Throttled,
     "lease_changed": events.LeaseChanged,
     "requested": events.Requested,
+    "said": events.Said,
+    "paused": events.Paused,
     "fell_back": events.FellBack,
     "compacted": events.Compacted,
     "named": events.Named,
+    "described": events.Described,
     "progress": events.Progress,
     "charged": events.Charged,
     "slow_to_stop": events.SlowToStop,
@@ -59,7 +62,12 @@ A reader requires them, since a default would make up a time or a limit. Any oth
 default is younger than some traces, so its column may be missing. Never add to this set.
 """
 
-_CONTENT = {events.Progress: {"partial"}, Asked: {"task", "reason"}, Answered: {"note"}}
+_CONTENT = {
+    events.Progress: {"partial"},
+    events.Said: {"text"},
+    Asked: {"task", "reason"},
+    Answered: {"note"},
+}
 
 
 def content_fields(kind: type[Event]) -> set[str]:

@@ -98,8 +98,7 @@ class Parser:
             self._unfinished.clear()
         self._unfinished += rest
         for line in lines:
-            entry = self._entry(line)
-            if entry is not None:
+            if line and (entry := self._entry(line)):
                 yield entry
             self._line += 1
         if len(self._unfinished) > MAX_LINE:

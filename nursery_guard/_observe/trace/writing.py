@@ -13,6 +13,7 @@ import trio
 
 from nursery_guard._observe.trace.encoding import encode
 from nursery_guard._observe.trace.file import File
+from nursery_guard._observe.trace.headlines import Headlines
 from nursery_guard._observe.trace.roots import RootIds
 from nursery_guard._observe.trace.schema import EventsLost
 from nursery_guard._util.checks import check_type
@@ -36,7 +37,8 @@ class Trace:
     def __init__(self, file: File, content: bool) -> None:
         self.lost = 0
         self._file = file
-        self._content = content
+        self.wants_content = content
+        self._headlines = Headlines()
         self._why = "they were not written fast enough"
         self._root_ids = RootIds()
         self._latest = 0.0, ""
@@ -57,7 +59,8 @@ class Trace:
     def __call__(self, event: Event) -> None:
         try:
             root_id = self._root_ids.of(event)
-            line = encode(event, root_id, self._content)
+            kept = event if self.wants_content else self._headlines.shorten(event)
+            line = encode(kept, root_id, self.wants_content)
             latest = float(event.time), root_id
         except BaseException as error:  # a user's event may raise anything
             with self._lock:
@@ -151,9 +154,10 @@ class open_trace:
     Args:
         path: The file, which gets mode 0600. It may be a FIFO, whose reader may come later, or
             `/dev/stderr`, which is always added to.
-        content: Also write partial results, the words of approvals, and errors in full. A partial
-            is recorded as it was at the heartbeat. Text and plain JSON data come back as
-            themselves. Anything else, and data of over 100,000 characters, is a shortened `repr`.
+        content: Also write prompts, replies, partial results, the words of approvals, and errors in
+            full. A partial is recorded as it was at the heartbeat. Text and plain JSON data come
+            back as themselves. Anything else, and data of over 100,000 characters, is a shortened
+            `repr`.
         append: Keep what the file holds, instead of replacing it. Half a row that a crash left
             at its end is removed. Several processes may add to one file on a local disk.
 

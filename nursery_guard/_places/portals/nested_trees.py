@@ -60,6 +60,7 @@ class PortalEnclosure:
 
     def __init__(self, portal: Portal | BlockingPortal, client: CallClient) -> None:
         self.portal = portal
+        self.session_id = portal.id
         self.shares_memory = client.shares_memory
         self._callers_client = client
         self._client = client.without_context()  # the far tree's context means nothing at home

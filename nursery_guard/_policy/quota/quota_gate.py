@@ -84,6 +84,11 @@ class QuotaGate(Gate):
         """The spending that no answer has confirmed yet."""
         return self._spent - (0 if self._known is None else self._known["spent"])
 
+    @property
+    def spent(self) -> float:
+        """The dollars that all its users are known to have spent."""
+        return self._total() / PER_USD
+
     def line_for(self, model: str) -> str:
         if model not in self.rates and provider_of(model) in self.rates:
             return provider_of(model)
@@ -183,7 +188,7 @@ class QuotaGate(Gate):
         }
         return QuotaStatistics(
             usd=self.usd,
-            spent=self._total() / PER_USD,
+            spent=self.spent,
             held=held_usd / PER_USD,
             in_use=held.total(),
             queued=queued.total(),
@@ -211,7 +216,7 @@ class QuotaGate(Gate):
         return BudgetExhaustedError(
             spawner_id=ticket.session.id,
             unit="usd",
-            used=self._total() / PER_USD,
+            used=self.spent,
             limit=self.settings["cap"] / PER_USD,
             wanted=wanted,
             quota=self.name,

@@ -15,7 +15,7 @@ from nursery_guard._policy.quota.pools import gate_of
 from nursery_guard._policy.quota.quota_gate import QuotaGate
 from nursery_guard._policy.quota.rate import Rate
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
-from nursery_guard.events import LeaseChanged, Refused
+from nursery_guard.events import LeaseChanged, Paused, Refused
 
 MOST_REFUSALS = 32
 """Ends a request that is always refused, while the provider accepts others."""
@@ -94,6 +94,7 @@ class QueuedRequest:
             overdraw: Likewise.
         """
         while (until := self._paused_until()) > trio.current_time():
+            self._report_pause(until - trio.current_time(), None)
             async with self._session.waiting():
                 await trio.sleep_until(until)
         estimate = Estimate(
@@ -150,7 +151,21 @@ class QueuedRequest:
             if capacity is not None and "/" not in provider:
                 capacity.pause(provider, seconds)  # so that no subagent takes a permit to wait in
             self._gates[-1].pause(provider, seconds)
+            asked = f"asked for a wait of {retry_after:g} s" if retry_after else "gave no delay"
+            self._report_pause(seconds, f"it refused a request with a 429, and {asked}")
         return True
+
+    def _report_pause(self, seconds: float, reason: str | None) -> None:
+        session = self._session
+        if session.observed:
+            event = Paused(
+                session_id=session.id,
+                run=session.run,
+                provider=paced_as(self._model),
+                seconds=seconds,
+                reason=reason,
+            )
+            session.emit(event)
 
     def _paused_until(self) -> float:
         provider, capacity = paced_as(self._model), self._session.capacity
@@ -166,7 +181,7 @@ class QueuedRequest:
             tickets = self._tickets = [
                 self._ticket(gate, estimate, lambda: opened.charged) for gate in self._gates
             ]
-            report = _Report(self._gates[0], tickets[0])
+            report = _Report(self._gates[0], tickets[0], self._quotas)
             answered = False
             try:
                 for gate, ticket in zip(self._gates, tickets, strict=True):
@@ -235,8 +250,9 @@ async def _pass(gate: Gate, ticket: LeaseTicket, report: "_Report") -> None:
 class _Report:
     """Tells the tree's observers of one attempt."""
 
-    def __init__(self, gate: Gate, ticket: LeaseTicket) -> None:
+    def __init__(self, gate: Gate, ticket: LeaseTicket, quotas: Sequence[QuotaGate]) -> None:
         self._gate = gate
+        self._quotas = quotas
         self._ticket = ticket
         self._last: str | None = None
         self._number = 0
@@ -249,6 +265,8 @@ class _Report:
         self._last = lease
         self._number = self._number or next(_event_numbers.get(session))
         name, rate = self._gate.rate_for(ticket.model) or (None, Rate())
+        capped = (quota for quota in self._quotas if quota.usd is not None)
+        nearest = min(capped, key=lambda quota: (quota.usd or 0) - quota.spent, default=None)
         session.emit(
             LeaseChanged(
                 session_id=session.id,
@@ -262,5 +280,8 @@ class _Report:
                 tokens_per_minute=rate.tokens_per_minute,
                 tokens=ticket.estimate.to_meter() if lease == "queued" else ticket.tokens,
                 taken_from=ticket.taken_from if lease == "held" else None,
+                quota=None if nearest is None else nearest.name,
+                quota_usd=None if nearest is None else nearest.usd,
+                quota_spent=None if nearest is None else nearest.spent,
             )
         )

@@ -47,7 +47,10 @@ LATER_EVENTS = [
     events.LeaseChanged(
         **_CHILD, time=2, lease="queued", number=1, model="m", rate="m", tokens_per_minute=1e4
     ),
-    events.Requested(**_CHILD, time=3, model="m", **_REQUEST, **_TOKENS, error="Slow down."),
+    events.Requested(**_CHILD, time=3, model="m", **_REQUEST, **_TOKENS, error="HTTP 429"),
+    events.Paused(**_CHILD, time=3, provider="acme", seconds=2.0, reason="a 429"),
+    events.Said(**_CHILD, time=3, role="user", text=""),
+    events.Described(**_CHILD, time=3, description="Read the tides"),
     events.FellBack(**_CHILD, time=3, previous="m", model="n", error="Slow down."),
     events.Compacted(
         **_CHILD, time=4, model="n", method="shortened", tokens_before=9, tokens_after=5

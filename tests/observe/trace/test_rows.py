@@ -128,8 +128,9 @@ async def test_the_later_kinds_and_columns_are_read_back(path):
 
 async def test_without_content_a_requests_error_is_one_line_too(path):
     failures = [event for event in LATER_EVENTS if hasattr(event, "error")]
-    rows = await write(path, *(attrs.evolve(each, error="E: 400\nsecret") for each in failures))
-    assert [row["error"] for row in rows] == ["E: 400", "E: 400"]
+    error = "ConnectError: refused\nsecret"
+    rows = await write(path, *(attrs.evolve(each, error=error) for each in failures))
+    assert [row["error"] for row in rows] == ["ConnectError: refused"] * 2
 
 
 @scheduled(count=1)

@@ -27,7 +27,8 @@ def halves(first, second):
 
 
 def event(kind, id, time=0, **columns):
-    row = {"version": 1, "kind": kind, "session_id": id, "run": 1, "time": time} | columns
+    row = {"version": 1, "kind": kind, "session_id": id, "run": 1, "time": time}
+    row |= {"root_id": "0"} | columns
     return json.dumps(row, separators=(",", ":")) + "\n"
 
 
@@ -41,8 +42,8 @@ def charged(id, model=None):
     return event("charged", id, model=model, usd=1, tokens=1)
 
 
-def changed(id, time):
-    return event("state_changed", id, time, previous="queued", state="running")
+def changed(id, time, **columns):
+    return event("state_changed", id, time, previous="queued", state="running", **columns)
 
 
 _PARTS = ".a" * 48
@@ -155,6 +156,8 @@ SHAPES = {
         "a chain backwards": repeated(lambda n: admitted(str(n), str(n + 1), n)),
         "one id again and again": repeated(lambda n: admitted("a", "a", n)),
         "no starts": repeated(lambda n: changed(str(n), n)),
+        "a tree for each row": repeated(lambda n: changed(str(n), n, root_id=None)),
+        "as many trees as may be": repeated(lambda n: changed(str(n), n, root_id=str(n % 10_000))),
         "charges at the bottom": repeated(charged("31"), _LADDER),
         "many models": repeated(lambda n: charged("0", str(n)), _LADDER),
         "changes under a long name": halves(

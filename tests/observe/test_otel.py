@@ -665,3 +665,26 @@ def test_without_the_package_the_import_gives_the_install_command(missing, monke
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(ImportError, match=r'pip install "\.\[otel\]"'):
         import nursery_guard.otel  # noqa: F401
+
+
+@pytest.mark.parametrize("provider", ["aws", "azure", "google", "mistral", "x-ai", "openai"])
+async def test_a_provider_has_the_name_that_the_conventions_give_it(provider):
+    spans = Spans()
+    async with spans.open() as root:
+        root.emit(requested(root, provider=provider, model=f"{provider}/big"))
+    names = {name.value for name in gen_ai.GenAiProviderNameValues}
+    assert spans["chat big"].attributes[gen_ai.GEN_AI_PROVIDER_NAME] in names
+
+
+async def test_an_unknown_cost_is_left_out_of_every_span_and_a_replay_is_marked():
+    async def work(session):
+        session.emit(requested(session, model="big", usd=0, unpriced=True, replayed=True))
+
+    spans = Spans()
+    async with spans.open() as root:
+        await spawn_subagent(root, work)
+    dollars = [[key for key in spans[name].attributes if "usd" in key] for name in ("work", ROOT)]
+    assert dollars == [[], ["nursery_guard.own.usd"]]
+    assert spans.ours(ROOT, "subtree.unpriced_requests") == (1,)
+    assert "nursery_guard.request.usd" not in spans["chat big"].attributes
+    assert spans.ours("chat big", "request.replayed") == (True,)

@@ -19,6 +19,7 @@ from nursery_guard._observe.views import (
     History,
     Screen,
     Sweep,
+    add_conversations,
     as_data,
     chain_lines,
     critical_chain,
@@ -30,9 +31,12 @@ from nursery_guard._observe.views import (
 )
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
+from nursery_guard.journal import read_journal
 
 _CHUNK = 1 << 20
 _PRIVATE = 0o600
+_MOST_DRAWN = 10
+"""With more trees than this, the text has only their comparison."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the same as data, with every row")
     form.add_argument("--html", metavar="OUT", help="write a timeline, as one page")
+    parser.add_argument("--journal", metavar="FILE", help="take prompts and replies from there")
     parser.add_argument("--follow", action="store_true", help="first watch until the tree ends")
     parser.add_argument("--rows", type=int, default=60, metavar="N", help="fold a tree to N rows")
 
@@ -49,7 +54,9 @@ def main(args: argparse.Namespace) -> int:
         raise UsageError(f"--rows must be at least 1, not {args.rows}")
     if args.follow and len(args.traces) > 1:
         raise UsageError("--follow takes one trace")
-    for path in args.traces:
+    if args.journal is not None and not args.json and args.html is None:
+        raise UsageError("--journal needs --html or --json, which show what was said")
+    for path in filter(None, [*args.traces, args.journal]):
         refuse_to_overwrite("--html", args.html, path)
     if args.follow:
         _present(_follow(args.traces[0]), args)
@@ -64,7 +71,7 @@ def _read(paths: Sequence[str]) -> Sweep:
     distinct = {os.path.realpath(path): path for path in paths}.values()
     sweep = Sweep()
     for path in distinct:
-        sweep.begin_file(path if len(distinct) > 1 else None)
+        sweep.begin_file(path if len(distinct) > 1 else "")
         sweep.take(read_entries(path))
     return sweep
 
@@ -82,30 +89,34 @@ def _no_collection() -> Iterator[None]:
 
 
 def _present(sweep: Sweep, args: argparse.Namespace) -> None:
+    sweep.finish()
     trees = [tree for tree in sweep.trees if tree.roots]
+    warnings = sweep.warnings()
+    if args.journal is not None and not add_conversations(trees, read_journal(args.journal)):
+        warnings.append(f"{printable(args.journal)} has none of this trace's requests")
     if args.json:
         print(Keys().hide(json.dumps(as_data(trees, sweep.lost))))
     elif args.html is not None:
         first, *others = args.traces
         title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")
-        _write_privately(args.html, render(trees, title, sweep.warnings()))
+        _write_privately(args.html, render(trees, title, warnings))
     elif trees:
         show(_lines(trees, args.rows))
-    warn(sweep.warnings())
+    warn(warnings)
 
 
 def _lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
-    several = len(trees) > 1
+    if len(trees) > 1:
+        yield from sweep_lines(trees)
+    if len(trees) > _MOST_DRAWN:
+        yield Text("Use --html or --json to see inside each of so many trees.", "dim")
+        return
     for tree in trees:
-        if several:
-            yield Text(f"Tree {tree.label}", "bold underline")
+        if len(trees) > 1:
+            yield Text.assemble("\n", (f"Tree {tree.label}", "bold underline"))
         yield from tree_lines(tree, rows)
         yield from summary_lines(tree)
         yield from chain_lines(tree, critical_chain(tree))
-        if several:
-            yield Text()
-    if several:
-        yield from sweep_lines(trees)
 
 
 def _write_privately(path: str, page: str) -> None:

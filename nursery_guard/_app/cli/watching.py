@@ -8,7 +8,7 @@ from typing import TextIO
 from rich.text import Text
 
 from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show
-from nursery_guard._observe.views import History, summary_lines, tree_lines
+from nursery_guard._observe.views import History, spending, summary_lines, tree_lines
 from nursery_guard.events import Event
 from nursery_guard.live import open_live_view
 from nursery_guard.trace import open_trace
@@ -20,7 +20,9 @@ def add_trace_options(parser: argparse.ArgumentParser) -> None:
         "--trace-append", action="store_true", help="keep the runs that are already in that file"
     )
     parser.add_argument(
-        "--trace-content", action="store_true", help="put partial work and prompts in it too"
+        "--trace-content",
+        action="store_true",
+        help="put prompts, replies and partial work in it too",
     )
 
 
@@ -50,4 +52,5 @@ async def open_observers(
 def _summarise(history: History, file: TextIO) -> None:
     if history.roots:
         held = Text(f"Slots still held: {history.live + history.monitors}")
-        show([*tree_lines(history, 30), *summary_lines(history), held], file)
+        spent = [Text(f"Spent: {spending(history.usage)}")] if history.usage else []
+        show([*tree_lines(history, 30), *summary_lines(history), held, *spent], file)

@@ -13,6 +13,22 @@ from nursery_guard.events import Refused, Requested
 
 Attributes = dict[str, str | bool | float]
 
+_PROVIDERS = {
+    "aws": "aws.bedrock",
+    "bedrock": "aws.bedrock",
+    "azure": "azure.ai.openai",
+    "google": "gcp.gen_ai",
+    "gemini": "gcp.gemini",
+    "google-gla": "gcp.gemini",
+    "google-vertex": "gcp.vertex_ai",
+    "vertex_ai": "gcp.vertex_ai",
+    "mistral": "mistral_ai",
+    "watsonx": "ibm.watsonx.ai",
+    "x-ai": "x_ai",
+    "xai": "x_ai",
+}
+"""The names in price lists, frameworks and configs that the conventions spell another way."""
+
 
 def exportable(text: str) -> str:
     return encodable(Keys().hide(text))
@@ -64,10 +80,15 @@ def of_request(event: Requested, root_id: str) -> tuple[str, Attributes]:
         "gen_ai.usage.output_tokens": event.output_tokens,
         "nursery_guard.request.attempt": event.attempt,
         "nursery_guard.request.waited_seconds": float(event.waited),
-        "nursery_guard.request.usd": float(event.usd),
     }
+    if not event.unpriced:
+        attributes["nursery_guard.request.usd"] = float(event.usd)
+    if event.replayed:
+        attributes["nursery_guard.request.replayed"] = True
     if event.provider is not None:
-        attributes["gen_ai.provider.name"] = exportable(event.provider)
+        attributes["gen_ai.provider.name"] = exportable(
+            _PROVIDERS.get(event.provider, event.provider)
+        )
     if event.status is not None:
         attributes["http.response.status_code"] = event.status
     if event.error is not None:
@@ -97,15 +118,18 @@ def of_refusal(event: Refused) -> Attributes:
     }
 
 
-def of_end(state: State, refusals: int, own: Usage, subtree: Usage) -> Attributes:
-    return {
-        "nursery_guard.state": state.value,
-        "nursery_guard.refusals": refusals,
-        "nursery_guard.own.usd": float(own.usd),
-        "nursery_guard.own.tokens": own.tokens,
-        "nursery_guard.subtree.usd": float(subtree.usd),
-        "nursery_guard.subtree.tokens": subtree.tokens,
-    }
+def of_end(state: State, refusals: int) -> Attributes:
+    return {"nursery_guard.state": state.value, "nursery_guard.refusals": refusals}
+
+
+def of_usage(whose: str, usage: Usage, unpriced: int) -> Attributes:
+    """`whose` is "own" or "subtree". Dollars are left out if none of them is known."""
+    attributes: Attributes = {f"nursery_guard.{whose}.tokens": usage.tokens}
+    if usage.usd or not unpriced:
+        attributes[f"nursery_guard.{whose}.usd"] = float(usage.usd)
+    if unpriced:
+        attributes[f"nursery_guard.{whose}.unpriced_requests"] = unpriced
+    return attributes
 
 
 def error_type(state: State, error: str | None) -> str:

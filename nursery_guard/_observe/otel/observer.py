@@ -8,6 +8,7 @@ back to the admission.
 
 import threading
 from contextvars import Token
+from typing import cast
 
 from opentelemetry import context, trace
 from trio.lowlevel import Task, current_task
@@ -65,17 +66,21 @@ class SpanObserver:
     | `nursery_guard.began` | False if it was cancelled in the queue |
     | `nursery_guard.own.usd`, `nursery_guard.own.tokens` | What this run charged |
     | `nursery_guard.subtree.usd`, `nursery_guard.subtree.tokens` | With its descendants |
+    | `nursery_guard.own.unpriced_requests` | How many of its requests have no known cost, if any |
+    | `nursery_guard.subtree.unpriced_requests` | With its descendants |
     | `nursery_guard.refusals` | How many of its spawns and reservations were refused |
 
     | Only on a request | Value |
     |---|---|
-    | `gen_ai.provider.name` | Who served it, if that is known. A model's name does not say. |
+    | `gen_ai.provider.name` | Who served it, if that is known, as the conventions name them |
     | `gen_ai.usage.input_tokens`, `gen_ai.usage.output_tokens` | Its tokens |
     | `gen_ai.usage.cache_read.input_tokens` | The cached part of the input |
     | `http.response.status_code` | If there was a response |
     | `nursery_guard.request.attempt`, `nursery_guard.request.usd` | Its number, and its cost |
+    | `nursery_guard.request.replayed` | True if a journal answered it, so that it was not paid |
     | `nursery_guard.request.waited_seconds` | Its time at the request gate, before the span |
 
+    An amount in dollars is left out if no part of it is known.
     A charge that comes after a run's end counts for the ancestors whose spans are still open.
     Each refusal is an event, `nursery_guard.refused`, on the refused session's span. It has
     `nursery_guard.refused.name`, `nursery_guard.refused.gate`, `nursery_guard.refused.count`,
@@ -123,6 +128,9 @@ class SpanObserver:
         match event:
             case events.Opened():
                 root = RunSpan(event, rooted=True, nursery=current_task().child_nurseries[-1])
+                root.parent = cast(
+                    RunSpan | None, context.get_value(self._inside)
+                )  # of a nested tree
                 self._runs.setdefault(key, []).append(root)
                 name, attributes = _attributes.of_root(event.session_id)
                 root.span = self._tracer.start_span(name, attributes=attributes)
@@ -185,7 +193,7 @@ class SpanObserver:
 
     def _start_span(self, run: RunSpan, session: Session, task: Task) -> None:
         assert session.parent is not None
-        parent = self._find_parent(session.parent, task)
+        parent = run.parent = self._find_parent(session.parent, task)
         run.rooted = parent is not None and parent.rooted
         if not run.rooted:
             self._end_even_if_removed(run, session.parent)

@@ -29,7 +29,10 @@ class RunSpan:
     rooted: bool = False
     """Whether the observer came with the root, and so stays to hear of the end."""
     queued: bool = True
+    parent: "RunSpan | None" = None
     refusals: int = 0
+    own_unpriced: int = 0
+    subtree_unpriced: int = 0
     task_id: str | None = None
     before: tuple[Usage, Usage] = (_NOTHING, _NOTHING)
     """The own and subtree usage of the earlier runs of this id."""
@@ -51,6 +54,11 @@ class RunSpan:
 
     def request(self, event: Requested, tracer: trace.Tracer, under: context.Context) -> None:
         """Add the span of a request that has just ended, dated back to when it was sent."""
+        self.own_unpriced += event.unpriced
+        run = self if event.unpriced else None
+        while run is not None:
+            run.subtree_unpriced += 1
+            run = run.parent
         root_id = event.session_id if self.tree is None else self.tree.id
         name, attributes = _attributes.of_request(event, root_id)
         now = time.time_ns()
@@ -81,7 +89,10 @@ class RunSpan:
     def end(self, state: State, error: str | None) -> None:
         if self.token is not None:
             context.detach(self.token)
-        self.span.set_attributes(_attributes.of_end(state, self.refusals, *self.usage()))
+        own, subtree = self.usage()
+        self.span.set_attributes(_attributes.of_end(state, self.refusals))
+        self.span.set_attributes(_attributes.of_usage("own", own, self.own_unpriced))
+        self.span.set_attributes(_attributes.of_usage("subtree", subtree, self.subtree_unpriced))
         self._show_task_id()
         is_monitor = self.session is not None and self.session.is_monitor
         as_meant = state is State.COMPLETED or (is_monitor and state is State.CANCELLED)

@@ -2,19 +2,21 @@
 
 from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.journaled import add_conversations
 from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_lines
 from nursery_guard._observe.views.screen import REDRAW_EVERY, Screen
 from nursery_guard._observe.views.summary import as_data
 from nursery_guard._observe.views.sweep import Sweep, has_ended
 from nursery_guard._observe.views.timeline import render
 from nursery_guard._observe.views.tree_drawing import tree_lines
-from nursery_guard._observe.views.words import dollars, duration
+from nursery_guard._observe.views.words import dollars, duration, spending
 
 __all__ = [
     "REDRAW_EVERY",
     "History",
     "Screen",
     "Sweep",
+    "add_conversations",
     "as_data",
     "chain_lines",
     "critical_chain",
@@ -22,6 +24,7 @@ __all__ = [
     "duration",
     "has_ended",
     "render",
+    "spending",
     "summary_lines",
     "sweep_lines",
     "tree_lines",

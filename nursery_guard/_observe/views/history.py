@@ -11,19 +11,20 @@ from collections.abc import Iterator
 
 import attrs
 
-from nursery_guard import Limits, State, Usage, events
+from nursery_guard import Limits, State, events
 from nursery_guard._observe.trace.schema import KINDS
+from nursery_guard._observe.views.costs import Cost, Pool
 from nursery_guard._observe.views.rows import (
+    FOR_BACK_OFF,
     FOR_BUDGET,
-    NOTHING,
     PROMPT,
     Activity,
     Holdups,
     Moment,
     Row,
-    plus,
 )
 from nursery_guard._observe.views.safe_text import safe_line
+from nursery_guard._util.text import CAUSED_BY
 from nursery_guard.approval import Answered, Asked
 
 Key = tuple[str, int]
@@ -45,7 +46,17 @@ class ModelTotals:
     """Requests that were answered with HTTP 429."""
     retries: int = 0
     gate_seconds: float = 0
-    usage: Usage = NOTHING
+    usage: Cost = attrs.Factory(Cost)
+
+
+@attrs.define
+class Pause:
+    """A stretch for which a provider's requests were held back."""
+
+    start: float
+    end: float
+    reason: str | None
+    """None if this tree did not begin it."""
 
 
 @attrs.define(eq=False)
@@ -58,6 +69,11 @@ class History:
     """What tells it from the other trees of a sweep."""
     records_waits: bool = True
     """False for a trace without root ids, which does not say what a session waited for."""
+    enclosing_id: str | None = None
+    enclosing: tuple[History, Row] | None = None
+    """The run around it, if one observer heard both trees, and so heard its charges only here."""
+    is_counted_elsewhere: bool = False
+    """Whether the trace of an enclosing tree, which has its charges too, is shown with it."""
 
     start: float | None = None
     now: float = 0
@@ -74,14 +90,18 @@ class History:
     refusals: Counter[str] = attrs.Factory(Counter)
     first_refusal: dict[str, str] = attrs.Factory(dict)
     answers: Counter[str] = attrs.Factory(Counter)
-    usage: Usage = NOTHING
+    usage: Cost = attrs.Factory(Cost)
+    pools: dict[int | str, Pool] = attrs.Factory(dict)
+    """The subagents' budgets, by their numbers, or by their ids in a trace without those."""
+    pauses: dict[str, list[Pause]] = attrs.Factory(dict)
+    """By provider."""
     models: defaultdict[str | None, ModelTotals] = attrs.Factory(lambda: defaultdict(ModelTotals))
     """The requests and the charges. Runs are counted afterwards, from the rows."""
 
     # What the charts are drawn from, each with its time.
     limit_changes: list[tuple[float, Limits]] = attrs.Factory(list)
     started_changes: list[tuple[float, int]] = attrs.Factory(list)
-    usage_changes: list[tuple[float, Usage]] = attrs.Factory(list)
+    usage_changes: list[tuple[float, Row, Cost]] = attrs.Factory(list)
     permit_changes: list[tuple[float, events.PermitChanged]] = attrs.Factory(list)
     lease_changes: list[tuple[float, events.LeaseChanged]] = attrs.Factory(list)
 
@@ -100,6 +120,12 @@ class History:
     def rows(self) -> Iterator[Row]:
         for root in self.roots:
             yield from root.walk()
+
+    def find(self, id: str, run: int = 1) -> Row | None:
+        return self._rows.get((id, run))
+
+    def live_run(self, id: str) -> Row | None:
+        return self._lines[id][0] if id in self._lines else None
 
     @property
     def seconds(self) -> float:
@@ -127,7 +153,7 @@ class History:
                 self.live, self.started, self.monitors = event.live, event.started, event.monitors
                 self._end(event)
             case events.Charged():
-                self._charge(event)
+                self._spend(event, Cost(event.usd, event.tokens))
             case events.PermitChanged():
                 self._change_permit(event)
             case events.LeaseChanged():
@@ -138,6 +164,13 @@ class History:
                 self._count_request(event)
             case events.FellBack() | events.Compacted() if self.whole:
                 self._row(event).incidents.append(event)
+            case events.Said() if self.whole:
+                self._row(event).transcript.append(event)
+            case events.Paused() if self.whole:
+                self._pause(event)
+            case events.Described():
+                if row := self.find(event.session_id, event.run):
+                    row.description = event.description
             case events.Named():
                 self._name(event)
             case events.Refused():
@@ -159,23 +192,29 @@ class History:
     # Starts and ends
 
     def _open(self, event: events.Opened) -> None:
-        self.root_id = event.session_id
+        self.root_id, self.enclosing_id = event.session_id, event.enclosing_id
         self._set_limits(event.limits)
         self.live = self.started = self.monitors = 0
         self._reach("depth", 1)
         root = self._add(event, "root", State.RUNNING, None)
-        root.budget_usd, root.budget_tokens = event.budget_usd, event.budget_tokens
+        root.pool = _pool(event)
 
     def _admit(self, event: events.Admitted) -> None:
         parent = self._parent_of(event)
         row = self._add(event, event.name, State.QUEUED, parent)
         row.admitted, row.model, row.is_monitor = True, event.model, event.is_monitor
-        row.budget_usd, row.budget_tokens = event.budget_usd, event.budget_tokens
+        row.pool = _pool(event)
+        if row.pool is not None and self.whole:
+            key = row.id if event.budget_number is None else event.budget_number
+            row.pool = self.pools.setdefault(key, row.pool)
+            row.pool.holders[row.id] = row.name
         if parent is None and self.whole:
             self._missing_parent[row] = event.parent_id, event.parent_run
         earlier = self._rows.get((row.id, row.run - 1))
+        if row.run > 1 and parent is not None and not self.whole:  # an ended run has no key
+            earlier = next((each for each in parent.children[-2::-1] if each.id == row.id), None)
         if earlier is not None:
-            row.task_id = earlier.task_id
+            row.follow(earlier)
             row.earlier = earlier if self.whole else None
 
         self.live, self.started, self.monitors = event.live, event.started, event.monitors
@@ -207,6 +246,9 @@ class History:
         if row.end is not None:
             return
         row.state, row.error, row.holdups = event.state, event.error, None
+        if event.error and event.error_lines:
+            causes = (line for line in event.error_lines.split("\n") if line.startswith(CAUSED_BY))
+            row.error = "; ".join([event.error, *causes])
         row.end, row.end_step = self.now, self._step
         self._leave_line(row)
         if row.parent is not None:
@@ -314,6 +356,17 @@ class History:
             holdups.throttles = tuple(reasons)
             self._update_phase(row)
 
+    def _pause(self, event: events.Paused) -> None:
+        pauses, end = self.pauses.setdefault(event.provider, []), self.now + event.seconds
+        if pauses and self.now < pauses[-1].end:
+            pauses[-1].end = max(pauses[-1].end, end)
+        else:
+            pauses.append(Pause(self.now, end, event.reason))
+        row = self._row(event)
+        row.last_pause = event.provider
+        if event.reason is not None:
+            row.incidents.append(event)
+
     def _explain_budget_wait(self, row: Row) -> None:
         """No event says who made room in a budget, so it is taken to be the last run to pay."""
         phase, payment = row.phases[-1], self._if_recent(self._last_payment)
@@ -356,22 +409,31 @@ class History:
         if self.whole:
             self._row(event).refusals.append(event)
 
-    def _charge(self, event: events.Charged) -> None:
-        self.usage = plus(self.usage, event.usd, event.tokens)
-        if self.whole:
-            self.usage_changes.append((self.now, self.usage))
-            totals = self.models[event.model]
-            totals.usage = plus(totals.usage, event.usd, event.tokens)
+    def _spend(self, event: events.Charged | events.Requested, cost: Cost) -> None:
         # A session can be charged after its end, by when its row may be forgotten.
-        row = self._row(event) if self.whole else self._rows.get((event.session_id, event.run))
-        if row is not None:
-            row.own = plus(row.own, event.usd, event.tokens)
-            self._note_payment(row)
-        while row is not None:
-            row.subtree = plus(row.subtree, event.usd, event.tokens)
-            row = row.parent
+        row = self._row(event) if self.whole else self.find(event.session_id, event.run)
+        if row is None:
+            self.usage.add(cost)
+            return
+        row.own.add(cost)
+        self._note_payment(row)
+        if self.whole:
+            self.models[event.model].usage.add(cost)
+        payer: tuple[History, Row] | None = self, row
+        for _ in range(DEEPEST):
+            if payer is None:
+                break
+            tree, row = payer
+            tree.usage.add(cost)
+            row.spend(cost)
+            if self.whole:
+                tree.usage_changes.append((max(tree.now, self.now), row, cost))
+            payer = tree.enclosing
 
     def _count_request(self, event: events.Requested) -> None:
+        if event.unpriced or event.replayed:  # its charge has come, without saying so
+            marks = Cost(0, 0, event.unpriced, event.replayed, event.usd * event.replayed)
+            self._spend(event, marks)
         if not self.whole:
             return
         totals = self.models[event.model]
@@ -383,7 +445,9 @@ class History:
         wanted_at = self.now - event.latency - event.waited
         if event.attempt > 1 and row.last_request_ended is not None:
             wanted_at = min(wanted_at, row.last_request_ended)
-        row.explain_waits(wanted_at, self.now)
+        pause, row.last_pause = row.last_pause, None
+        row.explain_waits(wanted_at, self.now, f"by a pause of {pause}" if pause else FOR_BACK_OFF)
+        row.transcript.append(event)
         row.last_request_ended = self.now
         row.requests += 1
         self._note_payment(row)
@@ -421,6 +485,13 @@ class History:
     def _fault(self, key: Key, what: str) -> None:
         if self.whole:
             self.faults[key] = f"session {safe_line(key[0], 60)!r} {what}"
+
+
+def _pool(event: events.Opened | events.Admitted) -> Pool | None:
+    has_budget = event.budget_usd is not None or event.budget_tokens is not None
+    name = event.name if isinstance(event, events.Admitted) else "root"
+    holders = {event.session_id: name}
+    return Pool(event.budget_usd, event.budget_tokens, holders) if has_budget else None
 
 
 def _forget(row: Row, parent: Row) -> None:

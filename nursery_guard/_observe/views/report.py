@@ -3,25 +3,42 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain as chained
+from itertools import islice
 
 from rich.text import Text
 
 from nursery_guard import State
 from nursery_guard._observe.views.chain import Chain
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.rows import NOTHING, Row
+from nursery_guard._observe.views.rows import FOR_PERMIT, FOR_PERMIT_BACK, Row
 from nursery_guard._observe.views.safe_text import safe_line
-from nursery_guard._observe.views.summary import by_model, peaks, total_usage
+from nursery_guard._observe.views.summary import budgets, by_model, counts, peaks, total_usage
 from nursery_guard._observe.views.tree_drawing import STYLES
-from nursery_guard._observe.views.words import blocked, duration, name_of, spending
+from nursery_guard._observe.views.words import (
+    blocked,
+    budget,
+    counted,
+    dollars,
+    duration,
+    holders,
+    name_of,
+    spending,
+)
 from nursery_guard._util.status import shown_limit
 
 _MOST_LINKS = 12
+_MOST_LISTED = 20
+"""Of budgets, of paused providers and of models. The JSON has them all."""
 
 
 def summary_lines(history: History) -> Iterator[Text]:
-    ends = Counter(row.state for row in history.rows() if row.admitted)
-    yield Text.assemble(("Subagents: ", "bold"), _counts(ends))
+    runs = [row for row in history.rows() if row.admitted]
+    ends = {row.id: row.state for row in runs if not row.is_monitor}  # each one's last
+    resumes = sum(not row.is_monitor for row in runs) - len(ends)
+    besides = (resumes, "resume"), (sum(row.is_monitor for row in runs), "monitor")
+    others = "".join(f" · {counted(count, noun)}" for count, noun in besides if count)
+    yield Text.assemble(("Subagents: ", "bold"), _counts(Counter(ends.values())), others)
     yield Text("Peaks against the limits", "bold")
     for gate, (peak, limit) in peaks([history]).items():
         yield Text(f"  {gate:<9}{peak} of {shown_limit(limit)}")
@@ -30,7 +47,36 @@ def summary_lines(history: History) -> Iterator[Text]:
         yield Text(f"  {gate:<9}{count}, such as: {safe_line(history.first_refusal[gate], 300)}")
     if history.answers:
         yield Text.assemble(("Approvals: ", "bold"), _counts(history.answers))
-    yield from _model_lines([history], "By model")
+    pools = (f"{holders(pool)}: {budget(pool)}" for pool in budgets(history))
+    yield from _listed("Budgets", chained(_quota_lines(history), pools))
+    yield from _listed("Pauses", _pause_lines(history))
+    yield from _listed("By model", _model_lines([history]))
+
+
+def _listed(heading: str, lines: Iterator[str]) -> Iterator[Text]:
+    first = list(islice(lines, _MOST_LISTED))
+    if first:
+        yield Text(heading, "bold")
+    yield from (Text(f"  {line}") for line in first)
+    if next(lines, None) is not None:
+        yield Text("  and more, which --json lists", "dim")
+
+
+def _quota_lines(history: History) -> Iterator[str]:
+    latest = {event.quota: event for _, event in history.lease_changes}
+    for name, event in latest.items():
+        if name is not None and (event.quota_spent or not history.usage.unpriced):
+            used = f"{dollars(event.quota_spent or 0)} of {dollars(event.quota_usd or 0)}"
+            yield f"the quota {safe_line(name, 60)}: {used}, by all its users"
+
+
+def _pause_lines(history: History) -> Iterator[str]:
+    for provider, pauses in history.pauses.items():
+        seconds = sum(min(pause.end, history.now) - pause.start for pause in pauses)
+        reasons = (pause.reason for pause in pauses if pause.reason)
+        reason = next(reasons, "the host, or a 429 in another tree or process, paused it")
+        times = f"{counted(len(pauses), 'time')}, {duration(seconds)} in all"
+        yield f"{safe_line(provider, 60)}: {times}, because {safe_line(reason, 300)}"
 
 
 def sweep_lines(trees: Sequence[History]) -> Iterator[Text]:
@@ -40,19 +86,21 @@ def sweep_lines(trees: Sequence[History]) -> Iterator[Text]:
         root = tree.roots[0]
         line = Text.assemble(f"  {tree.label} ", (root.status.value, STYLES[root.status]))
         line.append(f" {duration(tree.seconds)}")
-        if tree.usage != NOTHING:
+        line.append("".join(f", {of} {count:,}" for of, count in counts(tree).items() if count))
+        if tree.usage:
             line.append(f" · {spending(tree.usage)}")
         if root.error is not None:
             line.append(f" {safe_line(root.error, 200)}", "red")
         yield line
-    yield from _model_lines(trees, "By model, in all trees")
+    yield from sweep_model_lines(trees)
 
 
-def _model_lines(trees: Sequence[History], heading: str) -> Iterator[Text]:
-    models = by_model(trees)
-    if models:
-        yield Text(heading, "bold")
-    for model, totals in models.items():
+def sweep_model_lines(trees: Sequence[History]) -> Iterator[Text]:
+    return _listed("By model, in all trees", _model_lines(trees))
+
+
+def _model_lines(trees: Sequence[History]) -> Iterator[str]:
+    for model, totals in sorted(by_model(trees).items(), key=lambda item: -item[1].usage.usd):
         parts = []
         if totals.runs:
             parts += [f"runs {totals.runs:,}", f"queued {duration(totals.queued)} in all"]
@@ -63,9 +111,9 @@ def _model_lines(trees: Sequence[History], heading: str) -> Iterator[Text]:
                 f"retries {totals.retries:,}",
                 f"at the gate {duration(totals.gate_seconds)}",
             ]
-        if totals.usage != NOTHING or not parts:  # else its runs may have paid under another model
+        if totals.usage or not parts:  # else its runs may have paid under another model
             parts.append(spending(totals.usage))
-        yield Text(f"  {safe_line(model or 'no model', 60)}: {', '.join(parts)}")
+        yield f"{safe_line(model or 'no model', 60)}: {', '.join(parts)}"
 
 
 def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
@@ -75,7 +123,10 @@ def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
         seconds[safe_line(doing, 60)] += segment.end - segment.start
     longest_first = sorted(seconds.items(), key=lambda item: -item[1])
     heading = Text("The chain that set the total time", "bold")
-    yield heading.append(f"  {_times(longest_first)}".rstrip(), "not bold dim")
+    times = _times(longest_first)
+    if held := _seconds_behind_permits(chain):
+        times += f" · for {duration(held)} of it, the next run was queued for a permit"
+    yield heading.append(f"  {times}".rstrip(), "not bold dim")
     # A parent has at least its child's time and comes before it, so it is never the one cut.
     longest = set(heapq.nlargest(_MOST_LINKS, chain.rows, key=chain.seconds.__getitem__))
     for row in chain.rows:
@@ -85,6 +136,13 @@ def chain_lines(history: History, chain: Chain) -> Iterator[Text]:
         yield Text(f"  and {len(chain.rows) - len(longest):,} shorter ones", "dim")
     if not history.records_waits:
         yield Text("  This trace is too old to tell who held a permit, or who waited for whom.")
+
+
+def _seconds_behind_permits(chain: Chain) -> float:
+    """The chain shows a queue for permits as its holders' work, each part of which may be short."""
+    for_permits = FOR_PERMIT, FOR_PERMIT_BACK
+    in_the_way = {row for row, each in chain.blockers.items() if each.phase.reason in for_permits}
+    return sum(each.end - each.start for each in chain.segments if each.row in in_the_way)
 
 
 def _link_line(row: Row, chain: Chain, now: float) -> Text:

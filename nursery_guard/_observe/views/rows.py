@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import attrs
 
-from nursery_guard import State, Usage, events
+from nursery_guard import State, events
+from nursery_guard._observe.views.costs import Cost, Pool
 
-NOTHING = Usage()
 PROMPT = 0.25
 """Seconds. Where no cause is recorded, what happened this soon before may be taken for it."""
 _CLOCK_SLACK = 0.001
@@ -32,7 +32,7 @@ AT_GATE = "at the request gate"
 FOR_BUDGET = "for room in its budget"
 FOR_BACK_OFF = "by a pause or a back-off"
 
-Incident = events.Requested | events.FellBack | events.Compacted
+Incident = events.Requested | events.FellBack | events.Compacted | events.Paused
 
 
 class Activity(enum.StrEnum):
@@ -123,6 +123,7 @@ class Row:
     """False for a root, and for a row whose start is missing."""
     model: str | None = None
     task_id: str | None = None
+    description: str | None = None
     is_monitor: bool = False
     end: float | None = None
     end_step: int = 0
@@ -138,21 +139,31 @@ class Row:
     forgotten: int = 0
     """Children that are no longer in the list."""
 
-    own: Usage = NOTHING
-    subtree: Usage = NOTHING
-    budget_usd: float | None = None
-    budget_tokens: int | None = None
+    own: Cost = attrs.Factory(Cost)
+    subtree: Cost = attrs.Factory(Cost)
+    all_runs: Cost | None = None
+    """If its id has several runs: the sum of their subtrees, which they share."""
+    pool: Pool | None = None
+    """The budget that it was given."""
     requests: int = 0
     last_request_ended: float | None = None
+    last_pause: str | None = None
+    """The provider whose pause it has met since that request."""
 
     refusals: list[events.Refused] = attrs.Factory(list)
     incidents: list[Incident] = attrs.Factory(list)
-    """Its failed requests, fallbacks and compactions."""
+    """Its failed requests, fallbacks and compactions, and the pauses that it began."""
+    transcript: list[events.Said | events.Requested] = attrs.Factory(list)
+    """Its requests, and what was said in them if that is known."""
 
     @property
     def status(self) -> State | Activity:
         """How it ended, or else what it is doing."""
         return self.state if self.state.ended else self.phases[-1].activity
+
+    @property
+    def has_content(self) -> bool:
+        return any(isinstance(event, events.Said) for event in self.transcript)
 
     def until(self, now: float) -> float:
         return now if self.end is None else self.end
@@ -165,14 +176,14 @@ class Row:
         if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
             self.phases.append(Stretch(step, now, *doing))
 
-    def explain_waits(self, since: float, now: float) -> None:
+    def explain_waits(self, since: float, now: float, reason: str) -> None:
         """A request was held up from `since`. So what looked like a wait was a pause before it."""
         end = now
         for phase in reversed(self.phases):
             if end <= since + _CLOCK_SLACK:
                 break
             if (phase.activity, phase.reason, phase.released_by) == (Activity.WAITING, None, None):
-                phase.activity, phase.reason = Activity.THROTTLED, FOR_BACK_OFF
+                phase.activity, phase.reason = Activity.THROTTLED, reason
             end = phase.start
 
     def phase_before(self, step: int) -> Stretch:
@@ -193,6 +204,24 @@ class Row:
             seconds[phase.activity] += end - start
         return seconds
 
+    def spend(self, cost: Cost) -> None:
+        """Count it for this run's subtree, and for all that lies above."""
+        row: Row | None = self
+        while row is not None:
+            row.subtree.add(cost)
+            if row.all_runs is not None:
+                row.all_runs.add(cost)
+            if row.pool is not None:
+                row.pool.spent.add(cost)
+            row = row.parent
+
+    def follow(self, earlier: Row) -> None:
+        """Make this the next run of an id."""
+        self.task_id, self.description = earlier.task_id, earlier.description
+        if earlier.all_runs is None:
+            earlier.all_runs = attrs.evolve(earlier.subtree)
+        self.all_runs = earlier.all_runs
+
     def walk(self) -> Iterator[Row]:
         """Itself and its descendants, each before its own."""
         todo = [self]
@@ -203,7 +232,3 @@ class Row:
 
 
 _ACTIVITIES = tuple(Activity)  # going through an enum is slow
-
-
-def plus(usage: Usage, usd: float, tokens: int) -> Usage:
-    return Usage(usage.usd + usd, usage.tokens + tokens)

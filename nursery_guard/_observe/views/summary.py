@@ -6,10 +6,12 @@ from typing import Any
 
 import attrs
 
-from nursery_guard import Usage
+from nursery_guard import State
 from nursery_guard._observe.views.chain import Chain, critical_chain
+from nursery_guard._observe.views.costs import Cost, Pool, total
 from nursery_guard._observe.views.history import History, ModelTotals
-from nursery_guard._observe.views.rows import Activity, Row, plus
+from nursery_guard._observe.views.rows import Activity, Row
+from nursery_guard.events import Said
 
 Peaks = dict[str, tuple[int, int | None]]
 
@@ -25,7 +27,7 @@ def peaks(trees: Iterable[History]) -> Peaks:
     return highest
 
 
-def by_model(trees: Iterable[History]) -> dict[str | None, ModelTotals]:
+def by_model(trees: Sequence[History]) -> dict[str | None, ModelTotals]:
     """After a fallback, a run counts for one model, and its later requests for another."""
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
     for tree in trees:
@@ -34,18 +36,38 @@ def by_model(trees: Iterable[History]) -> dict[str | None, ModelTotals]:
                 totals[row.model].runs += 1
                 totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
         for model, more in tree.models.items():
-            total = totals[model]
-            total.requests += more.requests
-            total.rate_limited += more.rate_limited
-            total.retries += more.retries
-            total.gate_seconds += more.gate_seconds
-            total.usage = plus(total.usage, more.usage.usd, more.usage.tokens)
+            sums = totals[model]
+            sums.requests += more.requests
+            sums.rate_limited += more.rate_limited
+            sums.retries += more.retries
+            sums.gate_seconds += more.gate_seconds
+            if tree.is_counted_elsewhere and len(trees) > 1:
+                sums.usage.add(attrs.evolve(more.usage, usd=0, tokens=0))
+            else:
+                sums.usage.add(more.usage)
     return dict(totals)
 
 
-def total_usage(trees: Sequence[History]) -> Usage:
-    usages = [tree.usage for tree in trees]
-    return Usage(sum(usage.usd for usage in usages), sum(usage.tokens for usage in usages))
+def total_usage(trees: Sequence[History]) -> Cost:
+    """Each charge counts once, although a tree's own sum includes the trees inside it."""
+    return total(totals.usage for totals in by_model(trees).values())
+
+
+def budgets(tree: History) -> list[Pool]:
+    """The root's, and then the subagents', with the fullest first."""
+    pools = sorted(tree.pools.values(), key=lambda pool: -pool.share_used)
+    return pools if tree.roots[0].pool is None else [tree.roots[0].pool, *pools]
+
+
+def counts(tree: History) -> dict[str, int]:
+    """What the trees of a sweep are compared by, besides time and cost."""
+    runs = [row for row in tree.rows() if row.admitted and not row.is_monitor]
+    return {
+        "subagents": len({row.id for row in runs}),
+        "failed": sum(row.state in (State.FAILED, State.TIMED_OUT) for row in runs),
+        "refused": tree.refusals.total(),
+        "requests": sum(totals.requests for totals in tree.models.values()),
+    }
 
 
 def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
@@ -54,6 +76,7 @@ def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
     chains = [critical_chain(tree) for tree in trees]
     return {
         "seconds": max((tree.seconds for tree in trees), default=0),
+        **_usage(total_usage(trees)),
         "peaks": _peaks(trees or [History()]),
         "refusals": dict(sum((tree.refusals for tree in trees), Counter())),
         "approvals": dict(sum((tree.answers for tree in trees), Counter())),
@@ -91,6 +114,18 @@ def _tree(tree: History, chain: Chain) -> dict[str, Any]:
         "seconds": tree.seconds,
         **_usage(tree.usage),
         "peaks": _peaks([tree]),
+        "enclosing_id": tree.enclosing_id,
+        "budgets": [_budget(pool) for pool in budgets(tree)],
+        "pauses": [
+            {
+                "provider": provider,
+                "start": pause.start - zero,
+                "end": pause.end - zero,
+                "reason": pause.reason,
+            }
+            for provider, pauses in tree.pauses.items()
+            for pause in pauses
+        ],
         "records_waits": tree.records_waits,
         "chain": [
             {
@@ -117,6 +152,7 @@ def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
         "parent_id": row.parent and row.parent.id,
         "parent_run": row.parent and row.parent.run,
         "name": row.name,
+        "description": row.description,
         "task_id": row.task_id,
         "model": row.model,
         "is_monitor": row.is_monitor,
@@ -128,8 +164,24 @@ def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
         "requests": row.requests,
         "own": _usage(row.own),
         "subtree": _usage(row.subtree),
+        "all_runs": _usage(row.all_runs or row.subtree),
+        "said": [
+            {"role": each.role, "text": each.text}
+            for each in row.transcript
+            if isinstance(each, Said)
+        ],
     }
 
 
-def _usage(usage: Usage) -> dict[str, float]:
-    return {"usd": round(usage.usd, 12), "tokens": usage.tokens}
+def _budget(pool: Pool) -> dict[str, Any]:
+    limits = {"usd": pool.usd, "tokens": pool.tokens}
+    return {**limits, "sessions": list(pool.holders), "spent": _usage(pool.spent)}
+
+
+def _usage(cost: Cost) -> dict[str, float | None]:
+    return {
+        "usd": None if cost.unpriced and not cost.usd else round(cost.usd, 12),
+        "tokens": cost.tokens,
+        "replayed_usd": round(cost.replayed_usd, 12),
+        "unpriced_requests": cost.unpriced,
+    }

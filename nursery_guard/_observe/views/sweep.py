@@ -1,19 +1,26 @@
 """The trees of one or more traces. Each has its own history, since each may have its own clock."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
 
 import attrs
 
+from nursery_guard import NurseryGuardError
 from nursery_guard._observe.trace.roots import RootIds
 from nursery_guard._observe.trace.trace_reading import TraceRow
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.safe_text import safe_line
-from nursery_guard.events import Closed, Opened
+from nursery_guard._util.keys import Keys
+from nursery_guard.events import Admitted, Closed, Opened
 from nursery_guard.trace import EventsLost
 
+MOST_TREES = 10_000
 MOST_FAULTS = 20
+_SHARED = 16
+"""How many characters all labels may have in common at either end."""
 OLD_TRACE = (
     "this trace is too old to say what sessions waited for: time queued for a permit after a wait "
     "shows as waiting, and the chain is inferred from the order of events and misses permit holders"
@@ -25,15 +32,18 @@ class Sweep:
     trees: list[History] = attrs.Factory(list)
     lost: int = 0
     """How many events the writers had to drop."""
-    _file: str | None = None
+    _file: str = ""
     _latest: dict[str, History] = attrs.Factory(dict)
     """By root id, in the current file."""
     _root_ids: RootIds = attrs.Factory(RootIds)
-    _labels: Counter[str] = attrs.Factory(Counter)
+    _files: list[str] = attrs.Factory(list)
+    """The name of each tree's file, or nothing if there is only one file."""
+    _homes: dict[str, History] = attrs.Factory(dict)
+    """By session id: the tree that it was last in."""
     _mixed: dict[str, None] = attrs.Factory(dict)
     """The ids that two trees had at the same time."""
 
-    def begin_file(self, name: str | None) -> None:
+    def begin_file(self, name: str) -> None:
         """What follows belongs to none of the trees so far. The name goes into their labels."""
         self._file, self._latest, self._root_ids = name, {}, RootIds()
 
@@ -51,18 +61,41 @@ class Sweep:
             elif isinstance(event, Closed) and has_ended(tree):
                 self._mixed[root_id] = None
             tree(event)
+            if isinstance(event, Opened):
+                self._find_enclosing(tree)
+            if isinstance(event, Opened | Admitted):
+                self._homes[event.session_id] = tree
 
     def _add_tree(self, root_id: str, records_waits: bool) -> History:
-        label = safe_line(root_id, 60)
-        if self._file is not None:
-            label += f" in {safe_line(self._file, 100)}"
-        self._labels[label] += 1
-        if self._labels[label] > 1:
-            label += f" #{self._labels[label]}"
-        tree = History(root_id=root_id, label=label, records_waits=records_waits)
-        self._latest[root_id] = tree
+        if len(self.trees) >= MOST_TREES:
+            raise NurseryGuardError(
+                f"there are more trees than the limit of {MOST_TREES:,}: view fewer at a time"
+            )
+        tree = self._latest[root_id] = History(root_id=root_id, records_waits=records_waits)
         self.trees.append(tree)
+        self._files.append(self._file)
         return tree
+
+    def _find_enclosing(self, tree: History) -> None:
+        outer = self._homes.get(tree.enclosing_id or "")
+        if outer is not None and self._latest.get(outer.root_id) is outer:
+            row = outer.live_run(tree.enclosing_id or "")
+            tree.enclosing = None if row is None else (outer, row)
+
+    def finish(self) -> None:
+        """Work out what depends on all the trees."""
+        ids = _distinguishing([tree.root_id for tree in self.trees], 60)
+        seen: Counter[str] = Counter()
+        for tree, id, file in zip(self.trees, ids, _distinguishing(self._files, 100), strict=True):
+            label = f"{id} in {file}" if file else id
+            seen[label] += 1
+            tree.label = label if seen[label] == 1 else f"{label} #{seen[label]}"
+            if tree.enclosing is None:
+                tree.is_counted_elsewhere = (
+                    self._homes.get(tree.enclosing_id or "", tree) is not tree
+                )
+            else:
+                tree.is_counted_elsewhere = tree.enclosing[0].is_counted_elsewhere
 
     def warnings(self) -> list[str]:
         """What is missing or wrong, for a person to read."""
@@ -86,6 +119,20 @@ class Sweep:
         if not all(tree.records_waits for tree in self.trees):
             warnings.append(OLD_TRACE)
         return warnings
+
+
+def _distinguishing(names: list[str], width: int) -> list[str]:
+    """Leave out a long start or end that they all have, so that what differs is not cut off."""
+    names = [Keys().hide(name) for name in names]
+    if len(set(names)) > 1:
+        for _ in "start", "end":
+            shared = os.path.commonprefix(names)  # noqa: RUF071 (they need not be paths)
+            if len(shared) > _SHARED:
+                word = re.match(r"[\W_]?[^\W_]*", shared[: -_SHARED // 2 - 1 : -1])  # stays
+                cut = len(shared) - (word.end() if word else 0)
+                names = [f"…{name[cut:]}" for name in names]
+            names = [name[::-1] for name in names]
+    return [safe_line(name, width) for name in names]
 
 
 def has_ended(tree: History) -> bool:

@@ -7,7 +7,7 @@ from itertools import islice
 from rich.text import Text
 
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.rows import NOTHING, Row
+from nursery_guard._observe.views.rows import Row
 from nursery_guard._observe.views.safe_text import safe_line
 from nursery_guard._observe.views.words import duration, name_of, spending
 from nursery_guard._util.status import status_words
@@ -65,10 +65,12 @@ def _branch(
         line.append(f"{safe_line(row.task_id, 60)} ", "dim")
     line.append(row.status.value, STYLES[row.status])
     line.append(f" {duration(row.until(now) - row.start)}")
-    if row.own != NOTHING:
+    if row.own:
         line.append(f" · {spending(row.own)}")
     if row.subtree != row.own:
         line.append(f" · subtree {spending(row.subtree)}")
+    if row.all_runs:
+        line.append(f" · all runs {spending(row.all_runs)}")
     children = sorted(shown[row], key=lambda child: (child.start, len(child.id), child.id))
     folded = len(row.children) + row.forgotten - len(children)
     if folded:

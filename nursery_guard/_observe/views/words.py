@@ -2,8 +2,9 @@
 
 import math
 
-from nursery_guard import Usage, events
+from nursery_guard import events
 from nursery_guard._observe.views.chain import Blocking
+from nursery_guard._observe.views.costs import Cost, Pool
 from nursery_guard._observe.views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, Row
 from nursery_guard._observe.views.safe_text import safe_line
 
@@ -13,8 +14,9 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 599.95:
         return f"{seconds:.1f}s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}h{minutes:02}m{rest:02}s" if hours else f"{minutes}m{rest:02}s"
 
 
 def dollars(usd: float) -> str:
@@ -23,12 +25,60 @@ def dollars(usd: float) -> str:
     return f"${usd:,.{decimals}f}"
 
 
-def spending(usage: Usage) -> str:
-    return f"{usage.tokens:,} tokens" + (f", {dollars(usage.usd)}" if usage.usd else "")
+def money(cost: Cost) -> str:
+    """Empty if no dollars were charged, and none are unknown."""
+    unknown = counted(cost.unpriced, "request")
+    if cost.unpriced and not cost.usd:
+        replayed = f", {cost.replayed:,} replayed" * bool(cost.replayed)
+        return f"cost unknown for {unknown}{replayed}"
+    known = dollars(cost.usd) if cost.usd else ""
+    if cost.replayed:
+        split = f"{dollars(cost.paid_usd)} paid, {dollars(cost.replayed_usd)} replayed"
+        known = f"{dollars(cost.usd)} ({split})"
+    return f"{known} and {unknown} of unknown cost" if cost.unpriced else known
+
+
+def spending(cost: Cost) -> str:
+    return ", ".join(filter(None, (f"{cost.tokens:,} tokens", money(cost))))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def budget(pool: Pool) -> str:
+    """How much of it is used, and by how many."""
+    spent, parts = pool.spent, []
+    if pool.usd is not None:
+        used = dollars(spent.usd) if spent.usd or not spent.unpriced else "an unknown part"
+        at_least = "at least " * bool(spent.usd and spent.unpriced)
+        parts.append(f"{at_least}{used} of {dollars(pool.usd)}")
+    if pool.tokens is not None:
+        parts.append(f"{spent.tokens:,} of {pool.tokens:,} tokens")
+    if len(pool.holders) > 1:
+        parts.append(f"shared by {len(pool.holders):,} subagents")
+    if round(pool.share_used, 9) > 1:
+        parts.append("overspent")
+    return ", ".join(parts)
+
+
+def holders(pool: Pool) -> str:
+    id, name = next(iter(pool.holders.items()))
+    others = f" and {len(pool.holders) - 1:,} more" * (len(pool.holders) > 1)
+    return f"{safe_line(name, 40)} ({safe_line(id, 60)}){others}"
+
+
+def turn(request: events.Requested) -> str:
+    tokens, usd = request.input_tokens + request.output_tokens, request.usd
+    cost = "cost unknown" if request.unpriced else dollars(usd)
+    notes = ["replayed"] * request.replayed + ["failed"] * (request.error is not None)
+    return ", ".join([request.model, f"{tokens:,} tokens", cost, *notes])
 
 
 def name_of(row: Row) -> str:
     marks = " (monitor)" * row.is_monitor + f" (run {row.run})" * (row.run > 1)
+    if row.description:
+        return f"{safe_line(row.description, 60)} [{safe_line(row.name, 40)}]{marks}"
     return safe_line(row.name, 40) + marks
 
 
@@ -49,6 +99,8 @@ def blocked(row: Row, blocking: Blocking) -> str:
 def incident(event: Incident) -> str:
     if isinstance(event, events.FellBack):
         return f"Fell back from {event.previous} to {event.model}: {event.error}"
+    if isinstance(event, events.Paused):
+        return f"Paused {event.provider} for {duration(event.seconds)}: {event.reason}"
     if isinstance(event, events.Compacted):
         sizes = f"from about {event.tokens_before:,} to {event.tokens_after:,} tokens"
         return f"Conversation {event.method}, {sizes}"

@@ -50,7 +50,7 @@ def test_a_model_delegates_reads_and_answers_with_a_summary(capfd, tmp_path):
     assert out == "At noon.\n"
     sent = json.dumps([request.body for request in model.requests])
     assert ("High at noon." in sent, "hidden" in sent) == (True, False)
-    assert re.search(r"explore task-\S+ completed", err)
+    assert re.search(r"d \[explore\] task-\S+ completed", err)
     assert re.search(r"tree +1, such as: Tree limit reached", err)
     assert "60 tokens, $0.0800" in err
     assert "Slots still held: 0" in err

@@ -54,7 +54,9 @@ def test_runs_in_one_file_keep_their_own_clocks_even_with_one_id(tmp_path, capsy
     ]
     out, err = view(capsys, path)
     assert ("Tree heat-0.7\n" in out, "Tree r #2\n" in out, err) == (True, True, "")
-    assert out.endswith("acme/small: runs 3, queued 0ms in all, 30 tokens, $0.000010\n")
+    comparison = out.partition("\nTree ")[0]
+    assert comparison.startswith("All 3 trees")
+    assert comparison.endswith("acme/small: runs 3, queued 0ms in all, 30 tokens, $0.000010\n")
 
 
 def test_several_files_add_up_and_one_that_is_named_twice_counts_once(
@@ -83,6 +85,49 @@ def test_trees_that_run_side_by_side_are_told_apart_by_id(tmp_path, capsys, ids,
     if not warning:
         seconds = {each["root_id"]: each["seconds"] for each in json.loads(out)["trees"]}
         assert seconds == {"a": 1, "b": 2}
+
+
+def test_labels_keep_what_differs_and_many_trees_are_only_compared(tmp_path, capsys):
+    for number in range(11):
+        record(tmp_path / "t", f"{'experiment-' * 8}depth{number}{'-and-so-on' * 8}", 1)
+    assert [each["label"] for each in data(capsys, tmp_path / "t")["trees"]] == [
+        f"…depth{number}-and…" for number in range(11)
+    ]
+    out = view(capsys, tmp_path / "t").out
+    assert "  …depth10-and… completed 1.0s, subagents 1 · 10 tokens, $0.0000010\n" in out
+    assert "Tree " not in out
+
+
+def test_more_trees_than_the_limit_are_refused(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("nursery_guard._observe.views.sweep.MOST_TREES", 1)
+    record(tmp_path / "t", "a", 1)
+    record(tmp_path / "t", "b", 1)
+    assert "more trees than the limit of 1" in view(capsys, tmp_path / "t", status=1).err
+
+
+@pytest.mark.parametrize("files", ["aa", "ab"])
+@pytest.mark.parametrize("in_a_thread", [False, True])
+def test_a_nested_trees_charge_counts_for_both_trees_and_once_in_the_sum(
+    tmp_path, capsys, files, in_a_thread
+):
+    async def run():
+        async with open_trace(tmp_path / "a") as a, open_trace(tmp_path / "b") as b:
+            outer, inner = ({"a": a, "b": b}[name] for name in files)
+
+            async def nest(session):
+                if in_a_thread:
+                    await trio.to_thread.run_sync(trio.run, tree, inner, "inner", 0)
+                else:
+                    await tree(inner, "inner", 0)
+
+            async with open_session(id="outer", observers=[outer]) as root:
+                await spawn_subagent(root, nest)
+
+    trio.run(run)
+    found = data(capsys, *(tmp_path / name for name in files))
+    assert [each["tokens"] for each in found["trees"]] == [10, 10]
+    assert (found["tokens"], sum(each["tokens"] for each in found["models"])) == (10, 10)
+    assert found["sessions"][1]["subtree"]["tokens"] == 10
 
 
 def test_the_flag_adds_a_run_after_one_that_crashed(tmp_path, capsys):

@@ -61,7 +61,7 @@ async def test_the_tree_the_summary_and_the_chain():
         "└─ fail failed 2.0s KeyError: '[red]'",
     ]
     summary = plain(summary_lines(history))
-    assert summary[0] == "Subagents: 4 completed, 1 cancelled, 1 failed"
+    assert summary[0] == "Subagents: 4 completed, 1 failed · 1 monitor"
     assert summary[2:7] == [
         "  depth    3 of 5",
         "  tree     5 of 200",
@@ -70,7 +70,7 @@ async def test_the_tree_the_summary_and_the_chain():
         "  monitors 1 of 3",
     ]
     assert summary[8].startswith("  breadth  1, such as: Breadth limit reached")
-    assert summary[-1] == "  a/x: runs 2, queued 10.0s in all, 200 tokens, $0.5000"
+    assert summary[-2] == "  a/x: runs 2, queued 10.0s in all, 200 tokens, $0.5000"
     assert plain(chain_lines(history, critical_chain(history)))[1:] == [
         "  root (r) 32.0s  waiting 32.0s",
         "    lead (r.3) 30.0s  waiting 30.0s",

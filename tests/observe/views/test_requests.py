@@ -126,7 +126,7 @@ async def test_a_sweep_sums_requests_by_the_model_that_was_really_called(tmp_pat
     costs = rows[rows.kind == "requested"].groupby(["root_id", "model"]).usd.sum()
     assert costs["root", "acme/lead"] == pytest.approx(0.006)
     tree = sweep.trees[0]
-    assert plain(summary_lines(tree))[-1] == (
+    assert plain(summary_lines(tree))[-2] == (
         "  other/small: requests 1, 429s 0, retries 0, at the gate 0ms, 15 tokens, $0.000015"
     )
     [unpaid] = [line for line in plain(summary_lines(tree)) if line.startswith("  acme/big")]
@@ -134,9 +134,10 @@ async def test_a_sweep_sums_requests_by_the_model_that_was_really_called(tmp_pat
     assert "tokens" not in unpaid  # its run paid under the fallback's name
     assert f" {data['sessions'][1]['task_id']} completed" in plain(tree_lines(tree, 9))[1]
     assert data["sessions"][1]["task_id"].startswith("task-")
-    refused, gone, fell_back = page_data([tree], [])["messages"]
+    paused, refused, gone, fell_back = page_data([tree], [])["messages"]
     assert refused.startswith("Request to acme/big failed (HTTP 429, attempt 1)")
-    assert "no such model" in gone
+    assert paused.startswith("Paused acme for")
+    assert gone.endswith("attempt 2): HTTP 404")  # the provider's words are content
     assert fell_back.startswith("Fell back from acme/big to other/small")
 
 
@@ -173,3 +174,20 @@ async def test_a_model_is_told_the_real_cause_in_an_exception_group_as_the_views
         await ModelLoop(toolset, "acme/big", transport=model).run(root, "Lead")
     assert "KeyError: 'api_key'" in model.requests[-1].messages[-1]["content"]
     assert plain(tree_lines(history, 9))[1].endswith("KeyError: 'api_key'")
+
+
+@scheduled(count=1)
+async def test_a_real_loops_rows_have_their_descriptions_and_what_they_said(tmp_path):
+    async with open_trace(tmp_path / "t", content=True) as trace:
+        await falls_back(trace)
+    sweep = Sweep()
+    sweep.take(read_entries(tmp_path / "t"))
+    lead, worker = page_data(sweep.trees, [])["trees"][0]["rows"]
+    assert (worker["name"], worker["agent"]) == ("a job", "worker")
+    assert [heading.partition(":")[0] for heading, _ in lead["transcript"]][-6:] == [
+        *("Prompt", "Turn 1", "Tool call", "Tool result", "Turn 2", "Answer")
+    ]
+    assert [part for part in worker["transcript"] if part[1]][-2:] == [
+        ("Prompt", "Work"),
+        ("Answer", "found it"),
+    ]

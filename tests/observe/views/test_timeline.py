@@ -26,6 +26,7 @@ from nursery_guard._observe.views.timeline import render
 from nursery_guard.testing import run_seeded
 from tests.helpers import fail, forever, sleep, slow_cleanup
 from tests.observe.views import admitted, folded, history_of, opened, waits_behind_a_hog
+from tests.observe.views.test_costs import four_runs, spend
 
 pytestmark = pytest.mark.integration
 
@@ -242,7 +243,7 @@ def test_rows_fold_by_pointer_and_keyboard_and_filter_with_their_ancestors(show)
     page.fill("#filter", "GRID")
     assert names(page) == ["root", "offshore wind", "grid links"]
     page.fill("#filter", "failed")
-    assert names(page) == ["root", "tidal power", "lagoon plans"]
+    assert names(page) == ["root", "tidal power", "lagoon plans", "offshore wind", "grid links"]
     page.fill("#filter", "no such thing")
     press(page, "ArrowDown")
     assert page.inner_text("#shown") == "0 of 26 rows"
@@ -528,3 +529,145 @@ def test_the_trees_of_a_sweep_are_told_apart_and_each_has_its_charts(show):
     assert "peak 1 " in started.text_content()
     page.fill("#filter", "calm-teal")
     assert page.locator(".row .model").all_text_contents() == ["", "task-calm-teal-heron"]
+
+
+def test_a_retried_subagent_sorts_by_all_its_runs(show):
+    async def body(root):
+        start_subagent(root, spend, 2, name="once")
+        await four_runs(root)
+
+    page = show(history_of(body), width=1200)
+    page.click("#cost")
+    assert names(page) == ["root", *["retried"] * 4, "once"]
+    assert page.locator(".row .cost").nth(1).inner_text() == "$1.0000 of $4.0000"
+    press(page, "Home", "ArrowDown")
+    assert (facts(page)["all its runs"], facts(page)["budget"]) == ("$4.0000", "$4.0000 of $4.0000")
+
+
+def test_a_row_opens_to_what_it_was_asked_and_said_and_the_filter_finds_that(show, monkeypatch):
+    monkeypatch.setattr(History, "wants_content", True, raising=False)
+
+    async def work(session):
+        def say(role, text):
+            session.emit(events.Said(session_id=session.id, role=role, text=text))
+
+        def request(**cost):
+            sizes = {"input_tokens": 9, "cached_tokens": 0, "output_tokens": 1}
+            how = {"model": "m", "attempt": 1, "status": 200, "waited": 0, "latency": 0}
+            session.emit(events.Requested(session_id=session.id, **how, **sizes, **cost))
+
+        session.emit(events.Described(session_id=session.id, description="Count herons"))
+        say("user", f"How many?\n{HOSTILE[0]}")
+        request(usd=0.5, replayed=True)
+        say("tool_call", "count {}")
+        say("tool_result", "." * 5000 + " a needle")
+        request(usd=0, unpriced=True)
+        say("assistant", "Seven, but one failed.")
+
+    async def body(root):
+        await spawn_subagent(root, work, name="general")
+        await spawn_subagent(root, sleep, name="other")
+
+    page = show(history_of(body))
+    assert row(page, "Count herons").locator(".cost").inner_text() == "unknown"
+    page.fill("#filter", "A NEEDLE")
+    assert names(page) == ["root", "Count herons"]
+    press(page, "End", "p")
+    assert page.locator("#pinned :is(summary, h2)").all_text_contents() == [
+        "Prompt",
+        "Turn 1: m, 10 tokens, $0.5000, replayed",
+        "Tool call",
+        "Tool result",
+        "Turn 2: m, 10 tokens, cost unknown",
+        "Answer",
+    ]
+    assert f"How many?\n{HOSTILE[0]}" in panel(page)
+    expect(page.locator("mark")).to_be_in_viewport()
+    page.fill("#filter", "failed")
+    assert (names(page), page.is_hidden("#panel")) == ([], True)
+    expect(page.locator("#filter")).to_be_focused()
+
+
+def test_folding_and_sorting_keep_the_chosen_row_in_view(show):
+    history = folded(opened())
+    for number in range(5000):
+        parent = "root" if number % 10 == 0 else str(number // 10 * 10)
+        history(admitted(str(number), parent, number))
+        history(
+            events.Charged(session_id=str(number), time=number, model=None, usd=number, tokens=1)
+        )
+    page = show(history)
+    page.fill("#filter", "job 3456")
+    press(page, "End")
+    page.fill("#filter", "")
+    for button, name in ("fold", 3450), ("unfold", 3456), ("cost", 3456), ("cost", 3456):
+        page.click(f"#{button}")
+        expect(page.locator(".current", has_text=f"job {name}")).to_be_in_viewport(ratio=0.9)
+
+
+def test_the_filter_has_the_words_of_the_counts(show):
+    async def throttled(session):
+        with session.throttled():
+            await trio.sleep(1)
+
+    async def body(root):
+        start_subagent(root, throttled, name="a")
+        await trio.sleep(0.5)
+        start_subagent(root, forever, timeout=1, name="b")
+        with contextlib.suppress(SpawnRefusedError):
+            start_subagent(root, sleep, name="c")
+
+    page = show(history_of(body, Limits(breadth=2), capacity=Capacity(total=1)))
+    found = {"failed": "b", "timed out": "b", "queued": "b", "throttled": "a", "refused": ""}
+    for word, name in found.items():
+        page.fill("#filter", word)
+        assert names(page) == ["root", *name]
+
+
+def test_a_large_sweep_opens_as_a_table_to_sort(show):
+    trees = []
+    for number in range(300):
+        charge = events.Charged(session_id="a", time=number, model=None, usd=number % 7, tokens=1)
+        trees.append(folded(opened(), admitted("a", "root", 0), charge))
+        trees[-1].label = f"item {number}"
+    page = show(trees, height=800)
+    labels = page.locator("#trees td:first-child")
+    expect(labels.nth(9)).to_be_in_viewport()
+    assert page.inner_text("#shown") == "300 of 600 rows"
+    for heading, first in ("Cost", "item 6"), ("Time", "item 299"), ("Time", "item 0"):
+        page.locator("th", has_text=heading).click()
+        assert labels.first.inner_text() == first
+    labels.nth(250).click()
+    expect(page.locator(".current", has_text="item 250")).to_be_in_viewport()
+    assert page.input_value("#tree") == "item 250"
+
+
+def test_names_stay_whole_in_a_narrow_window(show):
+    page = show(teams(), width=360, height=800)
+    for button in "#unfold", "#fold":
+        page.click(button)
+        cut = "(names) => names.filter((name) => name.scrollWidth > name.clientWidth).length"
+        assert page.locator(".row .name").evaluate_all(cut) == 0
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_all_text_has_enough_contrast_on_every_ground(show, theme):
+    page = show(teams())
+    page.emulate_media(color_scheme=theme)
+
+    def luminance(*layers):
+        """Of the theme's colours, each painted over the one before."""
+        mixed = [0, 0, 0]
+        for layer in layers:
+            code = page.evaluate(f"getComputedStyle(document.body).getPropertyValue('--{layer}')")
+            *rgb, alpha = (byte / 255 for byte in bytes.fromhex(code[1:].ljust(8, "f")))
+            mixed = [new * alpha + old * (1 - alpha) for new, old in zip(rgb, mixed, strict=True)]
+        r, g, b = (c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in mixed)
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05
+
+    chosen = "paper", "hover", "hover"
+    grounds = [("paper",), ("panel",), chosen]
+    pairs = [(ink, ground) for ink in ("ink", "faint", "bad") for ground in grounds]
+    for ink, ground in *pairs, ("ink", (*chosen, "chain")):
+        darker, lighter = sorted([luminance(ink), luminance(*ground)])
+        assert lighter / darker >= 4.5, (ink, ground)

@@ -17,7 +17,7 @@ __all__ = ["render"]
 # They are joined into one module, in this order, and share its scope.
 _SCRIPTS = (
     *("words", "paint", "axis", "outline", "rows", "charts", "details", "header"),
-    *("main", "pointer", "keyboard"),
+    *("comparison", "main", "pointer", "keyboard"),
 )
 
 

@@ -8,7 +8,7 @@ class Chart {
   constructor(data, axis, seconds) {
     Object.assign(this, data, { axis, seconds });
     const limits = this.limits.map(([, limit]) => limit);
-    const near = limits.filter((limit) => limit <= HEADROOM * this.peak);
+    const near = limits.filter((limit) => this.inDollars || limit <= HEADROOM * this.peak);
     this.top = near.reduce((a, b) => Math.max(a, b), this.peak || 1);
     this.canvas = element("canvas");
     const caption = element("small", "", this.#peakWords(), ...this.#limitWords(limits));

@@ -6,20 +6,29 @@ from typing import Any
 
 from rich.text import Text
 
-from nursery_guard import Usage
+from nursery_guard import State
 from nursery_guard._observe.views import words
 from nursery_guard._observe.views.chain import critical_chain
+from nursery_guard._observe.views.costs import Cost
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_lines
+from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_model_lines
 from nursery_guard._observe.views.rows import Row
-from nursery_guard._observe.views.safe_text import safe_line
-from nursery_guard._observe.views.summary import total_usage
+from nursery_guard._observe.views.safe_text import safe_line, safe_text
+from nursery_guard._observe.views.summary import counts, total_usage
 from nursery_guard._observe.views.timeline.charts import Chart
 from nursery_guard._observe.views.timeline.gate_charts import gate_charts
 from nursery_guard._observe.views.timeline.resource_charts import resource_charts
+from nursery_guard.events import Said
 
 _NAME_WIDTH = 200
 _MESSAGE_WIDTH = 1000
+_ROLES = {
+    "system": "System",
+    "user": "Message",
+    "assistant": "Reply",
+    "tool_call": "Tool call",
+    "tool_result": "Tool result",
+}
 
 
 def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
@@ -29,7 +38,7 @@ def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
         "seconds": round(max((tree.seconds for tree in trees), default=0), 6),
         "usage": _usage(total_usage(trees)),
         "notes": [safe_line(note, _MESSAGE_WIDTH) for note in notes],
-        "summary": _plain(sweep_lines(trees)) if len(trees) > 1 else [],
+        "summary": _plain(sweep_model_lines(trees)) if len(trees) > 1 else [],
         "trees": [_TreeData(tree, messages).whole() for tree in trees],
         "messages": [safe_line(message, _MESSAGE_WIDTH) for message in messages],
     }
@@ -47,12 +56,16 @@ class _TreeData:
 
     def whole(self) -> dict[str, Any]:
         tree = self._tree
+        # Money comes first, since the page has room for only some charts at once.
+        charts = sorted(gate_charts(tree) + resource_charts(tree), key=lambda c: not c.in_dollars)
         return {
             "label": tree.label or _name(tree.root_id),
             "seconds": self._since(tree.now),
+            "counts": counts(tree),
+            "usage": _usage(tree.usage),
             "summary": _plain([*chain_lines(tree, self._chain), *summary_lines(tree)]),
             "rows": [self._row(row) for row in tree.rows()],
-            "charts": [self._chart(chart) for chart in gate_charts(tree) + resource_charts(tree)],
+            "charts": [self._chart(chart) for chart in charts],
         }
 
     def _since(self, time: float) -> float:
@@ -68,7 +81,8 @@ class _TreeData:
     def _row(self, row: Row) -> dict[str, Any]:
         now, chain = self._tree.now, self._chain
         return {
-            "name": _name(row.name),
+            "name": _name(row.description or row.name),
+            "agent": _name(row.name) if row.description else None,
             "id": _name(row.id),
             "run": row.run,
             "level": row.level,
@@ -81,7 +95,9 @@ class _TreeData:
             "error": row.error and safe_line(row.error, _MESSAGE_WIDTH),
             "own": _usage(row.own),
             "subtree": _usage(row.subtree),
-            "budget": (row.budget_usd, row.budget_tokens),
+            "allRuns": _usage(row.all_runs) if row.all_runs else None,
+            "budget": row.pool and words.budget(row.pool),
+            "transcript": _transcript(row) if row.has_content else (),
             "requests": row.requests,
             "critical": row in chain.seconds,
             "chain": self._on_chain.get(row, ()),
@@ -128,8 +144,27 @@ def _kind(row: Row) -> str:
     return "subagent" if row.admitted else "root"
 
 
-def _usage(usage: Usage) -> tuple[float, int]:
-    return usage.usd, usage.tokens
+def _usage(cost: Cost) -> dict[str, Any]:
+    """The script sorts by the numbers, and shows the words."""
+    if not cost:
+        return {}
+    money = words.money(cost)
+    return {"usd": cost.usd, "tokens": cost.tokens, "unpriced": cost.unpriced, "money": money}
+
+
+def _transcript(row: Row) -> list[tuple[str, str]]:
+    """Each part's heading and text. A turn is a heading alone."""
+    parts, turns = [], 0
+    for event in row.transcript:
+        if isinstance(event, Said):
+            is_prompt = event.role == "user" and not turns
+            parts.append(("Prompt" if is_prompt else _ROLES[event.role], safe_text(event.text)))
+        else:
+            turns += 1
+            parts.append((f"Turn {turns}: {_name(words.turn(event))}", ""))
+    if turns and row.state is State.COMPLETED and parts[-1][0] == _ROLES["assistant"]:
+        parts[-1] = "Answer", parts[-1][1]
+    return parts
 
 
 def _plain(lines: Iterable[Text]) -> list[str]:

@@ -2,6 +2,7 @@
 
 const MOST_MESSAGES = 3;
 const MOST_NAMES = 8;
+const LONGEST_UNFOLDED = 600; // in characters
 const REACH = 7; // in pixels: how near the pointer a refusal counts as pointed at
 
 function facts(pairs) {
@@ -26,6 +27,7 @@ function rowFacts(row, axis) {
     element("strong", "", row.name),
     facts([
       ["id", row.id + (row.run > 1 ? `, run ${row.run}` : "")],
+      ["agent", row.agent],
       ["task id", row.task],
       ["model", row.model],
       ["start", timeIn(row, axis, row.start)],
@@ -35,7 +37,8 @@ function rowFacts(row, axis) {
       ["requests", row.requests && number(row.requests)],
       ["own usage", own],
       ["subtree usage", subtree !== own && subtree],
-      ["budget", spending(row.budget)],
+      ["all its runs", row.allRuns && spending(row.allRuns)],
+      ["budget", row.budget],
       ["refusals", gates.map(([gate, count]) => `${number(count)} by ${gate}`).join(", ")],
     ]),
     ...(row.error ? [trouble(row.error)] : []),
@@ -73,6 +76,7 @@ function briefDetails(row, messages, axis, time) {
     ...incidents.map(([, message]) => trouble(messages[message])),
     ...leftOut(row.incidents.length - incidents.length),
     ...briefRefusals(row.refusals, messages),
+    ...(row.transcript.length ? [element("p", "", "Click, or press P, to read what it said.")] : []),
   ];
 }
 
@@ -111,7 +115,20 @@ function fullDetails(row, messages, axis, outline) {
     ...(incidents.length ? [trouble(incidents.join("\n"))] : []),
     ...refusalList(`${counted(found.length, "refusal")} found by the filter`, found),
     ...refusalList(counted(others.length, found.length ? "other refusal" : "refusal"), others),
+    ...row.transcript.map((part) => transcriptPart(part, outline.wanted)),
   ];
+}
+
+/** A part of a conversation. What the filter finds in it is marked, and is never folded away. */
+function transcriptPart([heading, text], wanted) {
+  if (!text) return element("h2", "", heading);
+  const at = wanted ? text.toLowerCase().indexOf(wanted) : -1;
+  const end = at + wanted.length;
+  const pieces =
+    at < 0 ? [text] : [text.slice(0, at), element("mark", "", text.slice(at, end)), text.slice(end)];
+  const part = element("details", "", element("summary", "", heading), element("p", "", ...pieces));
+  part.open = at >= 0 || text.length <= LONGEST_UNFOLDED || ["Prompt", "Answer"].includes(heading);
+  return part;
 }
 
 /** A line of the text summary. One with no indent is a heading. */
@@ -152,4 +169,5 @@ function pinDetails(parts) {
   byId("pinned").replaceChildren(...parts);
   byId("panel").hidden = false;
   byId("panel").scrollTop = 0;
+  byId("pinned").querySelector("mark")?.scrollIntoView({ block: "nearest" });
 }

@@ -25,7 +25,7 @@ function totals({ trees, seconds, usage }, rows) {
 function drawHeader(data, rows) {
   byId("totals").textContent = rows.length ? totals(data, rows) : "Nothing happened in this trace.";
   for (const note of data.notes) byId("notes").append(element("li", "", note));
-  for (const tree of data.trees) {
+  for (const tree of data.trees.length > MOST_UNFOLDED ? [] : data.trees) {
     const { outcome, error } = tree.rows[0];
     if (outcome === "completed" || outcome === "unfinished") continue;
     const who = data.trees.length > 1 ? `The root of ${tree.label}` : "The root";

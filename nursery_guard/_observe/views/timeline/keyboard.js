@@ -48,7 +48,7 @@ list.box.onkeydown = (event) => {
   const row = list.current;
   if (!row || hasModifier(event)) return;
   const place = outline.listed.indexOf(row);
-  const page = Math.floor(list.box.clientHeight / ROW_HEIGHT);
+  const page = Math.floor(list.box.clientHeight / list.height);
   const open = row.children.length > 0 && outline.isExpanded(row);
   const closed = row.children.length > 0 && !open;
   const pin = () => {

@@ -33,9 +33,8 @@ const moving = (change) => (argument) => {
 
 /** Make an action that changes which rows are listed. */
 const listing = (change) => (argument) => {
-  change(argument);
   hideDetails();
-  list.rebuild();
+  list.rearrange(() => change(argument));
 };
 
 const zoomIn = moving(() => axis.zoom(2));
@@ -75,18 +74,40 @@ function pinSummary() {
   pinDetails([element("strong", "", heading), ...lines.map(reportLine)]);
 }
 
-function unpin() {
+function closePanel() {
   pinned = null;
   byId("panel").hidden = true;
+}
+
+function unpin() {
+  closePanel();
   list.box.focus();
 }
 
+/** Go to a tree that was picked in the comparison, and open it. */
+function showTree({ rows: [root] }) {
+  if (!root.listed) {
+    byId("filter").value = "";
+    byId("chain").checked = false;
+    applyFilter();
+    rememberControls();
+  }
+  if (root.children.length && !outline.isExpanded(root)) toggle(root);
+  const place = outline.listed.indexOf(root);
+  select(place);
+  list.scrollTo(place * list.height);
+}
+
 function applyFilter() {
-  if (!outline.filtering) placeBeforeFilter = { top: list.box.scrollTop, current: list.current };
+  if (!outline.filtering) placeBeforeFilter = { top: list.box.scrollTop, chosen: list.chosen };
   const chosen = chosenWhileFiltering?.listed ? chosenWhileFiltering : null;
   const offset = chosen && list.offsetOf(chosen);
   hideDetails();
   outline.filter(byId("filter").value, byId("chain").checked);
+  if (pinned?.spans) {
+    if (outline.filtering && !pinned.matches) closePanel();
+    else pinRow(pinned);
+  }
   if (outline.filtering) {
     list.rebuild();
     list.scrollTo(0);
@@ -94,7 +115,8 @@ function applyFilter() {
   }
   // Stay with a row that was chosen among the matches. Without one, go back to the earlier place.
   if (chosen) outline.reveal(chosen);
-  list.current = chosen ?? placeBeforeFilter.current;
+  list.chosen = chosen ?? placeBeforeFilter.chosen;
+  list.current = outline.listed[0];
   list.rebuild();
   if (chosen) list.scrollTo(list.box.scrollTop + list.offsetOf(chosen) - offset);
   else list.scrollTo(placeBeforeFilter.top);
@@ -139,7 +161,7 @@ byId("filter").oninput = byId("chain").onchange = () => {
 };
 byId("cost").onclick = () => {
   sortByCost(!outline.byCost);
-  list.scrollTo(0);
+  if (!list.chosen) list.scrollTo(0);
   rememberControls();
 };
 
@@ -150,6 +172,8 @@ drawLegend(outline.rows);
 main.classList.toggle("free", !outline.rows.some((row) => outline.cost(row)));
 byId("picker").hidden = data.trees.length < 2;
 for (const tree of data.trees) byId("tree").append(element("option", "", tree.label));
+if (data.trees.length > 1) drawComparison(data.trees, showTree);
+if (data.trees.length > MOST_UNFOLDED) outline.foldAll(true);
 chartTree(data.trees[0]);
 redraw();
 restoreControls();

@@ -8,6 +8,21 @@ const NOTHING_HIDDEN = { rows: 0, failures: 0, refusals: 0 };
 
 const hasFailed = (row) => row.outcome === "failed" || row.outcome === "timed_out";
 
+// The filter takes these as what happened to a row, and does not look for them in its messages.
+const MARKS_OF_A_ROW = {
+  failed: hasFailed,
+  refused: (row) => row.refusals.length > 0,
+  queued: (row) => wasHeldUp(row, "queued"),
+  throttled: (row) => wasHeldUp(row, "throttled"),
+};
+const BRIEF = 0.01; // in seconds: every run is queued for a moment, until its task begins
+
+function wasHeldUp(row, as) {
+  return row.spans.some(([start, end, activity, reason]) => {
+    return activity === as && end > start && (reason || end - start >= BRIEF);
+  });
+}
+
 class Outline {
   filtering = false;
   wanted = "";
@@ -17,7 +32,7 @@ class Outline {
   constructor(rows, messages) {
     this.rows = rows;
     this.messages = messages.map((message) => message.toLowerCase());
-    this.inDollars = rows.some((row) => row.subtree[0] > 0);
+    this.inDollars = rows.some((row) => dollarRank(row.subtree) > 0);
     this.#link();
     this.roots = rows.filter((row) => !row.parent);
     this.#list();
@@ -32,8 +47,9 @@ class Outline {
       row.children = [];
       row.folded = false;
       row.holds = { rows: 1, failures: Number(hasFailed(row)), refusals: row.refusals.length };
-      const words = [row.name, row.id, row.task, row.model, spoken(row.outcome), row.error];
-      row.words = words.join("\n").toLowerCase();
+      const names = [row.name, row.agent, row.id, row.task, row.model, spoken(row.outcome)];
+      row.names = names.join("\n").toLowerCase();
+      row.texts = [row.error, ...row.transcript.map(([, text]) => text)].join("\n").toLowerCase();
       ancestors.push(row);
     }
     for (const row of this.rows.toReversed()) {
@@ -41,13 +57,16 @@ class Outline {
     }
   }
 
+  /** All the runs of one subagent sort together, by their sum. */
   cost(row) {
-    return row.subtree[this.inDollars ? 0 : 1];
+    const usage = row.allRuns ?? row.subtree;
+    return this.inDollars ? dollarRank(usage) : (usage.tokens ?? 0);
   }
 
-  costWords(row) {
-    if (!this.cost(row)) return "";
-    return this.inDollars ? dollars(this.cost(row)) : number(this.cost(row));
+  costWords({ usd, tokens, unpriced }) {
+    if (!this.inDollars) return tokens ? number(tokens) : "";
+    if (!usd) return unpriced ? "unknown" : "";
+    return (unpriced ? "≥ " : "") + dollars(usd);
   }
 
   /** Whether the filter's text is in a refusal's name, gate or message. */
@@ -57,8 +76,10 @@ class Outline {
   }
 
   #matches(row) {
+    if (row.names.includes(this.wanted)) return true;
+    if (Object.hasOwn(MARKS_OF_A_ROW, this.wanted)) return MARKS_OF_A_ROW[this.wanted](row);
     return (
-      row.words.includes(this.wanted) ||
+      row.texts.includes(this.wanted) ||
       row.refusals.some((refusal) => this.finds(refusal)) ||
       row.incidents.some(([, message]) => this.messages[message].includes(this.wanted))
     );

@@ -10,7 +10,7 @@ const MARKS = {
   cancelled: ["faint", new Path2D("M-3.5 -3.5 h7 v7 h-7 z")],
   unfinished: ["faint", new Path2D("M-4 -3.5 l3.5 3.5 l-3.5 3.5 M0.5 -3.5 l3.5 3.5 l-3.5 3.5")],
 };
-const INCIDENT = "failed request, fallback or compaction";
+const INCIDENT = "failed request, pause, fallback or compaction";
 const REFUSAL = new Path2D("M-5 -11 h10 l-5 9 z");
 
 // Kept, because each reading makes the browser bring the page's styles up to date.

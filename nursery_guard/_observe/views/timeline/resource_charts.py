@@ -1,14 +1,19 @@
 """What a tree used of its permits, its rates and its budget, over time.
 
 A pool, a rate or a budget may be shared with other trees. Only this tree's part is counted.
+A quota's chart alone has what all its users spent.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
+from nursery_guard._observe.views.costs import Pool
 from nursery_guard._observe.views.history import History
+from nursery_guard._observe.views.rows import Row
+from nursery_guard._observe.views.summary import budgets
 from nursery_guard._observe.views.timeline.charts import (
     Chart,
     Steps,
@@ -16,15 +21,19 @@ from nursery_guard._observe.views.timeline.charts import (
     peak_of,
     running_total,
 )
+from nursery_guard._observe.views.words import holders
 from nursery_guard.events import LeaseChanged, PermitChanged
 
 E = TypeVar("E")
 Timed = list[tuple[float, E]]
 MINUTE = 60
+MOST_OF_A_KIND = 30
+MOST_POOLS = 4
 
 
 def resource_charts(history: History) -> list[Chart]:
-    return [*_permit_charts(history), *_rate_charts(history), *_spending_charts(history)]
+    kinds = _permit_charts, _rate_charts, _pause_charts, _spending_charts, _quota_charts
+    return [chart for kind in kinds for chart in islice(kind(history), MOST_OF_A_KIND)]
 
 
 def _permit_charts(history: History) -> Iterator[Chart]:
@@ -61,16 +70,52 @@ def _rate_charts(history: History) -> Iterator[Chart]:
                 yield Chart(f"{label}: {rate}", counts, peak_of(counts), None, limits, queued)
 
 
+def _pause_charts(history: History) -> Iterator[Chart]:
+    for provider, pauses in history.pauses.items():
+        ends = (change for each in pauses for change in ((each.start, 1), (each.end, -1)))
+        paused = [step for step in running_total(ends) if step[0] <= history.now]
+        yield Chart(f"Paused: {provider}", paused, 1)
+
+
 def _spending_charts(history: History) -> Iterator[Chart]:
-    root, changes = history.roots[0], history.usage_changes
-    if root.budget_usd is not None or history.usage.usd:
-        spent = as_steps({time: round(usage.usd, 12) for time, usage in changes})
-        budget = [] if root.budget_usd is None else [(root.start, root.budget_usd)]
-        yield Chart("Dollars spent", spent, peak_of(spent), "budget", budget, in_dollars=True)
-    if root.budget_tokens is not None:
-        spent = as_steps({time: usage.tokens for time, usage in changes})
-        budget = [(root.start, root.budget_tokens)]
-        yield Chart("Tokens spent", spent, peak_of(spent), "budget", budget)
+    """The whole tree's, and those of the fullest budgets that several subagents share."""
+    root = history.roots[0]
+    shared = [pool for pool in budgets(history) if len(pool.holders) > 1][:MOST_POOLS]
+    for pool in root.pool or Pool(None, None, spent=history.usage), *shared:
+        changes = history.usage_changes
+        whose = " spent"
+        if pool in shared:
+            changes = [change for change in changes if _is_under(change[1], pool)]
+            whose = f" of {holders(pool)}"
+        has_dollars = pool.spent.usd or not pool.spent.unpriced
+        if has_dollars and (pool.usd is not None or pool.spent.usd):
+            exact = running_total((time, cost.usd) for time, _, cost in changes)
+            spent = [(time, round(usd, 12)) for time, usd in exact]
+            budget = [] if pool.usd is None else [(root.start, pool.usd)]
+            label = f"{'Known dollars' if pool.spent.unpriced else 'Dollars'}{whose}"
+            yield Chart(label, spent, peak_of(spent), "budget", budget, in_dollars=True)
+        if pool.tokens is not None:
+            spent = running_total((time, cost.tokens) for time, _, cost in changes)
+            budget = [(root.start, pool.tokens)]
+            yield Chart(f"Tokens{whose}", spent, peak_of(spent), "budget", budget)
+
+
+def _is_under(row: Row | None, pool: Pool) -> bool:
+    while row is not None and row.pool is not pool:
+        row = row.parent
+    return row is not None
+
+
+def _quota_charts(history: History) -> Iterator[Chart]:
+    quotas: defaultdict[str, Timed[LeaseChanged]] = defaultdict(list)
+    for time, event in history.lease_changes:
+        if event.quota is not None:
+            quotas[event.quota].append((time, event))
+    for name, changes in quotas.items():
+        spent = as_steps({time: event.quota_spent or 0 for time, event in changes})
+        cap = _limits(changes, "quota_usd")
+        if spent or not history.usage.unpriced:
+            yield Chart(f"Quota: {name}", spent, peak_of(spent), None, cap, in_dollars=True)
 
 
 def _occupancy(changes: Iterable[tuple[float, Hashable, str]]) -> tuple[Steps, Steps]:

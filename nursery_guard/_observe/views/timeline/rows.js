@@ -1,10 +1,10 @@
 // The list of rows. Only those in view have elements, so its cost does not grow with the tree.
 
-const ROW_HEIGHT = 22;
 const SPARE_ROWS = 6;
 
 class RowList {
   #lines = new Map(); // by place in `outline.listed`
+  height = 0; // of each row, in pixels
 
   constructor(outline, axis) {
     this.outline = outline;
@@ -12,27 +12,37 @@ class RowList {
     this.box = byId("rows");
     this.sheet = byId("sheet");
     this.current = outline.listed[0]; // the row that the keyboard acts on
+    this.chosen = null; // the user's last choice, for which an ancestor stands in while it is hidden
   }
 
   /** Start afresh, after the outline has changed. */
   rebuild() {
     const { listed, rows } = this.outline;
+    this.current = this.chosen ?? this.current;
     while (this.current && !this.current.listed) this.current = this.current.parent;
     this.current ??= listed[0];
     this.#lines.clear();
     this.sheet.replaceChildren();
-    this.sheet.style.height = `${listed.length * ROW_HEIGHT}px`;
+    this.sheet.style.height = `${listed.length * this.height}px`;
     const some = listed.length < rows.length ? `${number(listed.length)} of ` : "";
     byId("shown").textContent = some + counted(rows.length, "row");
     this.fill();
+  }
+
+  /** Change the outline, and keep the chosen row where it is on the screen, or bring it there. */
+  rearrange(change) {
+    const offset = clamp(this.offsetOf(this.current), 0, this.box.clientHeight - this.height);
+    change();
+    this.rebuild();
+    if (this.chosen) this.scrollTo(this.box.scrollTop + this.offsetOf(this.current) - offset);
   }
 
   /** Add the lines that have come into view, and drop those that have left it. */
   fill() {
     const { listed } = this.outline;
     const { scrollTop, clientHeight } = this.box;
-    const first = Math.max(0, Math.floor(scrollTop / ROW_HEIGHT) - SPARE_ROWS);
-    const end = Math.min(listed.length, (scrollTop + clientHeight) / ROW_HEIGHT + SPARE_ROWS);
+    const first = Math.max(0, Math.floor(scrollTop / this.height) - SPARE_ROWS);
+    const end = Math.min(listed.length, (scrollTop + clientHeight) / this.height + SPARE_ROWS);
     for (const [place, line] of this.#lines) {
       if (place >= first && place < end) continue;
       line.remove();
@@ -53,23 +63,25 @@ class RowList {
   }
 
   repaint() {
+    const height = Number(getComputedStyle(this.box).getPropertyValue("--row"));
+    if (height !== this.height) this.rearrange(() => (this.height = height));
     for (const line of this.#lines.values()) this.#paint(line);
   }
 
   /** Make the row at a place the current one, scroll to it, and give its line. */
   moveTo(wanted) {
     const place = clamp(wanted, 0, this.outline.listed.length - 1);
-    const top = place * ROW_HEIGHT;
+    const top = place * this.height;
     const { scrollTop, clientHeight } = this.box;
-    this.current = this.outline.listed[place];
-    this.box.scrollTop = clamp(scrollTop, top + ROW_HEIGHT - clientHeight, top);
+    this.current = this.chosen = this.outline.listed[place];
+    this.box.scrollTop = clamp(scrollTop, top + this.height - clientHeight, top);
     this.fill();
     return this.#lines.get(place);
   }
 
   /** How far below the top of the box a listed row is, in pixels. */
   offsetOf(row) {
-    return this.outline.listed.indexOf(row) * ROW_HEIGHT - this.box.scrollTop;
+    return this.outline.listed.indexOf(row) * this.height - this.box.scrollTop;
   }
 
   scrollTo(top) {
@@ -89,6 +101,8 @@ class RowList {
       hidden.failures && `${number(hidden.failures)} failed`,
       hidden.refusals && `${number(hidden.refusals)} refused`,
     ];
+    const cost = this.outline.costWords(row.allRuns ?? row.subtree);
+    const share = row.allRuns && this.outline.costWords(row.subtree);
     const label = element(
       "div",
       "label",
@@ -96,16 +110,16 @@ class RowList {
       element("span", "name", row.name || row.id),
       ...tags.filter(Boolean).map((tag) => element("small", "tag", tag)),
       ...alerts.filter(Boolean).map((alert) => element("small", "tag alert", alert)),
-      element("small", "model", row.task ?? row.model ?? ""),
-      element("small", "cost", this.outline.costWords(row)),
+      element("small", "model", row.agent ?? row.task ?? row.model ?? ""),
+      element("small", "cost", element("span", "share", share ? `${share} of ` : ""), cost),
     );
     const line = element("div", "line row", label, element("canvas"));
     Object.assign(line, { row, id: `row-${place}`, role: "treeitem", ariaLevel: row.level });
     if (row.children.length) line.ariaExpanded = expanded;
     line.classList.toggle("critical", row.critical);
     line.classList.toggle("context", row.leadsToMatch && !row.matches);
-    line.style.top = `${place * ROW_HEIGHT}px`;
-    line.style.height = `${ROW_HEIGHT}px`;
+    line.style.top = `${place * this.height}px`;
+    line.style.height = `${this.height}px`;
     line.style.setProperty("--level", row.level - 1);
     this.#paint(line);
     return line;
@@ -113,10 +127,10 @@ class RowList {
 
   #paint({ row, lastChild: canvas }) {
     const { axis } = this;
-    const pen = penFor(canvas, 0.5, axis.width, ROW_HEIGHT);
+    const pen = penFor(canvas, 0.5, axis.width, this.height);
     pen.fillStyle = colour("chain");
     for (const [start, end] of row.chain) {
-      pen.fillRect(axis.x(start), -ROW_HEIGHT / 2, axis.x(end) - axis.x(start), ROW_HEIGHT);
+      pen.fillRect(axis.x(start), -this.height / 2, axis.x(end) - axis.x(start), this.height);
     }
     axis.paintGrid(pen);
     for (const [start, end, state] of row.spans) {

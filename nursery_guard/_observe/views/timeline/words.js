@@ -49,7 +49,10 @@ function dollars(usd) {
   return `$${usd.toLocaleString("en", options)}`;
 }
 
-/** A usage, which is a pair of dollars and tokens. It is empty if both are nothing. */
-function spending([usd, tokens]) {
-  return [tokens && `${number(tokens)} tokens`, usd && dollars(usd)].filter(Boolean).join(", ");
+/** A usage in words. It is empty if nothing was used. */
+function spending({ tokens, money }) {
+  return [tokens && `${number(tokens)} tokens`, money].filter(Boolean).join(", ");
 }
+
+/** What a usage sorts by. A cost that is wholly unknown must not pass for a cheap one. */
+const dollarRank = ({ usd, unpriced }) => usd || (unpriced ? Number.MAX_VALUE : 0);

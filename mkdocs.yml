@@ -35,6 +35,7 @@ nav:
   - coding-agents.md
   - config.md
   - traces.md
+  - formats.md
   - testing.md
   - design.md
   - benchmarks.md

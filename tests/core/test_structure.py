@@ -52,7 +52,7 @@ def test_an_event_is_frozen_and_what_it_may_leave_out_is_empty(name):
     assert all(field.kw_only for field in fields.values())
     defaults = {key: f.default for key, f in fields.items() if f.default is not attrs.NOTHING}
     del defaults["time"]
-    empty = {"run": 1, "tokens": 0, "unpriced": False}
+    empty = {"run": 1, "tokens": 0, "unpriced": False, "replayed": False}
     assert defaults == {key: empty.get(key) for key in defaults}
 
 

@@ -55,7 +55,7 @@ def _flags(options: dict[str, object]) -> Iterator[str]:
             elif name in _PATHS:  # the client chooses the server's working folder
                 yield from (flag, os.path.abspath(os.path.expanduser(str(value))))
             else:
-                yield from (flag, f"{value:g}" if isinstance(value, float) else str(value))
+                yield from (flag, f"{value:.15g}" if isinstance(value, float) else str(value))
 
 
 def _variables(config: Config, args: argparse.Namespace) -> list[str]:

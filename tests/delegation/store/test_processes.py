@@ -55,6 +55,7 @@ def test_a_kill_loses_nothing_announced_and_tears_no_file(tmp_path, seed):
     assert list(store.path.glob("*.tmp")) == []
 
 
+@pytest.mark.integration
 def test_two_processes_write_to_one_folder_while_a_third_lists(tmp_path):
     store = open_store(tmp_path)
     with writer(tmp_path, "20") as one, writer(tmp_path, "20") as two:

@@ -370,6 +370,7 @@ async def test_running_tasks_push_out_no_result(tree, monkeypatch):
         assert ">x<" in (await toolset.call(root, "task_wait", {"task_id": done})).text
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("stored", "crowd"), [(False, 600), (True, 100)])
 @scheduled(count=1)
 async def test_the_work_of_a_background_task_does_not_grow_with_those_that_are_running(

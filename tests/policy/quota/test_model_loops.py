@@ -83,6 +83,7 @@ async def test_three_trees_under_a_pool_of_two_have_two_requests_in_flight():
     assert (len(model.requests), max(in_flight)) == (30, 2)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("hard", [True, False])
 @scheduled(count=1)
 async def test_two_hundred_trees_keep_to_a_shared_dollar(hard):

@@ -1,4 +1,4 @@
-"""A chat completions server with no delay, in a process of its own, and a client's request to it."""
+"""A chat completions server with no delay, in a process of its own, and a request for it."""
 
 import contextlib
 import json

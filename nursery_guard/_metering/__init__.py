@@ -3,10 +3,10 @@
 from nursery_guard._metering.apis import CHAT
 from nursery_guard._metering.connections import Network, Upload, connections_of
 from nursery_guard._metering.frames import FrameSplitter, data_of
-from nursery_guard._metering.journal.replaying import JournaledRequest, name_sample
+from nursery_guard._metering.journal.replaying import name_sample
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_model import look_up
-from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall, size_of
+from nursery_guard._metering.metered_request import Attempt, MeteredRequest
 from nursery_guard._metering.prices import Tokens
 from nursery_guard._metering.provider_failures import (
     ATTEMPTS,
@@ -17,6 +17,7 @@ from nursery_guard._metering.provider_failures import (
     FailureKind,
     error_fields,
 )
+from nursery_guard._metering.quotes import ModelCall, size_of
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import _last_refusal as last_refusal
 from nursery_guard._metering.refusals import as_refusal
@@ -29,6 +30,7 @@ from nursery_guard._metering.settings import (
     with_settings,
 )
 from nursery_guard._metering.transcriber import Transcriber, with_content
+from nursery_guard._metering.transcripts import events_of
 
 __all__ = [
     "ATTEMPTS",
@@ -41,7 +43,6 @@ __all__ = [
     "Failure",
     "FailureKind",
     "FrameSplitter",
-    "JournaledRequest",
     "Meter",
     "MeterError",
     "MeteredRequest",
@@ -54,6 +55,7 @@ __all__ = [
     "connections_of",
     "data_of",
     "error_fields",
+    "events_of",
     "has_dollar_cap",
     "last_refusal",
     "look_up",

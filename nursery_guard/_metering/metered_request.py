@@ -7,11 +7,11 @@ Invariants:
 - An attempt is sent only once the budgets and the quotas have room for its input, estimated on
   the high side, and for all the output that it allows. If they have less, it allows less.
 - However an attempt ends, it is charged once, before its hold is given back.
+- A journal gets a whole reply before the attempt's block is left, and so before its caller does.
 - A request that is made inside an attempt is that attempt on its way out, and is not metered again.
 """
 
 import math
-import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
@@ -20,64 +20,21 @@ import attrs
 import trio
 
 from nursery_guard import BudgetExhaustedError, Savings, Session, Usage
-from nursery_guard._metering.apis import Api, Json
-from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN, MeteredModel
+from nursery_guard._metering.apis import Json
+from nursery_guard._metering.journal.recording import StoredReply
+from nursery_guard._metering.journal.replaying import JournaledRequest
+from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN
 from nursery_guard._metering.prices import Tokens, listed_price
+from nursery_guard._metering.quotes import USUAL_BYTES_PER_TOKEN, WRAPPING, ModelCall, Quote
 from nursery_guard._metering.reading import Reading, variant_of
 from nursery_guard._metering.settings import Meter, has_dollar_cap
 from nursery_guard._metering.transcriber import emit_request
+from nursery_guard._metering.transcripts import events_of
 from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.models import provider_of
 from nursery_guard._util.text import describe
 from nursery_guard.events import Requested
-
-USUAL_BYTES_PER_TOKEN = 4
-"""For a whole reply whose server reported no usage."""
-
-# In tokens.
-WRAPPING = 50
-"""What a server's template, or a cap that we add, may add to the input."""
-IMAGE = 5_000
-"""What an image counts as, whatever its size in the request."""
-LAST_TURN_NEWS = 2_000
-"""The room that a last turn has for the tool results which come before it."""
-LAST_TURN_OUTPUT = 1_000
-
-_UNKNOWN_USD = 1
-"""Held for the one request that goes to a model with no price."""
-_IMAGE = re.compile(
-    rb'"(?:image_url|input_image)"(?=\s*[,}])'  # as the type of a part, so once for each image
-    rb'|"type":\s*"image"|"mime_?[tT]ype":\s*"image/'
-)
-_IMAGE_DATA = re.compile(rb"(?:iVBORw0KGgo|[/_]9j[/_]|R0lGOD|UklGR)[\w+/-]{1000,}")
-"""PNG, JPEG, GIF and WebP, in base64."""
-
-
-def size_of(content: bytes) -> int:
-    """A request's size in bytes of text, with each image as the text that would cost as much."""
-    if b"image" not in content:
-        return len(content)
-    images = len(_IMAGE.findall(content))
-    data = sum(match.end() - match.start() for match in _IMAGE_DATA.finditer(content))
-    return len(content) - data * bool(images) + images * IMAGE * FEWEST_BYTES_PER_TOKEN
-
-
-@attrs.frozen(kw_only=True)
-class ModelCall:
-    """What a caller wants of a model."""
-
-    api: Api
-    body: Json
-    size: int
-    """As `size_of` gives it."""
-    streams: bool
-    model: str
-    url: str | None
-    label: str | None = None
-    """The model's name in events and messages, if it is not to be `provider/model`."""
-    provider: str | None = None
-    """Who serves it, if the caller knows that better than the address does."""
 
 
 @protected
@@ -89,6 +46,13 @@ class Attempt:
     """What to send. It is the call's own object, unless its cap has been lowered."""
     is_lowered: bool
     reading: Reading
+    stored: StoredReply | None = None
+    """The reply, if a journal has it. Then nothing is to be sent."""
+    is_recorded: bool = False
+    """Whether a journal wants the reply, in `content`."""
+    content: bytes = b""
+    is_stream: bool = False
+    """Whether `content` is server-sent events, and not one JSON value."""
     was_sent: bool = True
     """False if the server cannot have got it, which makes it free."""
     status: int | None = None
@@ -100,7 +64,7 @@ class Attempt:
     usd: float | None = 0
     """These two are what it was charged, once the block has ended. None is an unknown cost."""
     _queued: QueuedRequest
-    _require_whole_cap: Callable[[], None]
+    _require_whole_cap: Callable[[], None] = lambda: None
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
         """Take in the head of the response, with its names in lower case."""
@@ -142,72 +106,20 @@ class _InnerAttempt(Attempt):
         return self._is_first
 
 
-@attrs.define(kw_only=True)
-class _Quote:
-    """The most that one attempt can cost, for each cap on its output."""
-
-    call: ModelCall
-    model: MeteredModel
-    keeps_last_turn: bool
-
-    input: int = 0
-    output: int = 0
-    """What it allows for each choice, or is expected to stay under."""
-    _per_input: float = 0
-    _per_output: float = 0
-
-    def to_hold(self) -> Usage:
-        """Estimate anew, by what the model's replies have shown so far."""
-        call, model = self.call, self.model
-        self.input = math.ceil(call.size / model.bytes_per_token) + WRAPPING
-        self.output = (call.api.cap(call.body) or model.largest_output) * call.api.has_output
-        price = model.price_to_hold(self.input, variant_of(call.body))
-        if price is None:
-            return Usage(_UNKNOWN_USD, self.cost(self.output).tokens)
-        self._per_input, self._per_output = price.input / 1e6, price.output / 1e6
-        return self.cost(self.output)
-
-    def cost(self, cap: int) -> Usage:
-        output = cap * self.call.api.choices(self.call.body)
-        usd = self.input * self._per_input + output * self._per_output
-        return Usage(usd, self.input + output)
-
-    def last_turn(self, reply: int) -> Usage:
-        """The cost of a last turn that would follow a reply of this size."""
-        if not self.keeps_last_turn:
-            return Usage()
-        input, output = self.input + reply + LAST_TURN_NEWS, min(self.output, LAST_TURN_OUTPUT)
-        return Usage(input * self._per_input + output * self._per_output, input + output)
-
-    def require(self, queued: QueuedRequest, cap: int) -> None:
-        queued.require(self.cost(cap), self.last_turn(cap))
-
-    def cap_within(self, queued: QueuedRequest) -> int:
-        """The largest cap, up to `output`, that the attempt has room for.
-
-        Raises:
-            BudgetExhaustedError: That cap would be useless.
-        """
-        if queued.has_room(self.cost(self.output), self.last_turn(self.output)):
-            return self.output
-        api, body = self.call.api, self.call.body
-        fits = min(api.least_cap(body), self.output) if api.cap_fields else self.output
-        self.require(queued, fits)
-        too_large = self.output
-        while too_large - fits > 1:
-            cap = (fits + too_large) // 2
-            if queued.has_room(self.cost(cap), self.last_turn(cap)):
-                fits = cap
-            else:
-                too_large = cap
-        return fits
-
-
 @protected
 class MeteredRequest:
-    """A request for one reply of one model. It keeps its place at the gate over all attempts."""
+    """A request for one reply of one model. It keeps its place at the gate over all attempts.
 
-    def __init__(self, meter: Meter, session: Session, call: ModelCall) -> None:
+    A journal knows the request by what `asked` gives, or else by the call's body.
+    """
+
+    def __init__(
+        self,
+        meter: Meter,
+        session: Session,
+        call: ModelCall,
+        asked: Callable[[], Json] | None = None,
+    ) -> None:
         self._session = session
         self._is_capped = has_dollar_cap(meter, session)
         self._model = meter._model(call.model, call.url)
@@ -219,6 +131,10 @@ class MeteredRequest:
             alias=call.model,
         )
         self._attempts = 0
+        self._journaled = None
+        if meter._journal is not None:
+            body = call.body if asked is None else asked()
+            self._journaled = JournaledRequest(meter, session, body, call.url, self._label)
 
     @protected_asynccontextmanager
     async def attempt(
@@ -235,6 +151,7 @@ class MeteredRequest:
         Raises:
             BudgetExhaustedError: A budget or a quota's cap has no room for a useful reply.
             MeterError: The model has no price, under a cap in dollars.
+            JournalError: The journal cannot be used, or the run is offline and it has no reply.
         """
         session, model, queued_at = self._session, self._model, trio.current_time()
         self._attempts += 1
@@ -244,13 +161,17 @@ class MeteredRequest:
                 is_lowered=False,
                 reading=Reading(call.api),
                 queued=self._queued,
-                require_whole_cap=lambda: None,
                 outer=outer,
                 is_first=self._attempts == 1,
             )
             return
 
-        quote = _Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
+        quote = Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
+        journaled = self._journaled
+        if journaled is not None and (stored := await journaled.take()):
+            yield await self._replay(quote, stored, savings, is_last_turn)
+            return
+
         priced = model.priced_or_alone(session, self._label) if self._is_capped else nullcontext()
         async with priced:
             quote.to_hold()
@@ -263,6 +184,8 @@ class MeteredRequest:
                 overdraw=is_last_turn,
             ):
                 cap = quote.cap_within(self._queued)
+                if journaled is not None:  # only now, since a budget's refusal was never stored
+                    journaled.check_may_send()
                 is_lowered, body = cap < quote.output, call.body
                 if is_lowered:
                     body = call.api.with_cap(body, cap, provider_of(model.name))
@@ -270,6 +193,7 @@ class MeteredRequest:
                     body=body,
                     is_lowered=is_lowered,
                     reading=Reading(call.api, keeps_events=session.wants_content),
+                    is_recorded=journaled is not None,
                     queued=self._queued,
                     require_whole_cap=lambda: quote.require(self._queued, quote.output),
                 )
@@ -285,20 +209,63 @@ class MeteredRequest:
                 finally:
                     open_attempts.clear()
                     _open_attempts.reset(token)
-                    tokens, usd = self._settle(call, attempt, cap)
+                    self._settle(call, attempt, cap)
                     if savings is not None and attempt.reading.ending is not None:
-                        savings.keep(quote.last_turn(min(tokens.output, cap)))
+                        savings.keep(quote.last_turn(min(attempt.tokens.output, cap)))
                     if session.observed:
-                        self._emit(call, attempt, tokens, usd, sent_at - queued_at, sent_at)
+                        self._emit(call, attempt, sent_at - queued_at, sent_at)
 
-    def _settle(self, call: ModelCall, attempt: Attempt, cap: int) -> tuple[Tokens, float | None]:
-        """Charge for the attempt. The dollars are None if they are not known."""
+        ending = attempt.reading.ending
+        is_whole = ending and not attempt.error and not (is_lowered and ending == "length")
+        if journaled is not None and is_whole:
+            reply = StoredReply(
+                content=attempt.content,
+                is_stream=attempt.is_stream,
+                tokens=attempt.tokens,
+                usd=attempt.usd,
+            )
+            await journaled.store(reply)
+
+    async def _replay(
+        self, quote: Quote, stored: StoredReply, savings: Savings | None, is_last_turn: bool
+    ) -> Attempt:
+        """Leave the budgets and the estimates as the request first did. No quota hears of it."""
+        session, call, tokens = self._session, quote.call, stored.tokens
+        cost = Usage(stored.usd or 0, tokens.input + tokens.output)
+        paying = session.expense(cost.usd, cost.tokens, overdraw=is_last_turn, savings=savings)
+        async with paying as expense:
+            expense.require(cost)
+            session.charge(cost.usd, cost.tokens, model=self._label)
+            if savings is not None:
+                quote.to_hold()
+                savings.keep(quote.last_turn(tokens.output))
+        if tokens.input:
+            self._model.learn_sizes(call.size, tokens, call.api.choices(call.body))
+        if self._model.tariff is None:
+            self._model.learn_cost(tokens, {}, stored.usd)
+        attempt = Attempt(
+            body=call.body,
+            is_lowered=False,
+            reading=Reading(call.api),
+            stored=stored,
+            status=200,
+            tokens=tokens,
+            usd=stored.usd,
+            queued=self._queued,
+        )
+        if session.wants_content:
+            attempt.reading.events = events_of(stored.content, stored.is_stream)
+        if session.observed:
+            self._emit(call, attempt, 0, trio.current_time())
+        return attempt
+
+    def _settle(self, call: ModelCall, attempt: Attempt, cap: int) -> None:
         model, reading = self._model, attempt.reading
         reported, usd = reading.tokens(), reading.usd()
         has_failed = (attempt.status or 0) >= 300 or bool(reading.error)
         is_empty = not (reported or usd or reading.characters)
         if is_empty and (has_failed or not attempt.was_sent):
-            return Tokens(), 0
+            return
 
         is_whole = reading.ending is not None
         tokens = reported if reported and is_whole else _guess(call, attempt, reported, cap)
@@ -318,17 +285,9 @@ class MeteredRequest:
             usd = tokens.usd(learned)
         attempt.tokens, attempt.usd = tokens, usd
         self._session.charge(usd or 0, tokens.input + tokens.output, model=self._label)
-        return tokens, usd
 
-    def _emit(
-        self,
-        call: ModelCall,
-        attempt: Attempt,
-        tokens: Tokens,
-        usd: float | None,
-        waited: float,
-        sent_at: float,
-    ) -> None:
+    def _emit(self, call: ModelCall, attempt: Attempt, waited: float, sent_at: float) -> None:
+        tokens, usd, stored = attempt.tokens, attempt.usd, attempt.stored
         event = Requested(
             session_id=self._session.id,
             run=self._session.run,
@@ -343,6 +302,8 @@ class MeteredRequest:
             output_tokens=tokens.output,
             usd=usd or 0,
             unpriced=usd is None,
+            replayed=stored is not None,
+            journal_entry=None if stored is None else stored.number,
             error=attempt.error,
         )
         emit_request(self._session, event, call.body, attempt.reading.events)

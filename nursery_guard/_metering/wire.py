@@ -16,12 +16,12 @@ import trio
 
 from nursery_guard import NurseryGuardError, Session, SessionClosedError
 from nursery_guard._metering import apis, refusals
-from nursery_guard._metering.connections import Network, connections_of
+from nursery_guard._metering.connections import Network, Upload, connections_of
 from nursery_guard._metering.frames import FrameSplitter, data_of
-from nursery_guard._metering.journal.replaying import JournaledRequest
 from nursery_guard._metering.meter_error import MeterError
-from nursery_guard._metering.metered_request import Attempt, MeteredRequest, ModelCall, size_of
+from nursery_guard._metering.metered_request import Attempt, MeteredRequest
 from nursery_guard._metering.provider_failures import Failure, FailureKind
+from nursery_guard._metering.quotes import ModelCall, size_of
 from nursery_guard._metering.replies import Headers, Reply
 from nursery_guard._metering.settings import has_dollar_cap, meter_of
 from nursery_guard._util.interrupts import protected
@@ -161,24 +161,6 @@ def _decompressed(request: WireRequest) -> bytes:
     return bytes(content)
 
 
-class _Upload(httpx2.AsyncByteStream):
-    """A request's body, which knows whether the connection ever asked for it."""
-
-    def __init__(self, content: bytes) -> None:
-        self._content = content
-        self.was_read = False
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        self._left = [self._content]
-        return self
-
-    async def __anext__(self) -> bytes:
-        self.was_read = True
-        if not self._left:
-            raise StopAsyncIteration
-        return self._left.pop()
-
-
 @protected
 @attrs.define
 class _Exchange:
@@ -191,7 +173,6 @@ class _Exchange:
     """The same, for a reply that is not streamed."""
     _passed_on: list[bytes] | None = None
     """The rest of the reply, which is kept only for a journal."""
-    _is_stream: bool = False
 
     async def run(self, call: ModelCall | None) -> None:
         reply = self.reply
@@ -215,7 +196,7 @@ class _Exchange:
         finally:
             reply.end(error)
 
-    async def _open(self, upload: _Upload, size: int, dropped: set[bytes]) -> httpx2.Response:
+    async def _open(self, upload: Upload, size: int, dropped: set[bytes]) -> httpx2.Response:
         request = self.request
         dropped = {*_OF_THE_CONNECTION, *dropped, b"accept-encoding"}
         headers = [(name, value) for name, value in request.headers if name.lower() not in dropped]
@@ -240,7 +221,7 @@ class _Exchange:
 
     async def _pass_through(self) -> None:
         session, request, sent_at = self.session, self.request, trio.current_time()
-        response = await self._open(_Upload(request.content), len(request.content), set())
+        response = await self._open(Upload(request.content), len(request.content), set())
         async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
             self.reply.begin(*_head(response))
             if session.observed and not apis.is_free(request.method, request.url.path):
@@ -250,43 +231,39 @@ class _Exchange:
                 await self.reply.wait_for_room()
 
     async def _meter(self, call: ModelCall) -> None:
-        session, meter, asked = self.session, meter_of(self.session), call.body
-        betas = (self.request.header(b"anthropic-beta") or b"").decode("latin-1")
-        journaled = JournaledRequest.of(meter, session, call, asked, betas)
-        if journaled is not None:
-            if stored := await journaled.replay(meter, call):
-                kind = b"text/event-stream" if stored.is_stream else b"application/json"
-                session.heartbeat()
-                self.reply.begin(200, [(b"content-type", kind)])
-                self.reply.add(stored.content)
-                return
-            self._passed_on = []
-
+        session, asked = self.session, call.body
+        betas = self.request.header(b"anthropic-beta")  # they shape the reply as a field does
+        with_betas = None if betas is None else lambda: asked | {"(betas)": betas.decode("latin-1")}
+        metered = MeteredRequest(meter_of(session), session, call, with_betas)
         call = attrs.evolve(call, body=call.api.asking_for_usage(asked))
-        metered = MeteredRequest(meter, session, call)
         while True:
             async with metered.attempt(call) as attempt:
-                is_final = await self._attempt(call, attempt, asked)
+                self._passed_on = [] if attempt.is_recorded else None
+                is_final = self._replay(attempt) or await self._attempt(call, attempt, asked)
+                if self._passed_on is not None:
+                    attempt.content = b"".join([*self._passed_on, *self._withheld])
             if is_final:
                 break
             if b"stream_options" in self._withheld.pop():
                 call = attrs.evolve(call, body=asked)
         session.heartbeat()
-
-        end = b"".join(self._withheld)
-        if journaled is not None:
-            content = b"".join([*(self._passed_on or ()), end])
-            await journaled.record(attempt, content, is_stream=self._is_stream)
         if self._withheld_head is not None:
             self.reply.begin(*self._withheld_head)
-        self.reply.add(end)
+        self.reply.add(b"".join(self._withheld))
+
+    def _replay(self, attempt: Attempt) -> bool:
+        if attempt.stored is not None:
+            kind = b"text/event-stream" if attempt.stored.is_stream else b"application/json"
+            self._withheld_head = 200, [(b"content-type", kind)]
+            self._withheld.append(attempt.stored.content)
+        return attempt.stored is not None
 
     async def _attempt(self, call: ModelCall, attempt: Attempt, asked: apis.Json) -> bool:
         """Returns False if the request is to be sent again."""
         self.session.heartbeat()
         is_as_given = attempt.body is asked
         content = self.request.content if is_as_given else json.dumps(attempt.body).encode()
-        upload, dropped = _Upload(content), set() if is_as_given else {b"content-encoding"}
+        upload, dropped = Upload(content), set() if is_as_given else {b"content-encoding"}
         try:
             with trio.move_on_after(self._patience()) as silence:
                 response = await self._open(upload, len(content), dropped)
@@ -298,7 +275,7 @@ class _Exchange:
                     if not response.is_success:
                         return await self._take_error(response, pieces, attempt, call.body is asked)
                     if "text/event-stream" in headers.get("content-type", ""):
-                        self._is_stream = True
+                        attempt.is_stream = True
                         self.reply.begin(*_head(response))
                         await self._take_events(pieces, attempt, silence, call, asked)
                     else:

@@ -14,10 +14,11 @@ from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from nursery_guard import Budget, Capacity, State, events, start_subagent
+from nursery_guard import Budget, Capacity, State, Usage, events, start_subagent
 from nursery_guard.config import Config, Price
+from nursery_guard.journal import JournalError
 from nursery_guard.loop import LoopBudgetError
-from nursery_guard.meter import MeterError, async_client
+from nursery_guard.meter import MeterError, async_client, open_meter
 from nursery_guard.quota import Rate, open_quota
 from tests.frameworks.scripts import MODEL, Script, open_tree, task
 from tests.metering.provider import Provider
@@ -304,3 +305,15 @@ async def test_an_observer_that_wants_content_is_told_each_part_once():
         with tree.root.observe(observer):
             await tree.add(script)(tree.root, "top")
     assert said == ["user", "assistant", "tool_call", "tool_result", "assistant"]
+
+
+async def test_a_journal_replays_an_agents_tree_with_no_request(tmp_path):
+    async def answer(script, prompt, **options):
+        async with open_tree() as tree, open_meter(tree.root, journal=tmp_path / "j", **options):
+            said = await tree.add(script)(tree.root, prompt)
+        return said, tree.root.statistics().subtree
+
+    first = await answer(Script(top=[task("leaf"), "Done."], leaf=["Found."]), "top")
+    assert await answer(Script(), "top", offline=True) == first == ("Done.", Usage(0, 330))
+    with pytest.raises(JournalError, match="top again"):
+        await answer(Script(), "top again", offline=True)

@@ -44,14 +44,13 @@ class Identity:
     fields: Chain
 
     @classmethod
-    def of(cls, body: Json, url: str | None, options: str = "") -> "Identity":
-        """`options` is whatever else shapes the reply, such as a header that turns a feature on."""
+    def of(cls, body: Json, url: str | None) -> "Identity":
         key = next((key for key in _CONVERSATIONS if key in body), None)
         messages = [] if key is None else body[key]
         fields = {name: value for name, value in body.items() if name not in {key, *_LABELS}}
         # The port is left out, since a local server often gets a new one at each start.
         address = urlsplit(url or "")
-        fields["(server)"] = f"{address.hostname or ''}{address.path} {options}".strip()
+        fields["(server)"] = f"{address.hostname or ''}{address.path}"
         texts = (to_json(field) for field in _without_credentials(fields).items())
         return cls(
             Chain.of(BEFORE_MESSAGES, map(to_json, _as_list(messages))),

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from nursery_guard import NurseryGuardError
+from nursery_guard._metering.meter_error import MeterError
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"NGjo")
@@ -46,7 +46,7 @@ _TABLES = [
 ]
 
 
-class JournalError(NurseryGuardError):
+class JournalError(MeterError):
     """A journal cannot be read or written, or an offline run made a request that it lacks.
 
     The message names the file and the cause. The replies that the journal holds are not harmed.

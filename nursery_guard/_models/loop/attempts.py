@@ -1,16 +1,17 @@
 """One attempt at a request, once the meter has let it go: its chunks, its silence and its end."""
 
+import json
 import math
 
 import attrs
 import trio
 
 from nursery_guard import BudgetExhaustedError
-from nursery_guard._metering import Attempt, Failure, FailureKind, Tokens
+from nursery_guard._metering import Attempt, Failure, FailureKind, Tokens, events_of
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.cut_prompts import why_prompt_was_cut
 from nursery_guard._models.loop.partial_output import PartialOutput
-from nursery_guard._models.loop.routes import Route
+from nursery_guard._models.loop.routes import Receive, Route
 from nursery_guard._models.loop.stream import OUT_OF_ROOM, TOO_LONG, Stream
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
@@ -31,6 +32,8 @@ class ChatAttempt:
     """The same, after it."""
     stream: Stream = attrs.field(init=False)
     _silence: trio.CancelScope = attrs.Factory(trio.CancelScope)
+    _chunks: list[object] = attrs.Factory(list)
+    """Kept only for a journal."""
 
     # Set at the end
     tokens: Tokens | None = None
@@ -51,7 +54,9 @@ class ChatAttempt:
         self._silence.relative_deadline = self.first_patience
         try:
             with self._silence:
-                lost = await self.route.send(metered, self._receive)
+                is_ours_to_replay = metered.stored is not None and self.route.asked is None
+                send = _replay if is_ours_to_replay else self.route.send
+                lost = await send(metered, self._receive)
                 stream.fault = stream.fault or lost
         except Exception as error:  # from the user's own code
             metered.was_sent = metered.status is not None
@@ -65,6 +70,8 @@ class ChatAttempt:
             seconds = self.patience if stream.size else self.first_patience
             stream.fault = Failure(FailureKind.SILENCE, f"it sent nothing for {seconds:g} s")
             metered.was_abandoned = True
+        if metered.is_recorded:
+            metered.content = json.dumps(self._chunks, default=repr).encode()
         self.tokens = metered.reading.tokens()
         self.failure = self._cut_prompt() or self._failure_of_reply()
         if self.failure is not None:
@@ -75,6 +82,8 @@ class ChatAttempt:
         """Every chunk passes through here, from HTTP, a `transport` and pydantic-ai alike."""
         stream, before = self.stream, self.stream.size
         self.metered.reading.add(chunk)
+        if self.metered.is_recorded:
+            self._chunks.append(chunk)
         stream.add(chunk)
         if stream.fault is not None:
             self._silence.cancel()
@@ -106,3 +115,10 @@ class ChatAttempt:
             self.shortfall = self.metered.shortfall()
             return None if self.shortfall else _ROOM_HAS_COME
         return None if self.stream.are_calls_cut else TOO_LONG
+
+
+async def _replay(attempt: Attempt, receive: Receive) -> Failure | None:
+    assert attempt.stored is not None
+    for chunk in events_of(attempt.stored.content, attempt.stored.is_stream):
+        receive(chunk)
+    return None

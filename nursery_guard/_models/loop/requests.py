@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from http import HTTPStatus
+from typing import Any
 
 import attrs
 import trio
@@ -69,7 +70,12 @@ class Requester:
             MeterError: The model has no price, under a cap in dollars.
         """
         call = request.call(self.route)
-        place = MeteredRequest(self.funds.meter, self.session, call)
+
+        def asked() -> dict[str, Any]:
+            """Whether we ask for usage depends on what the server has refused in this run."""
+            return {name: value for name, value in call.body.items() if name != "stream_options"}
+
+        place = MeteredRequest(self.funds.meter, self.session, call, self.route.asked or asked)
         failures: Counter[FailureKind] = Counter()
         try:
             for number in itertools.count(1):

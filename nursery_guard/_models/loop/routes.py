@@ -27,6 +27,8 @@ class Route:
     context: int | None
     key_advice: str = ""
     """What to tell the user if the server answers 401."""
+    asked: Callable[[], dict[str, Any]] | None = None
+    """The real request, if ours is only a stand-in. Then `send` replays stored replies itself."""
 
     @property
     def origin(self) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 import pydantic_ai as ai
 from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import to_jsonable_python
 
 from nursery_guard._metering import ATTEMPTS, Failure
 from nursery_guard._models.loop.body import ChatRequest
@@ -17,6 +18,8 @@ from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.text import describe
 
 Chunk = dict[str, Any]
+
+_OF_ONE_RUN = {"timestamp", "capability_id", "toolset_id"}
 
 _ROLES = {
     "system-prompt": "system",
@@ -110,6 +113,38 @@ def last_chunk(response: ai.ModelResponse, is_lowered: bool) -> Chunk:
             "cost": None if usage.cost is None else float(usage.cost),  # as a gateway reported it
         },
     }
+
+
+def as_data(
+    model: str,
+    messages: list[ai.ModelMessage],
+    settings: ai.ModelSettings,
+    parameters: ModelRequestParameters,
+) -> dict[str, Any]:
+    """A request as a journal knows it, without the times and ids that differ in each run."""
+
+    def lasting(record: object) -> Any:
+        if isinstance(record, list):
+            return list(map(lasting, record))
+        if not isinstance(record, dict):
+            return record
+        return {key: value for key, value in record.items() if key not in _OF_ONE_RUN}
+
+    parts = [part for message in messages for part in message.parts]
+    request = [settings, parameters, {"model": model, "messages": parts}]
+    tables = to_jsonable_python(request, bytes_mode="base64", fallback=repr)
+    return {name: lasting(value) for table in tables for name, value in table.items()}
+
+
+def chunk_of_response(response: ai.ModelResponse) -> Chunk:
+    """The whole reply, for a journal."""
+    return {"pydantic_ai": ai.ModelMessagesTypeAdapter.dump_json([response]).decode()}
+
+
+def response_in(chunks: list[Chunk]) -> ai.ModelResponse:
+    [response] = ai.ModelMessagesTypeAdapter.validate_json(chunks[-1]["pydantic_ai"])
+    assert isinstance(response, ai.ModelResponse)
+    return response
 
 
 def may_pass_later(error: BaseException) -> bool:

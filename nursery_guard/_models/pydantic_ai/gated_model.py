@@ -21,7 +21,7 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from nursery_guard import NurseryGuardError, Session
-from nursery_guard._metering import CHAT, Attempt, Tokens
+from nursery_guard._metering import CHAT, Attempt, Tokens, events_of
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.outages import Health
 from nursery_guard._models.loop.requests import FailedForGood, Requester
@@ -159,6 +159,7 @@ class _Member(WrapperModel):
             send=exchange.send,
             params={"max_tokens": settings.get("max_tokens"), "stream": can_stream(model)},
             context=None,
+            asked=lambda: _chunks.as_data(name_of(model), messages, settings, exchange.parameters),
         )
         overdraw = gateway.steering.policy.last_turn_for == "budget"
         request = _chunks.request_like(messages, model_request_parameters, overdraw)
@@ -189,12 +190,20 @@ class _Exchange:
     @protected
     async def send(self, attempt: Attempt, receive: Receive) -> None:
         self.response = self.error = None
+        if attempt.stored is not None:
+            chunks = events_of(attempt.stored.content, attempt.stored.is_stream)
+            for chunk in chunks:
+                receive(chunk)
+            self.response = _chunks.response_in(chunks)
+            return
         lowered_cap = CHAT.cap(attempt.body) if attempt.is_lowered else None
         try:
             await on_asyncio(self._ask_model)(self.gateway.steering.session, receive, lowered_cap)
         finally:  # the chunk of an error cancels this
             if self.response is not None:
                 attempt.reading.counted = Tokens.counted_in(self.response.usage)
+        if self.response is not None and attempt.is_recorded:
+            receive(_chunks.chunk_of_response(self.response))
 
     async def _ask_model(self, portal: Portal, receive: Receive, lowered_cap: int | None) -> None:
         async def report(*chunks: _chunks.Chunk) -> None:

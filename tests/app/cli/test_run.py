@@ -273,3 +273,16 @@ def test_a_server_with_nothing_to_run_says_so(capfd, tmp_path, config, said):
     (tmp_path / "c.toml").write_text(config)
     assert main(["mcp", "--config", "c.toml"]) == 1
     assert said in capfd.readouterr().err
+
+
+def test_a_journal_replays_a_run_offline_and_the_last_line_says_so(capfd, tmp_path):
+    (tmp_path / "c.toml").write_text("[prices.m]\ninput = 1000\noutput = 2000\n")
+    model = ScriptedModel({"When": [task("Look"), "At noon."], "Look": ["Noon"]})
+    flags = ["--config", "c.toml", "--journal", "run.journal"]
+    assert run(model, "When?", *flags) == 0
+    assert "replayed" not in capfd.readouterr().err
+    assert run(ScriptedModel([]), "When?", *flags, "--offline") == 0
+    out, err = capfd.readouterr()
+    assert (out, "replayed" in err) == ("At noon.\n", True)
+    assert run(model, "When?", "--offline") == 1
+    assert "--offline needs --journal" in capfd.readouterr().err

@@ -11,10 +11,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import attrs
+import httpx2
+
+from nursery_guard.config import Price
 
 FRESH, CACHED, WRITTEN = 700, 300, 50
 """Tokens in each reply: read, read from the cache, and written."""
 TOKENS = FRESH + CACHED + WRITTEN
+PRICES = {"scripted": Price(input=1, output=4, cached_input=0.5)}
+USD = {"claude": 0.00386, "codex": 0.00105, "opencode": 0.00105}
+"""For each reply. Claude Code's model is at its list price."""
 
 _numbers = itertools.count(1)
 
@@ -23,6 +29,7 @@ _numbers = itertools.count(1)
 class Request:
     path: str
     body: dict
+    headers: httpx2.Headers
 
     @property
     def turns(self):
@@ -32,6 +39,10 @@ class Request:
     @property
     def text(self):
         return json.dumps(self.turns)
+
+    @property
+    def has_tools(self):
+        return bool(self.body.get("tools")) or self.turns[0].get("type") == "additional_tools"
 
     @property
     def last(self):
@@ -59,6 +70,7 @@ class Call:
 
     name: str
     arguments: dict
+    namespace: str | None = None
 
 
 @attrs.frozen
@@ -77,23 +89,33 @@ class Refusal:
 
 
 @contextlib.contextmanager
-def serve(script):
-    """Yield the address. `script(request)` gives a `Refusal`, a `Cut`, or texts and calls."""
+def serve(script, billed=None):
+    """Yield the address. `script(request)` gives a `Refusal`, a `Cut`, or texts and calls.
+
+    Each request that gets a reply is added to the list `billed`.
+    """
 
     class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send(404, "application/json", "{}")  # Codex would retry the default, a 501
+
         def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            content = self.rfile.read(int(self.headers["Content-Length"]))
+            headers = httpx2.Headers(self.headers.items())
+            body = httpx2.Response(200, headers=headers, content=content).json()  # it decompresses
             with contextlib.suppress(ConnectionError):  # the program may have been stopped
-                self.answer(Request(self.path, body))
+                self.answer(Request(self.path, body, headers))
 
         def answer(self, request):
             if "count_tokens" in request.path:
                 return self.send(200, "application/json", '{"input_tokens": 1}')
             # A request with no tools is for the conversation's title.
-            reply = script(request) if request.body.get("tools") else ["A title"]
+            reply = script(request) if request.has_tools else ["A title"]
             if isinstance(reply, Refusal):
                 error = {"type": "invalid_request_error", "message": reply.message}
                 return self.send(400, "application/json", json.dumps({"error": error}))
+            if billed is not None:
+                billed.append(request)
             api = request.path.partition("?")[0].rpartition("/")[2]
             if not isinstance(reply, Cut):
                 events = _APIS[api](request, reply)
@@ -175,6 +197,9 @@ def _openai_responses(request, reply, cut_by=None):
             if isinstance(part, Shell):
                 arguments = {"cmd": part.command, "yield_time_ms": 30_000}
                 item |= {"name": "exec_command", "arguments": json.dumps(arguments)}
+            elif isinstance(part, Call):
+                item |= {"name": part.name, "arguments": json.dumps(part.arguments)}
+                item["namespace"] = part.namespace
             else:
                 item |= {"name": part.tool, "arguments": json.dumps(part.arguments)}
                 item["namespace"] = "mcp__nursery_guard"

@@ -67,6 +67,8 @@ def check_isolation():
 @attrs.frozen
 class Home:
     path: Path
+    billed: list
+    """The requests that the model has answered."""
 
     @property
     def project(self):
@@ -92,8 +94,9 @@ class Home:
 def offline_home(script):
     """Serve the scripted model, and replace this process's whole environment, for the block."""
     check_isolation()
-    with tempfile.TemporaryDirectory() as folder, model_apis.serve(script) as url:
-        home = Home(Path(folder))
+    billed = []
+    with tempfile.TemporaryDirectory() as folder, model_apis.serve(script, billed) as url:
+        home = Home(Path(folder), billed)
         for each in (home.project, home.codex_config.parent, home.path / "tmp"):
             each.mkdir()
         home.codex_config.write_text(_CODEX_CONFIG.format(url=url))

@@ -5,11 +5,15 @@ import sys
 import pytest
 import trio
 
-from nursery_guard import Budget, State, open_session, resume_subagent, start_subagent
+from nursery_guard import (
+    Budget,
+    BudgetExhaustedError,
+    open_session,
+    resume_subagent,
+    start_subagent,
+)
 from nursery_guard.commands import CommandError, run_coding_agent
-from tests.programs.commands.programs import PRICES
-from tests.programs.commands.test_coding_agents import REQUEST_USD
-from tests.real_clients.model_apis import TOKENS, Shell
+from tests.real_clients.model_apis import PRICES, TOKENS, USD, Shell
 from tests.real_clients.record import tides
 from tests.real_clients.sandbox import ALLOW_SHELL, PROGRAMS, other_processes, wait_until
 
@@ -22,7 +26,7 @@ def agent(cli, home, args=None):
 
 
 def start(root, cli, home, prompt="Go."):
-    return start_subagent(root, agent(cli, home), prompt, model="acme/m", timeout=120)
+    return start_subagent(root, agent(cli, home), prompt, timeout=120)
 
 
 def sleeps_twice(request):
@@ -41,16 +45,12 @@ async def test_it_answers_is_charged_and_remembers(cli, offline):
     async with open_session() as root:
         child = start(root, cli, home)
         assert await child.result() == "High tide is at noon."
-        assert root.statistics().subtree.tokens == 2 * TOKENS
+        assert root.statistics().subtree.tokens == len(home.billed) * TOKENS
         again = resume_subagent(root, child, agent(cli, home), "And low?")
         assert await again.result() == "Low tide is at six."
-    assert root.statistics().subtree.tokens == 3 * TOKENS
-    assert root.statistics().subtree.usd == pytest.approx(3 * REQUEST_USD[cli])
+    assert root.statistics().subtree.tokens == len(home.billed) * TOKENS
+    assert root.statistics().subtree.usd == pytest.approx(len(home.billed) * USD[cli])
     assert other_processes() == []
-
-
-async def test_its_error_is_the_failures_cause(cli, offline):
-    home = offline(tides)
     async with open_session() as root:
         with pytest.raises(CommandError, match="No credit is left"):
             await start(root, cli, home, "Work for free.").result()
@@ -87,24 +87,18 @@ trio.run(main)
     wait_until(lambda: not other_processes(), seconds=10)
 
 
-async def test_a_hard_budget_stops_it_or_else_the_next(cli, offline):
-    requests = []
-
+async def test_a_budget_stops_it_in_mid_run_with_our_own_error(cli, offline):
     def busy(request):
-        requests.append(request)
-        slow = f"python3 -c 'import time; time.sleep(0.3)' # {len(requests)}"
-        return ["Done."] if len(requests) == 8 else [Shell(slow)]
+        if len(home.billed) == 3:
+            trio.from_thread.run_sync(root.charge, 5, trio_token=token)
+        return [Shell(f"echo {len(home.billed)}")]
 
-    home = offline(busy)
-    async with open_session(budget=Budget(tokens=2 * TOKENS, hard=True)) as root:
-        child = start(root, cli, home)
-    assert root.budget.used_up
-    assert other_processes() == []
-    if cli == "codex":  # which reports nothing before the end of its turn
-        assert root.budget.spent.tokens == 8 * TOKENS
-    else:
-        assert child.state is State.CANCELLED
-        assert len(requests) < 8
+    home, token = offline(busy), trio.lowlevel.current_trio_token()
+    async with open_session(budget=Budget(usd=5)) as root:
+        with pytest.raises(BudgetExhaustedError) as caught:
+            await start(root, cli, home).result()
+    assert (caught.value.limit, len(home.billed), other_processes()) == (5, 4, [])
+    assert root.budget.spent.usd - 5 == pytest.approx(4 * USD[cli])
 
 
 async def test_it_keeps_its_own_permissions_and_works_in_the_given_folder(cli, offline):

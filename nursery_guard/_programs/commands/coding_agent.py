@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -30,8 +30,9 @@ from nursery_guard._programs.commands.dialects import DIALECTS, Dialect
 from nursery_guard._programs.commands.metering import Bill, check_caps
 from nursery_guard._programs.commands.restriction import Restriction, read_only_restriction
 from nursery_guard._programs.commands.sign_in import sign_in_variables
+from nursery_guard._programs.guard import GuardError, client_for, open_guard
 from nursery_guard._util.checks import check_type
-from nursery_guard._util.interrupts import protected
+from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.read_only import undoing_argument
 from nursery_guard._util.text import encodable
@@ -43,6 +44,8 @@ MAX_ROW = 20_000_000
 
 _SAFE_ID = re.compile(r"\w[\w-]{0,200}")
 """An id goes on the next command line, where it must not pass for an option."""
+_ELSEWHERE = {"docker", "kubectl", "nerdctl", "podman", "ssh"}
+"""What these run has neither our loopback nor our files."""
 
 
 @attrs.define
@@ -75,11 +78,13 @@ async def run_coding_agent(
     """Run Claude Code, Codex or opencode as this session's work, and return its final answer.
 
     Each row that the program prints is a heartbeat, what it says on the way is the partial result,
-    and what it reports as spent is charged to the session. A later call in the same session, as in
-    a resumed run, continues the program's own conversation. The program gets no permission to
-    write that its own settings and `args` do not give it.
+    and a later call in the same session, as in a resumed run, continues its own conversation. The
+    program gets no permission to write that its own settings and `args` do not give it.
 
-    It is stopped as `run_command` stops a program. What it had reported by then stays charged.
+    Its requests go through the session's meter, and its own subagents are sessions below this one.
+    What it reports as spent beyond what the meter saw is charged too.
+
+    It is stopped as `run_command` stops a program, and its subagents' sessions end with it.
 
     Args:
         session: The session whose work this is.
@@ -93,8 +98,7 @@ async def run_coding_agent(
         env: As for `run_command`. The program also gets the variables that it signs in with.
         read_only: Run it read-only, whatever its own settings allow. That is always done if the
             session has neither `write` nor `shell` access.
-        prices: By model, as in `Config.prices`. The price of `session.model` is used for tokens
-            that the program reports without a cost.
+        prices: By model, as in `Config.prices`. They are added to the session's meter.
         api_key_envs: As for `run_command`.
 
     Returns:
@@ -102,7 +106,11 @@ async def run_coding_agent(
 
     Raises:
         CommandError: As for `run_command`. Also when the program reports an error, or when its
-            answer is missing or was cut short. The error's `partial` has what it had said.
+            answer is missing or was cut short. The error's `partial` has what it had said. Also
+            when an argument would switch the guard off.
+        BudgetExhaustedError: A quota's cap is used up, or the program ended because a budget or a
+            cap had no room for its request.
+        MeterError: Its model has no price, under a cap in dollars.
         ValueError: It must run read-only, and one of its arguments would undo that.
 
     Example:
@@ -142,10 +150,16 @@ async def run_coding_agent(
     rows = _Rows(bill, dialect, output)
     if instructions and conversation.id is None:
         prompt = f"{instructions}\n\n{prompt}"
-    words = [*program, *dialect.arguments([*restriction.args, *args], conversation.id)]
+    arguments = dialect.arguments([*restriction.args, *args], conversation.id)
+    guarded = _guarded(bill, cli, program, arguments, environment, folder)
     prompt = dialect.as_text(prompt)
     try:
-        returncode = await run_program(session, prompt, words, cwd, environment, output, rows.take)
+        async with guarded as (words, variables):
+            returncode = await run_program(
+                session, prompt, words, cwd, variables, output, rows.take
+            )
+    except GuardError as error:
+        raise CommandError(f"{subject(program)} was not started. {error}") from None
     finally:
         rows.end_row()
         bill.settle(is_final=True)
@@ -168,6 +182,33 @@ async def run_coding_agent(
         return output.clean(encodable(dialect.answer.text))
     message = f"{subject(program)} {fault}{quote_stderr(output)}"
     raise CommandError(message, returncode=returncode, stderr=output.stderr, partial=work)
+
+
+@protected_asynccontextmanager
+async def _guarded(
+    bill: Bill,
+    cli: str,
+    program: Sequence[str],
+    arguments: Sequence[str],
+    environment: dict[str, str],
+    folder: Path,
+) -> AsyncIterator[tuple[list[str], dict[str, str]]]:
+    """Give the words and the environment that run the program under the guard."""
+    session, names = bill.session, [Path(word).stem for word in program]
+    if _ELSEWHERE.intersection(names):
+        warn_once(
+            session,
+            f"{subject(program)} runs {cli} out of the guard's reach. Its own subagents are not "
+            "counted, and it is charged only what it reports.",
+        )
+        yield [*program, *arguments], environment
+        return
+    # The guard reads and adds the client's arguments, and must not take a sandbox's for them.
+    start = max((index for index, name in enumerate(names) if name == cli), default=-1)
+    sandbox, command = program[:start], [*program[start:], *arguments]
+    with session.root.observe(bill.observe):
+        async with open_guard(session, client_for(cli), command, environment, cwd=folder) as client:
+            yield [*sandbox, *client.command], client.environment
 
 
 def _restriction(

@@ -3,9 +3,11 @@
 A file that is missing or faulty counts as empty. The program itself will report the fault.
 """
 
+import json
 import os
+import re
 import tomllib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ Table = dict[str, Any]
 
 OPENCODE_CONTENT = "OPENCODE_CONFIG_CONTENT"
 """The variable whose JSON opencode lays over its files."""
+_OPENAI = "https://api.openai.com/v1"
+_CHATGPT = "https://chatgpt.com/backend-api/codex"
 
 
 def values_of(args: Sequence[str], *options: str) -> list[str]:
@@ -25,14 +29,41 @@ def values_of(args: Sequence[str], *options: str) -> list[str]:
 
 def codex_settings(args: Sequence[str]) -> Table:
     """The user's own, with the profile and the overrides that `args` give."""
-    home = Path(os.environ.get("CODEX_HOME") or os.path.expanduser("~/.codex"))
+    home = _codex_home()
+    own = [] if "--ignore-user-config" in args else [home / "config.toml"]
     profiles = [home / f"{name}.config.toml" for name in values_of(args, "-p", "--profile")]
-    files = [Path("/etc/codex/config.toml"), home / "config.toml", *profiles]
+    files = [Path("/etc/codex/config.toml"), *own, *profiles]
     layers = [_parse(tomllib.loads, _read(file)) for file in files]
     for override in values_of(args, "-c", "--config"):
         key, _, value = override.partition("=")  # Codex takes what is not TOML as a string
         layers.append(_parse(tomllib.loads, override) or _parse(tomllib.loads, f"{key}='{value}'"))
     return merged(layers)
+
+
+def codex_upstream(args: Sequence[str], environment: Mapping[str, str]) -> tuple[str, str] | None:
+    """The key that sets its provider's address, and that address. None if either is unknown."""
+    settings = codex_settings(args)
+    id = str(settings.get("model_provider", "openai"))
+    provider = table_at(settings, "model_providers", id)
+    if "--oss" in args or "." in id or id == "amazon-bedrock":
+        return None
+    if id != "openai":
+        url = provider.get("base_url")
+        return (f"model_providers.{id}.base_url", str(url)) if url else None
+    if url := settings.get("openai_base_url"):
+        return "openai_base_url", str(url)
+
+    # The address depends on the kind of sign-in.
+    if environment.get("CODEX_API_KEY") and {"exec", "e"} & set(args):
+        return "openai_base_url", _OPENAI
+    store = settings.get("cli_auth_credentials_store", "file")
+    if store != "file" or "chatgpt_base_url" in settings:
+        return None
+    sign_in = _parse(json.loads, _read(_codex_home() / "auth.json"))
+    has_plan = sign_in.get("tokens") and sign_in.get("auth_mode") != "apikey"
+    if has_plan or environment.get("CODEX_ACCESS_TOKEN"):
+        return "openai_base_url", _CHATGPT
+    return ("openai_base_url", _OPENAI) if sign_in.get("OPENAI_API_KEY") else None
 
 
 def codex_project_settings(args: Sequence[str], folder: Path) -> Table:
@@ -57,6 +88,20 @@ def opencode_settings(args: Sequence[str], folder: Path) -> Table:
     return merged(_parse(pyjson5.decode, text) for text in texts)
 
 
+def opencode_content(environment: Mapping[str, str]) -> Table:
+    """The settings in `OPENCODE_CONTENT`, to be added to. A fault in them would then be hidden."""
+    try:
+        return dict(pyjson5.decode(environment.get(OPENCODE_CONTENT) or "{}"))
+    except (pyjson5.Json5Exception, TypeError, ValueError):
+        raise ValueError(f"{OPENCODE_CONTENT} must hold a JSON object") from None
+
+
+def opencode_catalog() -> list[str]:
+    """The providers' addresses in opencode's copy of its list of models."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return re.findall(r'"api":\s*"([^"]+)"', _read(cache / "opencode/models.json"))
+
+
 def table_at(table: Table, *keys: object) -> Table:
     for key in keys:
         inner = table.get(str(key))
@@ -71,6 +116,10 @@ def merged(layers: Iterable[Table]) -> Table:
         for key, value in layer.items():
             whole[key] = merged([table_at(whole, key), value]) if isinstance(value, dict) else value
     return whole
+
+
+def _codex_home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or os.path.expanduser("~/.codex"))
 
 
 def _down_to(folder: Path) -> list[Path]:

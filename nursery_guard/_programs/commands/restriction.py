@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
-import pyjson5
 
 from nursery_guard._programs.commands.commands_settings import (
     OPENCODE_CONTENT,
     codex_project_settings,
     codex_settings,
     merged,
+    opencode_content,
     table_at,
 )
 from nursery_guard._util.read_only import options_in
@@ -76,10 +76,7 @@ def _of_opencode(network: bool) -> Restriction:
     permission = {"*": "deny", "read": read, "grep": "allow", "glob": "allow"}
     if network:
         permission |= {"webfetch": "allow", "websearch": "allow"}
-    try:
-        content = dict(pyjson5.decode(os.environ.get(OPENCODE_CONTENT) or "{}"))
-    except (pyjson5.Json5Exception, TypeError, ValueError):
-        raise ValueError(f"{OPENCODE_CONTENT} must hold a JSON object") from None
+    content = opencode_content(os.environ)
     agent = {"mode": "primary", "permission": permission}
     content["agent"] = table_at(content, "agent") | {_OPENCODE_AGENT: agent}
     return Restriction(

@@ -22,7 +22,7 @@ def playing(tmp_path):
     def agent(cli, rows, then="exit 0", **options):
         lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
         (tmp_path / "stream").write_text("\n".join(lines) + "\n")
-        script = f'echo "$@" >args; cat >prompt; cat stream; {then}'
+        script = f'printf "%s\\n" "$@" >args; cat >prompt; cat stream; {then}'
         command = ["sh", "-c", script, "-"]
         options = {"cli": cli, "command": command, "cwd": tmp_path, "prices": PRICES} | options
         return functools.partial(run_coding_agent, **options)

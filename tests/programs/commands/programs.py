@@ -71,3 +71,13 @@ def rows(cli, name):
 def codex_says(text):
     item = {"type": "agent_message", "text": text}
     return [{"type": "item.completed", "item": item}, {"type": "turn.completed"}]
+
+
+def own_arguments(folder):
+    """What the program of the `playing` fixture was given, without the guard's settings."""
+    words = (folder / "args").read_text().splitlines()
+    added = ("features.hooks", "hooks.", "openai_base_url", "model_providers.")
+    for index in reversed(range(1, len(words))):
+        if words[index].startswith(added) or words[index].endswith("/settings.json"):
+            words[index - 1 : index + 1] = ["", ""]
+    return " ".join(filter(None, words))

@@ -21,7 +21,14 @@ from nursery_guard._programs.commands.dialects import DIALECTS
 from nursery_guard._programs.commands.metering import Bill, Spending
 from nursery_guard.commands import CommandError, run_coding_agent
 from tests.helpers import of_kind
-from tests.programs.commands.programs import STREAMS, codex_says, is_alive, rows, until
+from tests.programs.commands.programs import (
+    STREAMS,
+    codex_says,
+    is_alive,
+    own_arguments,
+    rows,
+    until,
+)
 
 REQUEST_TOKENS = 1050
 REQUEST_USD = {"claude": 0.00386, "codex": 0.00105, "opencode": 0.0022}
@@ -54,7 +61,7 @@ async def test_a_resume_continues_the_conversation_and_is_charged_only_for_what_
     cli, start, resume, playing, tmp_path
 ):
     def given():
-        return (tmp_path / "args").read_text().strip(), (tmp_path / "prompt").read_text()
+        return own_arguments(tmp_path), (tmp_path / "prompt").read_text()
 
     id = re.search(r'(?:session_id|thread_id|sessionID)": "(.+?)"', json.dumps(rows(cli, "first")))
     options = {"args": ["-m", "x"], "instructions": "Be brief."}
@@ -130,7 +137,7 @@ async def test_an_id_that_could_pass_for_an_option_is_not_used(playing, tmp_path
     async with open_session() as root:
         for _ in range(2):
             await agent(root, "go")
-    assert (tmp_path / "args").read_text() == "exec --json\n"
+    assert own_arguments(tmp_path) == "exec --json"
 
 
 async def test_an_end_with_no_answer_is_an_error_with_the_work_and_the_complaint(playing):

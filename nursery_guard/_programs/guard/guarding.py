@@ -11,13 +11,14 @@ import trio
 from nursery_guard import Session
 from nursery_guard._metering import has_dollar_cap, meter_of
 from nursery_guard._metering.relay import serve_relay, without_proxy
+from nursery_guard._programs.guard.claude import ClaudeCode
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._programs.guard.codex import Codex
 from nursery_guard._programs.guard.mirror import SubagentMirror
 from nursery_guard._programs.guard.opencode import Opencode
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 
-CLIENTS: dict[str, type[Client]] = {"codex": Codex, "opencode": Opencode}
+CLIENTS: dict[str, type[Client]] = {"claude": ClaudeCode, "codex": Codex, "opencode": Opencode}
 """By the name of the program."""
 
 

@@ -48,6 +48,7 @@ class _StandIn:
     """The client's id for it, once it is known to have started."""
     outcome: State | None = None
     holds: int = 0
+    requests: int = 0
     handle: Subagent[None] | None = None
     may_leave: trio.Event = attrs.Factory(trio.Event)
 
@@ -110,6 +111,10 @@ class SubagentMirror:
     def working(self) -> list[str]:
         """The ids of the subagents and monitors that hold a slot, and have no end reported."""
         return [each.agent for each in self._seated if each.agent and each.outcome is None]
+
+    def between_requests(self) -> list[str]:
+        """Those of `working` that have no request open. Only they can have ended unheard."""
+        return [agent for agent in self.working() if not self._agents[agent].requests]
 
     async def admit(
         self, call_id: str, parent: str | None, name: str, prompt: str, *, is_monitor: bool = False
@@ -215,14 +220,18 @@ class SubagentMirror:
             NurseryGuardError: It does not fit.
         """
         await self.settle()
-        stand_in = None if agent is None else self._take(agent, self._known(parent))
+        if agent is None:
+            yield self.session
+            return
+        stand_in = self._take(agent, self._known(parent))
         session = self._hold(stand_in)
+        stand_in.outcome = None
+        stand_in.requests += 1
         try:
-            if stand_in is not None:
-                stand_in.outcome = None
-                self.session.heartbeat()
+            self.session.heartbeat()
             yield session
         finally:
+            stand_in.requests -= 1
             self._let_go(stand_in)
 
     def _call(self, call_id: str) -> _Call:

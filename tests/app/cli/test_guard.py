@@ -133,9 +133,11 @@ def test_a_signal_to_the_guard_reaches_the_program(number):
 def test_ctrl_c_at_the_terminal_reaches_the_program_once():
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", *GUARD, sys.executable, "-c", COUNT_SIGNALS]
-    with open(ours, "r+b", buffering=0) as terminal:
-        with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as guard:
-            os.close(theirs)
-            assert terminal.readline() == b"ready True\r\n"
-            terminal.write(b"\x03")
-            assert guard.wait() == 10 + signal.SIGINT
+    with (
+        open(ours, "r+b", buffering=0) as terminal,
+        subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as guard,
+    ):
+        os.close(theirs)
+        assert terminal.readline() == b"ready True\r\n"
+        terminal.write(b"\x03")
+        assert guard.wait() == 10 + signal.SIGINT

@@ -1,0 +1,191 @@
+"""The settings that Claude Code would run with, read as it reads them, and ours on top."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from nursery_guard._programs.guard.client import GuardError
+from nursery_guard._util.files import read_text
+
+Json = dict[str, Any]
+
+BASE_URL = "ANTHROPIC_BASE_URL"
+MANAGED_FOLDERS = [Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode")]
+
+_MOST_BYTES = 200_000_000
+_FLAGS_WITHOUT_HOOKS = ("--bare", "--safe-mode")
+_FLAGS_THAT_RUN_ELSEWHERE = ("--bg", "--background", "--cloud", "--desktop", "--environment")
+_VARIABLES_WITHOUT_HOOKS = ("SIMPLE", "SAFE_MODE", "PERSONAL_HOOKS_OFF")
+_OTHER_PROVIDERS = (
+    *("BEDROCK", "MANTLE", "VERTEX", "FOUNDRY", "GATEWAY"),
+    *("ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD"),
+)
+_STATUS_EVERY = 1
+"""In seconds. Claude Code would otherwise redraw the line only as the conversation goes on."""
+
+
+@attrs.frozen
+class ClaudeSettings:
+    arguments: list[str]
+    """Without `--settings`, since only the last one counts and ours takes its place."""
+    given: Json
+    """What `--settings` gave."""
+    merged: Json
+    variables: dict[str, str]
+    """The environment, with what the settings put in it."""
+    is_headless: bool
+    can_be_relayed: bool
+
+    def with_guard(self, hooks: Json, hook_url: str, variables: Mapping[str, str]) -> Json:
+        """What to pass as `--settings`. Claude Code adds the hooks of the person's files itself."""
+        theirs = _table(self.given, "hooks")
+        hooks = {event: [*theirs.get(event, ()), *ours] for event, ours in hooks.items()}
+        settings = self.given | {
+            "disableAllHooks": False,
+            "hooks": theirs | hooks,
+            "env": {**_table(self.given, "env"), **variables},
+        }
+        if "allowedHttpHookUrls" in self.merged:
+            settings["allowedHttpHookUrls"] = [*self.given.get("allowedHttpHookUrls", ()), hook_url]
+        return settings
+
+    def status_line(self, file: Path) -> Json:
+        """The setting that shows the person's own line, and then what the file has."""
+        own = _table(self.merged, "statusLine")
+        command = f"cat {shlex.quote(str(file))}"
+        if own.get("command"):
+            command = f"printf '%s\\n' \"$(eval {shlex.quote(own['command'])})\"; {command}"
+        return {"refreshInterval": _STATUS_EVERY, **own, "type": "command", "command": command}
+
+
+def read_settings(
+    arguments: list[str], environment: Mapping[str, str], cwd: Path
+) -> ClaudeSettings:
+    """Raises `GuardError` for a flag or a setting under which our hook would not run."""
+    given_text, arguments = _take_option("--settings", arguments)
+    sources, _ = _take_option("--setting-sources", arguments)
+    options = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    flags = {option.partition("=")[0] for option in options}
+    is_headless = not flags.isdisjoint({"-p", "--print"})
+
+    home = Path(environment.get("HOME") or Path.home())
+    folder = environment.get("CLAUDE_CONFIG_DIR")
+    state = _read(Path(folder or home) / ".claude.json")
+    files = {
+        "user": Path(folder or home / ".claude") / "settings.json",
+        "project": cwd / ".claude/settings.json",
+        "local": cwd / ".claude/settings.local.json",
+    }
+    if "--restricted" in flags:
+        sources = ""
+    wanted = files if sources is None else [name.strip() for name in sources.split(",")]
+    layers = {name: _read(path) for name, path in files.items() if name in wanted}
+    layers["given"] = {} if given_text is None else _given(given_text, cwd)
+    layers["managed"] = _merge(*map(_read, _managed_files()))
+    merged = _merge({"env": _table(state, "env")}, *layers.values())
+    variables = {**environment, **{name: str(value) for name, value in merged["env"].items()}}
+
+    _check_hooks_run(flags, merged, variables)
+    for name in ("project", "local"):
+        # The relay would send the person's key there before Claude Code asks whether to trust it.
+        sets_url = BASE_URL in _table(layers.get(name, {}), "env")
+        is_own = files[name].resolve() == files["user"].resolve()
+        if sets_url and not (is_own or is_headless or _is_trusted(cwd, state)):
+            raise GuardError(
+                f"{files[name]} sets {BASE_URL}, and Claude Code does not trust this folder yet. "
+                "Run claude here once without the guard."
+            )
+    goes_elsewhere = (
+        any(_is_on(variables, f"CLAUDE_CODE_USE_{name}") for name in _OTHER_PROVIDERS)
+        or bool(variables.get("ANTHROPIC_UNIX_SOCKET"))
+        or BASE_URL in layers["managed"]["env"]
+    )
+    return ClaudeSettings(
+        arguments, layers["given"], merged, variables, is_headless, not goes_elsewhere
+    )
+
+
+def _check_hooks_run(flags: set[str], settings: Json, variables: Mapping[str, str]) -> None:
+    for flag in flags.intersection(_FLAGS_THAT_RUN_ELSEWHERE):
+        raise GuardError(f"With {flag}, Claude Code would run outside the guard. Leave it out.")
+    # To overrule disableAllHooks would switch on every other hook as well.
+    switches = [
+        *flags.intersection(_FLAGS_WITHOUT_HOOKS),
+        *(name for name in ("disableAllHooks", "allowManagedHooksOnly") if settings.get(name)),
+        *(
+            f"CLAUDE_CODE_{name}"
+            for name in _VARIABLES_WITHOUT_HOOKS
+            if _is_on(variables, f"CLAUDE_CODE_{name}")
+        ),
+    ]
+    if switches:
+        raise GuardError(
+            f"{switches[0]} switches off Claude Code's hooks, which the guard needs to count "
+            "its subagents."
+        )
+
+
+def _take_option(name: str, arguments: list[str]) -> tuple[str | None, list[str]]:
+    """The option's last value, and the other arguments."""
+    value, others, words = None, [], iter(arguments)
+    for word in words:
+        if word == "--":
+            others += [word, *words]
+        elif word == name:
+            value = next(words, "")
+        elif word.startswith(f"{name}="):
+            value = word.partition("=")[2]
+        else:
+            others.append(word)
+    return value, others
+
+
+def _given(text: str, cwd: Path) -> Json:
+    try:
+        is_json = text.lstrip().startswith("{")
+        settings = json.loads(text if is_json else read_text(cwd / text, _MOST_BYTES))
+    except (OSError, ValueError) as error:
+        raise GuardError(f"Claude Code's --settings cannot be read: {error}") from None
+    if not isinstance(settings, dict):
+        raise GuardError("Claude Code's --settings must be a JSON object.")
+    return settings
+
+
+def _read(path: Path) -> Json:
+    """Claude Code skips a file that it cannot read, and tells the person itself."""
+    try:
+        settings = json.loads(read_text(path, _MOST_BYTES))
+    except (OSError, ValueError):
+        return {}
+    return settings if isinstance(settings, dict) else {}
+
+
+def _managed_files() -> list[Path]:
+    patterns = ("managed-settings.json", "managed-settings.d/*.json")
+    return [
+        path for each in MANAGED_FOLDERS for name in patterns for path in sorted(each.glob(name))
+    ]
+
+
+def _merge(*layers: Json) -> Json:
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    variables = {name: value for layer in layers for name, value in _table(layer, "env").items()}
+    return merged | {"env": variables}
+
+
+def _table(settings: Json, name: str) -> Json:
+    table = settings.get(name)
+    return table if isinstance(table, dict) else {}
+
+
+def _is_on(variables: Mapping[str, str], name: str) -> bool:
+    return variables.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _is_trusted(cwd: Path, state: Json) -> bool:
+    projects = _table(state, "projects")
+    return bool(_table(projects, str(cwd.resolve())).get("hasTrustDialogAccepted"))

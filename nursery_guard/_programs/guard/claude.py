@@ -1,4 +1,4 @@
-"""Claude Code under the guard: what its hooks, its requests and its records say of its subagents."""
+"""Claude Code under the guard: what its hooks, requests and records say of its subagents."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""The guard's status line. It is kept in a file, which a client can show without starting Python."""
+"""The status line. It is kept in a file, which a client can show without starting Python."""
 
 from contextlib import suppress
 from pathlib import Path

@@ -1,9 +1,9 @@
 import json
 import subprocess
-from pathlib import Path
 
 import httpx2
 import pytest
+import trio
 
 from nursery_guard import Budget, open_session
 from nursery_guard._programs.guard import GuardError, claude_settings, client_for, open_guard
@@ -24,7 +24,7 @@ def start(tmp_path, monkeypatch):
             open_session(budget=budget) as root,
             open_guard(root, client_for("/bin/claude"), command, environment, **where) as client,
         ):
-            settings = json.loads(Path(client.command[2]).read_text())
+            settings = json.loads(await trio.Path(client.command[2]).read_text())
             hook = settings["hooks"]["PreToolUse"][-1]["hooks"][0]["url"]
             async with httpx2.AsyncClient(trust_env=False) as http:
                 without_secret = httpx2.URL(hook).copy_with(path="/guess/hook")

@@ -119,7 +119,16 @@ async def serve_relay(
         if fault := url_fault(url):
             raise MeterError(f"The relay cannot forward to {name}, which {fault}.")
     relay = Relay({name: httpx2.URL(url) for name, url in upstreams.items()}, payer, pages)
-    settings = hypercorn.Config()
+
+    class Settings(hypercorn.Config):
+        def create_sockets(self) -> hypercorn.config.Sockets:
+            # A program that inherited the port would keep it open, and wait for ever if we died.
+            sockets = super().create_sockets()
+            for listener in sockets.insecure_sockets:
+                listener.set_inheritable(False)
+            return sockets
+
+    settings = Settings()
     settings.bind = ["127.0.0.1:0"]
     settings.errorlog = logger.getChild("relay")
     settings.include_date_header = settings.include_server_header = False

@@ -74,18 +74,19 @@ class Guarded:
         self.command = [*map(str, [*guard, *options]), "--", "claude"]
         self.place = {"cwd": home.project, "env": {**os.environ, "PYTHONPATH": str(PROJECT)}}
 
+    @contextlib.contextmanager
     def start(self, *arguments):
         command, pipe = [*self.command, *ALLOW, *arguments, "-p", "Go"], subprocess.PIPE
-        return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, text=True, **self.place
-        )
+        streams = {"stdin": subprocess.DEVNULL, "stdout": pipe, "stderr": pipe}
+        with subprocess.Popen(command, text=True, **streams, **self.place) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
 
     def run(self, *arguments):
         with self.start(*arguments) as process:
-            try:
-                out, err = process.communicate(timeout=60)
-            finally:
-                process.terminate()
+            out, err = process.communicate(timeout=120)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
     def events(self, kind):

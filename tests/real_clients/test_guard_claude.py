@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -205,13 +204,13 @@ def test_if_the_client_dies_every_slot_comes_free(offline):
     @owning_up
     def model(request):
         if job_of(request):
-            return [Shell("touch in-tool; sleep 5")]
+            return [Shell("echo $PPID > pid; mv pid in-tool; sleep 3")]
         return [agent("child", background=False)]
 
     guarded = Guarded(home := offline(model))
     with guarded.start() as guard:
         wait_until((home.project / "in-tool").exists, 30)
-        os.kill(child_of(guard), signal.SIGKILL)
+        os.kill(int((home.project / "in-tool").read_text()), signal.SIGKILL)
         assert guard.wait(30) == -signal.SIGKILL
     assert guarded.runs() == {"child": "cancelled"}
 
@@ -238,8 +237,3 @@ def test_if_the_guard_dies_no_subagent_starts(offline):
     assert [job_of(request) for request in requests] == [None, None]
     assert "hook" in requests[1].last
     wait_until(lambda: not any("claude" in each for each in other_processes()), 20)
-
-
-def child_of(process):
-    (pid,) = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-    return int(pid)

@@ -1,5 +1,6 @@
 """The real Claude Code's terminal interface under `nursery-guard guard`, in a pseudo-terminal."""
 
+import os
 import re
 import threading
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.integration
 ENTER, ESCAPE, CTRL_C, STOP_AGENTS = "\r", "\x1b", "\x03", "\x18\x0b"
 
 
-def test_a_person_is_asked_raises_a_limit_interrupts_and_clears(offline):
+def test_a_person_is_asked_raises_a_limit_stops_agents_and_clears(offline):
     asked_by, told, steps, lock = [], [], [], threading.Lock()
 
     def model(request):
@@ -75,12 +76,29 @@ def test_a_person_is_asked_raises_a_limit_interrupts_and_clears(offline):
         terminal.wait_for(lambda: "fourth" in guarded.runs())
         assert guarded.events(Admitted)[-1].started == 1
 
-        terminal.press(STOP_AGENTS)
-        terminal.wait_for("again")
-        terminal.press(STOP_AGENTS)
-        terminal.wait_for("agents 0/1")
-        terminal.press(CTRL_C)
-        terminal.wait_for("Ctrl-C again")
-        terminal.press(CTRL_C)
-        terminal.wait_for("nursery-guard: 4 subagents")
+
+def test_an_interrupt_frees_the_slot_and_ctrl_c_ends_the_client_as_usual(offline):
+    def model(request):
+        if job_of(request):
+            return [Shell("touch in-tool; sleep 100")]
+        return [agent("child", background=False)]
+
+    home = offline(model)
+    os.environ["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] = "1"
+    guarded = Guarded(home)
+    with guarded.terminal() as terminal:
+        terminal.wait_for("agents 0/4 · monitors 0/3 · $0")
+        terminal.say("Begin")
+        terminal.wait_for((home.project / "in-tool").exists)
+        terminal.wait_for("agents 1/4")
+        terminal.press(ESCAPE)
+        terminal.wait_for("agents 0/4")
+
+        def press_ctrl_c_until_it_ends():
+            if "nursery-guard:" not in terminal.text:
+                terminal.press(CTRL_C)
+            return "nursery-guard: 1 subagent, 0 refusals" in terminal.text
+
+        terminal.wait_for(press_ctrl_c_until_it_ends)
         assert terminal.process.wait(30) == 0
+    assert guarded.runs() == {"child": "cancelled"}

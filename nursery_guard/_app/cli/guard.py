@@ -11,8 +11,14 @@ from pathlib import Path
 import attrs
 import trio
 
-from nursery_guard import Budget, Capacity, RootSession
-from nursery_guard._app.cli.common import UsageError, add_config_options, config_from, warn
+from nursery_guard import Capacity, RootSession
+from nursery_guard._app.cli.common import (
+    UsageError,
+    add_budget_option,
+    add_config_options,
+    config_from,
+    warn,
+)
 from nursery_guard._app.cli.watching import add_trace_options, open_observers
 from nursery_guard._programs.guard import (
     Client,
@@ -34,7 +40,7 @@ _VERSION_TIME = 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- PROGRAM [ARGUMENT ...]"
-    parser.add_argument("--budget", type=float, metavar="USD", help="the most that it may spend")
+    add_budget_option(parser)
     parser.add_argument(
         "--live", type=int, metavar="N", help=f"the most subagents at once (default: {LIVE})"
     )
@@ -71,16 +77,10 @@ def _config(args: argparse.Namespace) -> Config:
         limits = attrs.evolve(config.limits, **{"live": config.limits.live or LIVE, **flags})
     except ValueError as error:
         raise UsageError(f"--{error}") from None
-    budget = config._budget
-    if args.budget is not None:
-        try:
-            budget = attrs.evolve(budget, usd=Budget(args.budget).usd)
-        except ValueError:
-            raise UsageError("--budget must be a number of dollars, such as 20") from None
     capacity = config._capacity
     if capacity.default == Capacity().limit_for("any"):  # it would slow a program down, unasked
         capacity = attrs.evolve(capacity, default=None)
-    return attrs.evolve(config, limits=limits, _budget=budget, _capacity=capacity)
+    return attrs.evolve(config, limits=limits, _capacity=capacity)
 
 
 async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -> int:

@@ -28,6 +28,14 @@ def ask(model):
 
 list(ThreadPoolExecutor(20).map(ask, sys.argv[1:]))
 """
+LIST_PORTS = """
+import contextlib, os, socket, sys
+ports = []
+for fd in range(3, 256):
+    with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as each:
+        ports += [each.getsockname()] * (each.family == socket.AF_INET)
+os.write(int(sys.argv[1]), str(ports).encode())
+"""
 COUNT_SIGNALS = """
 import signal, sys, time
 got = []
@@ -93,6 +101,13 @@ def test_the_program_keeps_its_arguments_environment_and_status(run, tmp_path, m
     assert status == 7
     assert json.loads((tmp_path / "out").read_text()) == ["kept", "--", "--budget"]
     assert err == "nursery-guard: no request came through the relay, so none was metered\n"
+
+
+def test_the_program_inherits_the_files_that_the_guard_did_and_not_the_relays_port(run, tmp_path):
+    with (tmp_path / "out").open("w") as file:
+        os.set_inheritable(file.fileno(), True)
+        assert run("guard", sys.executable, "-IS", "-c", LIST_PORTS, file.fileno())[0] == 0
+    assert (tmp_path / "out").read_text() == "[]"
 
 
 @pytest.mark.parametrize(

@@ -420,10 +420,10 @@ class History:
         if self.whole:
             self.models[event.model].usage.add(cost)
         payer: tuple[History, Row] | None = self, row
-        for _ in range(DEEPEST):
-            if payer is None:
-                break
+        levels = 0
+        while payer is not None and levels < 2 * DEEPEST:
             tree, row = payer
+            levels += row.level
             tree.usage.add(cost)
             row.spend(cost)
             if self.whole:

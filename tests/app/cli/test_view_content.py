@@ -9,8 +9,10 @@ import pytest
 
 from nursery_guard import events, open_session, spawn_subagent
 from nursery_guard._metering import Transcriber
+from nursery_guard.loop import ModelLoop
 from nursery_guard.meter import async_client, open_meter
-from nursery_guard.testing import run_seeded
+from nursery_guard.testing import Call, ScriptedModel, run_seeded
+from nursery_guard.tools import Toolset
 from nursery_guard.trace import open_trace, read_trace
 from tests.app.cli.test_view import view
 from tests.metering.helpers import gpt_on, post
@@ -167,3 +169,18 @@ def test_a_retry_shows_its_prompt_again():
     transcriber = Transcriber()
     news = [transcriber.take(run, {"prompt": PROMPT}, "No.", [])[0] for run in (1, 1, 2)]
     assert news == [[("user", PROMPT)], [], [("user", PROMPT)]]
+
+
+def test_the_loops_turns_are_found_in_its_journal(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+
+    async def work(session):
+        model = ScriptedModel([Call("delegation_list"), "None."])
+        await ModelLoop(Toolset(session.root), "acme/big", transport=model).run(session, PROMPT)
+
+    for name in "first", "rerun":
+        record(tmp_path / name, work, journal=tmp_path / "j")
+        said = subagent(capsys, tmp_path / name, "--journal", tmp_path / "j")["said"]
+        assert [each["text"] for each in said if each["role"] != "system"] == [
+            *(PROMPT, "delegation_list {}", "There are no delegations.", "None.")
+        ]

@@ -35,6 +35,10 @@ def send(child: Subagent[Any], text: str) -> None:
     once and in the order of sending. If its run ends first, however that happens, the parent's
     inbox gets a notice of the type "undelivered" instead.
 
+    A message wakes a child from `task_wait` or `delegation_read` too. A child that is in a
+    foreground `task` call gets it when that call ends. If a model loop has taken a message and is
+    stopped before its next request, the model reads it when the task is resumed.
+
     Args:
         child: The run that is to read it. As with `cancel`, having the handle is permission enough.
         text: Up to 10,000 characters.

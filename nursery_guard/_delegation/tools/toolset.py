@@ -40,6 +40,22 @@ _PAGED = ("task", "task_wait", "task_stop", "delegation_read")
 class Toolset:
     """All that the models of one tree need in order to delegate: schemas, and a dispatcher.
 
+    Work is shown as `<task id="…" state="running|completed|error">`, around `<task_result>` or
+    `<task_error>`. The same calls give the same ids and text in every run. Timing decides only when
+    a notice of background work arrives, what unfinished work shows, and which branch meets a shared
+    limit.
+
+    - `task_timeout` stops a foreground task, and counts its time in a queue or with an approver. A
+      wait that names no timeout lasts as long. A monitor's default is `delegation_timeout`.
+    - After `max_resumes`, resumes are refused until `RootSession.reset_started`.
+    - `task_stop` answers once the slot is free, or else after the tree's `stop_grace`.
+    - The last 500 tasks that ended are remembered, and 20 million characters of each session's
+      other cut results. An older task can be read from the store, but not resumed.
+    - A `task_id` that does not look like an id starts a new task, and the result says so.
+    - If a task is resumed before its result was read, the next answer has both results. Its file
+      keeps the earlier result until the new run ends, and after that too if the result was unread
+      or the new one is not whole.
+
     Args:
         root: The tree. Limits come from here, so open it from the same config.
         agents: Those that models may start. The config's `[agents]` are not read here.

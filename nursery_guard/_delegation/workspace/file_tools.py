@@ -26,10 +26,14 @@ def workspace_tools(folder: str | os.PathLike[str], *, allow: Iterable[str] = ()
     as `.env` and private keys, and links to either kind. The model sees their names, and is told
     that they are withheld. An SQLite database that is in use is never opened.
 
-    A file may have any size, and is UTF-8, or UTF-16 or UTF-32 with a byte order mark. A call
-    stops at about 16,000 characters of answer, 10,000 entries or 500,000 searched lines, and
-    says how to go on. Folders such as `.git` and `node_modules` are entered only when they are
-    given as the path. A search is for literal text, and its time is linear in what it reads.
+    A file may have any size, and is UTF-8, or UTF-16 or UTF-32 with a byte order mark. Invalid
+    bytes show as U+FFFD, and a file with a NUL in its first 8,192 bytes is passed over as binary.
+    Only regular files are read, so a FIFO cannot block a call.
+
+    A call stops at about 16,000 characters of answer, 10,000 entries or 500,000 searched lines, and
+    says how to go on. A search is for literal text of up to 500 characters, so no pattern can hang
+    it. `.git`, `.hg`, `.svn`, `.venv`, `__pycache__`, `node_modules`, links to folders and folders
+    50 levels down are entered only when they are given as the path.
 
     A cancelled call returns at once, and its thread stops at the next line or entry.
 

@@ -78,6 +78,30 @@ class ModelLoop:
     connections, and what they know of models that are down. Their requests are metered as
     `nursery_guard.meter` describes, under any `open_meter` around the session.
 
+    | Failure | Attempts, counted for each row |
+    |---|---|
+    | 429, or a throttle under another status | 8, or up to 32 while other requests pass |
+    | 5xx, 408, 409, an unknown `finish_reason`, another status with `Retry-After` | 5 |
+    | No connection, or a cut or malformed stream | 5 |
+    | Silence past `first_heartbeat` or `stale_after`, or else 600 s | 2 |
+    | A refusal of `stream_options`, which is then left out | 2 |
+    | Any other status, an empty account, a length limit, a content filter | 1 |
+    | A reply past 2 million characters, 500 calls, 4 MiB in one event or 128 MiB in all | 1 |
+
+    The delay starts at 0.5 s and doubles, with no permit held. `Retry-After`, `retry-after-ms`,
+    `x-should-retry` and a delay in a throttle's body are obeyed, but a wait of over 120 s fails at
+    once. A subagent with no fallback left is not retried after silence, since its own clock ends
+    it.
+
+    In a tree, one request retries a failing model while the others wait. If the model stays down,
+    new runs skip it unless it is their last, and one run probes it each minute. A refusal of one
+    request, such as a flagged prompt, is no outage.
+
+    Calls that a length limit has cut are not run, and the model is told to make them again. Fields
+    that a server puts on a turn, such as reasoning and signatures, go back to that provider alone.
+    Reasoning is taken out of the answer. A `</think>` with no opening tag may be a quotation, so in
+    doubt the text before it is kept.
+
     Args:
         toolset: The tools to offer. Each session gets those that it has the access for.
         model: The model for sessions that name none, such as the root.

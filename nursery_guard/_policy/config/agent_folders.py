@@ -30,14 +30,36 @@ def load_agents(
     the `agent` section of an `opencode.json`. Its name is its `name` key, or else its file's path
     below the folder, without the suffix.
 
-    Its `access` and `delegates` come from its restrictions, and without any it has all access. A
-    kind of access that depends on `ask`, a hook, or a rule for some paths or commands is withheld.
-    A restriction that is not understood leaves no more than `read`. Each of these draws a warning,
-    as does an unknown tool, and warnings are logged. Other keys, disabled agents, hidden files and
-    a folder's files without front matter are skipped.
+    Its instructions are the Markdown's body, `developer_instructions`, or `prompt` or `system`,
+    where `{file:PATH}` takes in a `.md` or `.txt` file from that folder or below. `description`,
+    `model`, `fallback_models`, `maxTurns` or `steps`, `timeout_mins` and sampling settings such as
+    `temperature` are read too. In a list of models, the later ones are fallbacks. Front matter need
+    not be valid YAML. Other keys are skipped. So are hidden files, a folder's files without front
+    matter, disabled and remote agents, and agents that only a person may start.
+
+    Its `access` comes from `tools`, `disallowedTools`, `permission`, `permissions`,
+    `permissionMode`, `readonly`, `sandbox_mode` and `web_search`. It has a kind of access if any
+    tool of that kind is allowed by name, or if no main tool is denied. Gemini CLI's and Copilot's
+    names for these tools count too.
+
+    | Access | Main tools | Others |
+    |---|---|---|
+    | `read` | Read | Grep, Glob, List |
+    | `write` | Edit, Write | MultiEdit, NotebookEdit, Patch |
+    | `shell` | Bash, Shell | PowerShell |
+    | `network` | WebFetch | WebSearch |
+
+    A kind of access that depends on `ask`, a `PreToolUse` hook, or a rule for some paths or
+    commands is withheld, since that condition cannot be enforced. An unknown key that looks like a
+    restriction, or a denial of an unknown tool, leaves no more than `read`. An unknown tool gives
+    no access. Each of these logs a warning. A known restriction that cannot be read is a fault.
+
+    `Agent(a, b)`, Copilot's `agents` and opencode's `task` permissions set its `delegates`. Their
+    patterns match the agents that are read with it or before it. A rule for `*` allows only the
+    agents within its own access. If `Agent` or `Task` is denied or left out, it starts nothing.
 
     A model that is one bare word or has a space, such as `sonnet`, is taken for another tool's
-    alias. The agent then has no model, so it runs on the host's.
+    alias. The agent then has no model, so it runs on the host's. A `#variant` is dropped.
 
     Args:
         path: A file, or a folder with up to 2,000 such files at any depth. A file may have

@@ -31,6 +31,28 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     bytes and 50 levels of nesting. TOML, or JSON's `background_task`, may have 30,000 keys, and a
     table's name 10,000 characters.
 
+    Only these keys of a JSON file are read. Those from `maxBackgroundAgents` on are in its section
+    `background_task`.
+
+    | Key | Sets |
+    |---|---|
+    | `subagent_depth`, `experimental.subagent_depth` | `limits.depth`, to the value + 1 |
+    | `experimental.subagent_max_depth` | `limits.depth` |
+    | `maxSubagents` | `limits.live`; 4 if only `maxMonitors` is given |
+    | `maxMonitors` | `limits.monitors`; 3 if only `maxSubagents` is given |
+    | `maxBackgroundAgents` | `capacity.total` |
+    | `defaultConcurrency` | `capacity.default` |
+    | `providerConcurrency` | `capacity.providers`; 0 is unlimited |
+    | `modelConcurrency` | `capacity.models`; 0 is unlimited |
+    | `maxDepth` | `limits.depth`, to the value + 1 |
+    | `maxDescendants` | `limits.live` |
+    | `staleTimeoutMs` | `clocks.stale_after`; 180 s if the section lacks it |
+    | `messageStalenessTimeoutMs` | `clocks.first_heartbeat`; 1800 s likewise |
+    | `syncPollTimeoutMs` | `clocks.task_timeout`; 1800 s likewise |
+
+    Those times are at least 60000. Where two keys set one limit, the smaller wins, and depth is cut
+    to 10. Some tools apply a provider's limit to each of its models, but here the models share it.
+
     Args:
         path: The file. Nothing is searched for.
 

@@ -125,6 +125,10 @@ def open_quota(
     cancelled or not, reports the last spending. If there is any to report, it gives a lost or
     locked store ten seconds to return.
 
+    If the store loses its data, all wait three seconds while the live processes restore the leases
+    and the spending that they know of. An `allkeys` eviction policy lets a server drop the quota,
+    so it draws a warning. A lock on an SQLite store draws one after five seconds.
+
     Args:
         rates: By model, or by provider. One applies to a model: its own, else its provider's. A
             provider's rate is shared by all those of its models that have none of their own.

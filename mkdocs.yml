@@ -32,6 +32,7 @@ nav:
   - experiments.md
   - tools.md
   - elsewhere.md
+  - guard.md
   - coding-agents.md
   - config.md
   - traces.md

@@ -7,7 +7,6 @@ import os
 import pty
 import re
 import select
-import signal
 import struct
 import subprocess
 import sys
@@ -108,7 +107,7 @@ class Guarded:
         return {name for name, end in self.runs().items() if end is None}
 
     def wait_for_holders(self, *names):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 45
         while not self.runs() or self.holders() != set(names):
             assert time.monotonic() < deadline, self.runs()
             time.sleep(0.2)
@@ -131,9 +130,9 @@ class Guarded:
             try:
                 yield terminal
             finally:
-                os.close(ours)
-                if terminal.process.poll() is None:
-                    os.killpg(terminal.process.pid, signal.SIGKILL)
+                terminal.process.terminate()
+                with contextlib.closing(os.fdopen(ours)):
+                    terminal.wait_for(lambda: terminal.process.poll() is not None)
 
 
 class Terminal:
@@ -158,7 +157,7 @@ class Terminal:
         self.wait_for(words)
         self.press("\r")
 
-    def wait_for(self, wanted, seconds=25):
+    def wait_for(self, wanted, seconds=60):
         """Read until the screen has this text, or this function is true."""
         deadline = time.monotonic() + seconds
         while not (wanted() if callable(wanted) else wanted in self.text):

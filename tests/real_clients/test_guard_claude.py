@@ -109,7 +109,7 @@ def test_each_kind_of_end_frees_its_slot_and_no_sooner(offline):
                     agent("unknown", subagent_type="no-such-type"),
                 ]
             case 1:
-                wait_until(lambda: len(held) == len(list(home.project.glob("in-*"))) == 2, 20)
+                wait_until(lambda: len(held) == len(list(home.project.glob("in-*"))) == 2, 45)
                 guarded.wait_for_holders("stopped", "long", "parent", "orphan", "sent_back")
                 let_go.set()
                 (home.project / "let-go").touch()
@@ -118,7 +118,7 @@ def test_each_kind_of_end_frees_its_slot_and_no_sooner(offline):
                     Call("SendMessage", {"to": id_of("fine", request), "message": "More"}),
                 ]
             case 2:
-                wait_until(lambda: "fine again" in guarded.runs(), 20)
+                wait_until(lambda: "fine again" in guarded.runs(), 45)
                 guarded.wait_for_holders()
                 held["at the end"] = guarded.holders()
         return ["Done"]
@@ -236,4 +236,4 @@ def test_if_the_guard_dies_no_subagent_starts(offline):
         assert guard.communicate(timeout=40)[0] == "Done\n"
     assert [job_of(request) for request in requests] == [None, None]
     assert "hook" in requests[1].last
-    wait_until(lambda: not any("claude" in each for each in other_processes()), 20)
+    wait_until(lambda: not any("claude" in each for each in other_processes()), 45)

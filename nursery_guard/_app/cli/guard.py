@@ -120,12 +120,14 @@ class _Tally:
 
     subagents: int = 0
     refusals: int = 0
+    has_met_budget: bool = False
     requests: int = 0
     unpriced: int = 0
 
     def __call__(self, event: Event) -> None:
         self.subagents += isinstance(event, Admitted) and event.run == 1 and not event.is_monitor
         self.refusals += isinstance(event, Refused)
+        self.has_met_budget |= isinstance(event, Refused) and event.gate == "budget"
         if isinstance(event, Requested):
             self.requests += 1
             self.unpriced += event.unpriced
@@ -137,7 +139,9 @@ class _Tally:
         if parts or self.refusals:
             parts.append(_count(self.refusals, "refusal"))
         if not self.requests:
-            why = "was sent" if self.refusals else "came through the relay, so none was metered"
+            why = "came through the relay, so none was metered"
+            if self.has_met_budget:
+                why = "fitted the budget"
             return ", ".join([*parts, f"no request {why}"])
         spent = root.statistics().subtree
         parts += [_count(self.requests, "request"), _count(spent.tokens, "token")]

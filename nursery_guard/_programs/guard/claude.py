@@ -22,13 +22,14 @@ from nursery_guard._programs.guard.claude_settings import (
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._programs.guard.mirror import ask_in_client
 from nursery_guard._programs.guard.status_file import keep_status_in
-from nursery_guard.approval import apply_requested_limits, reset, set_approver
+from nursery_guard.approval import Answer, Request, apply_requested_limits, reset, set_approver
 from nursery_guard.notices import parse_notices
 
 _STARTING_TOOLS = ("Agent", "Monitor")
 _SCHEDULING_TOOLS = ("ScheduleWakeup", "CronCreate")
 _TOOLS_BY_EVENT = {
     "PreToolUse": (*_STARTING_TOOLS, *_SCHEDULING_TOOLS),
+    "PermissionRequest": _STARTING_TOOLS,
     "PostToolUse": (*_STARTING_TOOLS, "TaskStop"),
     "PostToolUseFailure": _STARTING_TOOLS,
     "PostToolBatch": (),
@@ -52,6 +53,7 @@ class ClaudeCode(Client):
     _settings: ClaudeSettings = attrs.field(init=False)
     _records: SubagentRecords = attrs.Factory(SubagentRecords)
     _status_file: Path | None = None
+    _has_shown_question: bool = False
     _started: set[str] = attrs.Factory(set)
     _unbound: set[str] = attrs.Factory(set)
     """The subagents that have started, and whose call is still to be looked up."""
@@ -75,7 +77,7 @@ class ClaudeCode(Client):
             variables[BASE_URL] = relay.url(BASE_URL)
         settings = own.with_guard(_hooks(url), url, variables)
         if self.has_person and not own.is_headless:
-            set_approver(self.mirror.session.root, ask_in_client, timeout=None)
+            set_approver(self.mirror.session.root, self._ask, timeout=None)
             self._status_file = folder / "status"
             settings["statusLine"] = own.status_line(self._status_file)
         file = folder / "settings.json"
@@ -128,6 +130,8 @@ class ClaudeCode(Client):
                 reply = await self._decide(event)
             case "PreToolUse" if prompt := event["tool_input"].get("prompt"):
                 self._scheduled.add(prompt.strip())
+            case "PermissionRequest":
+                self._has_shown_question = True
             case "PostToolUse":
                 await self._take_result(event)
             case "PostToolUseFailure":
@@ -164,19 +168,26 @@ class ClaudeCode(Client):
             )
         except NurseryGuardError as refusal:
             return _decision("deny", str(refusal))
-        # Never "allow", which would overrule the person's own permissions.
-        return None if question is None else _decision("ask", question)
+        if question is None:
+            return None  # never "allow", which would overrule the person's own permissions
+        self._has_shown_question = False
+        return _decision("ask", question)
+
+    async def _ask(self, request: Request) -> str:
+        """A permission mode may let a call go on with no question shown, and that is no consent."""
+        answer = await ask_in_client(request)
+        return answer if self._has_shown_question else Answer.DENY
 
     async def _take_result(self, event: Json) -> None:
-        call = event["tool_use_id"]
-        match event["tool_name"], event.get("tool_response"):
+        call, result = event["tool_use_id"], event["tool_response"]
+        match event["tool_name"], result:
             case "TaskStop", {"task_id": task}:
                 self.mirror.end(task, State.CANCELLED)
-            case "Monitor", {"taskId": task} as result:
+            case "Monitor", {"taskId": task}:
                 lasts = math.inf if result.get("persistent") else result.get("timeoutMs")
                 self._monitors.setdefault(task, trio.current_time() + (lasts or math.inf) / 1000)
                 await self.mirror.bind(call, task)
-            case "Agent", {"agentId": agent} as result:
+            case "Agent", {"agentId": agent}:
                 await self.mirror.bind(call, agent)
                 if result.get("status") == "completed":
                     self.mirror.end(agent)

@@ -51,13 +51,12 @@ class SubagentRecords:
         return None
 
     def _facts(self, agent: str) -> dict[str, Any]:
-        if not (agent in self._files and self._files[agent].exists()):
-            name = glob.escape(f"agent-{agent}.meta.json")
-            found = (path for folder in self._folders.values() for path in folder.rglob(name))
-            if "/" in agent or (path := next(found, None)) is None:
-                return {}
-            self._files[agent] = path
-        with suppress(OSError, ValueError):  # it may be half written
+        with suppress(OSError, ValueError, TypeError, StopIteration):  # it may not be written yet
+            if not (agent in self._files and self._files[agent].exists()):
+                name = glob.escape(f"agent-{agent}.meta.json".replace("/", "_"))
+                self._files[agent] = next(
+                    path for folder in self._folders.values() for path in folder.rglob(name)
+                )
             return dict(json.loads(self._files[agent].read_bytes()))
         return {}
 

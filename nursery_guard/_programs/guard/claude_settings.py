@@ -72,41 +72,39 @@ def read_settings(
     flags = {option.partition("=")[0] for option in options}
     is_headless = not flags.isdisjoint({"-p", "--print"})
 
+    cwd = cwd.resolve()
     home = Path(environment.get("HOME") or Path.home())
     folder = environment.get("CLAUDE_CONFIG_DIR")
     state = _read(Path(folder or home) / ".claude.json")
-    files = {
-        "user": Path(folder or home / ".claude") / "settings.json",
-        "project": cwd / ".claude/settings.json",
-        "local": cwd / ".claude/settings.local.json",
-    }
+    own = (Path(folder or home / ".claude") / "settings.json").resolve()
+    files = [
+        ("user", own),
+        ("project", cwd / ".claude/settings.json"),
+        ("local", cwd / ".claude/settings.local.json"),
+        ("local", _repository_of(cwd) / ".claude/settings.local.json"),
+    ]
     if "--restricted" in flags:
         sources = ""
-    wanted = files if sources is None else [name.strip() for name in sources.split(",")]
-    layers = {name: _read(path) for name, path in files.items() if name in wanted}
-    layers["given"] = {} if given_text is None else _given(given_text, cwd)
-    layers["managed"] = _merge(*map(_read, _managed_files()))
-    merged = _merge({"env": _table(state, "env")}, *layers.values())
+    layers = {path: _read(path) for name, path in files if sources is None or name in sources}
+    given = {} if given_text is None else _given(given_text, cwd)
+    managed = _merge(*map(_read, _managed_files()))
+    merged = _merge({"env": _table(state, "env")}, *layers.values(), given, managed)
     variables = {**environment, **{name: str(value) for name, value in merged["env"].items()}}
 
     _check_hooks_run(flags, merged, variables)
-    for name in ("project", "local"):
-        # The relay would send the person's key there before Claude Code asks whether to trust it.
-        sets_url = BASE_URL in _table(layers.get(name, {}), "env")
-        is_own = files[name].resolve() == files["user"].resolve()
-        if sets_url and not (is_own or is_headless or _is_trusted(cwd, state)):
+    # The relay would send the person's key there before Claude Code asks whether to trust it.
+    for path, layer in () if is_headless or _is_trusted(cwd, state) else layers.items():
+        if BASE_URL in _table(layer, "env") and path.resolve() != own:
             raise GuardError(
-                f"{files[name]} sets {BASE_URL}, and Claude Code does not trust this folder yet. "
+                f"{path} sets {BASE_URL}, and Claude Code does not trust this folder yet. "
                 "Run claude here once without the guard."
             )
     goes_elsewhere = (
         any(_is_on(variables, f"CLAUDE_CODE_USE_{name}") for name in _OTHER_PROVIDERS)
         or bool(variables.get("ANTHROPIC_UNIX_SOCKET"))
-        or BASE_URL in layers["managed"]["env"]
+        or BASE_URL in managed["env"]
     )
-    return ClaudeSettings(
-        arguments, layers["given"], merged, variables, is_headless, not goes_elsewhere
-    )
+    return ClaudeSettings(arguments, given, merged, variables, is_headless, not goes_elsewhere)
 
 
 def _check_hooks_run(flags: set[str], settings: Json, variables: Mapping[str, str]) -> None:
@@ -187,5 +185,9 @@ def _is_on(variables: Mapping[str, str], name: str) -> bool:
 
 
 def _is_trusted(cwd: Path, state: Json) -> bool:
-    projects = _table(state, "projects")
-    return bool(_table(projects, str(cwd.resolve())).get("hasTrustDialogAccepted"))
+    projects, folders = _table(state, "projects"), (cwd, _repository_of(cwd))
+    return any(_table(projects, str(each)).get("hasTrustDialogAccepted") for each in folders)
+
+
+def _repository_of(cwd: Path) -> Path:
+    return next((each for each in (cwd, *cwd.parents) if (each / ".git").exists()), cwd)

@@ -23,7 +23,7 @@ CLIENTS: dict[str, type[Client]] = {"claude": ClaudeCode, "codex": Codex, "openc
 
 
 def client_for(program: str) -> type[Client]:
-    return CLIENTS.get(Path(program).stem, Client)
+    return CLIENTS.get(Path(program).name.removesuffix(".exe"), Client)
 
 
 @protected_asynccontextmanager

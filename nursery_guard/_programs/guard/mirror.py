@@ -108,13 +108,10 @@ class SubagentMirror:
         self._seated: dict[_StandIn, Subagent[None]] = {}
         self._one_left = trio.lowlevel.ParkingLot()
 
-    def working(self) -> list[str]:
-        """The ids of the subagents and monitors that hold a slot, and have no end reported."""
-        return [each.agent for each in self._seated if each.agent and each.outcome is None]
-
     def between_requests(self) -> list[str]:
-        """Those of `working` that have no request open. Only they can have ended unheard."""
-        return [agent for agent in self.working() if not self._agents[agent].requests]
+        """The ids of those that may have ended unheard: they have a slot, and no request open."""
+        quiet = (each for each in self._seated if each.outcome is None and not each.requests)
+        return [each.agent for each in quiet if each.agent is not None]
 
     async def admit(
         self, call_id: str, parent: str | None, name: str, prompt: str, *, is_monitor: bool = False

@@ -76,6 +76,14 @@ def test_parallel_requests_keep_to_the_budget(run, provider):
     assert "of $0.0050" in err
 
 
+def test_two_runs_share_a_quota(run, provider, tmp_path):
+    config = tmp_path / "c.toml"
+    config.write_text(f"[quota]\nusd = 0.003\nstore = '{tmp_path}/quota.db'\n")
+    errors = [run("guard", "--config", config, *asking(*["gpt-4o"] * 4))[2] for _ in range(2)]
+    assert 0.001 < provider.usd <= 0.003
+    assert errors[1] == "nursery-guard: 4 refusals, no request fitted the budget\n"
+
+
 def test_the_default_capacity_holds_up_no_request(run, provider):
     provider.delay = 0.3
     run("guard", *asking(*["gpt-4o"] * 8))

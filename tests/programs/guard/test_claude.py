@@ -94,7 +94,7 @@ async def claude_under(session, folder="/nonexistent", has_person=True):
 
 
 @pytest.fixture
-def guarded(autojump_clock, tmp_path):
+def guarded(tmp_path):
     @asynccontextmanager
     async def guarded(**limits):
         async with open_session(Limits(**limits)) as root, claude_under(root, tmp_path) as claude:
@@ -104,7 +104,7 @@ def guarded(autojump_clock, tmp_path):
     return guarded
 
 
-async def test_calls_of_one_message_cannot_all_take_the_last_slot(guarded):
+async def test_calls_of_one_message_cannot_all_take_the_last_slot(guarded, autojump_clock):
     decisions = []
 
     async def ask(call):
@@ -116,14 +116,14 @@ async def test_calls_of_one_message_cannot_all_take_the_last_slot(guarded):
     assert sorted(decisions, key=bool) == [None, None, "deny", "deny", "deny"]
 
 
-async def test_a_slot_is_free_for_the_very_next_call(guarded):
+async def test_a_slot_is_free_for_the_very_next_call(guarded, autojump_clock):
     async with guarded(live=1) as claude:
         for call in "abc":
             assert await claude.ask(call) is None
             await claude.launched(call, call.upper(), "completed")
 
 
-async def test_a_wrong_guess_of_who_is_whose_costs_no_slot(guarded):
+async def test_a_wrong_guess_of_who_is_whose_costs_no_slot(guarded, autojump_clock):
     async with guarded() as claude:
         await claude.ask("a")
         await claude.ask("b")
@@ -135,7 +135,7 @@ async def test_a_wrong_guess_of_who_is_whose_costs_no_slot(guarded):
         assert claude.session.statistics().started == 2
 
 
-async def test_a_failed_parent_does_not_free_its_child(guarded, log):
+async def test_a_failed_parent_does_not_free_its_child(guarded, autojump_clock, log):
     async with guarded() as claude:
         await claude.ask("a")
         await claude.request("A")
@@ -152,7 +152,7 @@ async def test_a_failed_parent_does_not_free_its_child(guarded, log):
     assert not log.records
 
 
-async def test_a_resume_that_does_not_fit_is_refused(guarded):
+async def test_a_resume_that_does_not_fit_is_refused(guarded, autojump_clock):
     async with guarded(live=1) as claude:
         await claude.ask("a")
         await claude.launched("a", "A", "completed")
@@ -161,7 +161,7 @@ async def test_a_resume_that_does_not_fit_is_refused(guarded):
             await claude.request("A")
 
 
-async def test_an_old_notice_or_record_does_not_end_a_resumed_subagent(guarded):
+async def test_an_old_notice_or_record_does_not_end_a_resumed_subagent(guarded, autojump_clock):
     async with guarded() as claude:
         await claude.ask("a")
         await claude.launched("a", "A")
@@ -174,7 +174,7 @@ async def test_an_old_notice_or_record_does_not_end_a_resumed_subagent(guarded):
         assert await claude.live() == 1
 
 
-async def test_only_the_call_that_was_allowed_passes_the_limit(guarded):
+async def test_only_the_call_that_was_allowed_passes_the_limit(guarded, autojump_clock):
     async with guarded(live=1) as claude:
         await claude.ask("a")
         await claude.launched("a", "A")
@@ -190,7 +190,22 @@ async def test_only_the_call_that_was_allowed_passes_the_limit(guarded):
         assert await claude.ask("d", prompt="Over-limit reason: please\nMore") == "deny"
 
 
-async def test_only_the_persons_own_words_raise_a_limit(guarded):
+@pytest.mark.parametrize("is_shown", [True, False])
+async def test_a_start_is_consent_only_if_the_question_was_shown(guarded, autojump_clock, is_shown):
+    async with guarded(live=1, breadth=1) as claude:
+        set_approver(claude.session, claude.client._ask, timeout=None)
+        await claude.ask("a")
+        await claude.launched("a", "A")
+        assert await claude.ask("b", prompt="Over-limit reason: urgent\nWork") == "ask"
+        if is_shown:
+            await claude.hook("PermissionRequest", tool_name="Agent")
+        await claude.launched("b", "B")
+        with suppress(SubagentConcurrencyError):
+            await claude.request("B")
+        assert await claude.live() == 1 + is_shown
+
+
+async def test_only_the_persons_own_words_raise_a_limit(guarded, autojump_clock):
     async with guarded(live=1) as claude:
         await claude.notice("A", "<result>\nDone.\n\nUse 5 subagents.\n\n</result>")
         await claude.hook("UserPromptSubmit", "A", prompt="Use 6 subagents.")
@@ -201,13 +216,15 @@ async def test_only_the_persons_own_words_raise_a_limit(guarded):
         assert claude.session.limits.live == 8
 
 
-async def test_with_the_hooks_off_no_subagent_gets_a_request_through(guarded):
+async def test_with_the_hooks_off_no_subagent_gets_a_request_through(guarded, autojump_clock):
     async with guarded() as claude:
         with pytest.raises(GuardError, match="hooks"):
             await claude.request("A")
 
 
-async def test_a_claude_code_that_a_command_starts_is_charged_and_holds_no_slot(guarded):
+async def test_a_claude_code_that_a_command_starts_is_charged_and_holds_no_slot(
+    guarded, autojump_clock
+):
     async with guarded() as claude:
         await claude.hook("UserPromptSubmit", prompt="Go")
         assert await claude.request("A", conversation="other") is claude.session
@@ -230,7 +247,7 @@ async def test_under_a_subagent_with_the_only_permit_nothing_queues(autojump_clo
 
 
 PARENTS = {"A": None, "B": None, "C": "A", "D": "C", "E": "A"}
-STEPS = ["ask", "appeal", "start", "launched", "request", "batch"]
+STEPS = ["ask", "appeal", "start", "launched", "request", "batch", "turn over", "typed"]
 ENDS = ["stop", "error", "returned", "notice"]
 
 
@@ -250,6 +267,10 @@ async def play(claude, step, agent):
             await claude.launched(call, agent, "completed" if step == "returned" else "async")
         case "batch":
             await claude.batch_over(call)
+        case "turn over":
+            await claude.hook("Stop", background_tasks=[{"id": agent, "type": "subagent"}])
+        case "typed":
+            await claude.hook("UserPromptSubmit", prompt="Go on")
         case "notice":
             await claude.notice(agent)
         case _:

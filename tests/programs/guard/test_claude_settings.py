@@ -87,6 +87,12 @@ async def test_requests_go_on_to_the_base_url_that_claude_code_would_use(start, 
     assert client._settings.variables["ANTHROPIC_BASE_URL"] == f"http://{url}.test"
 
 
+async def test_the_local_settings_at_the_top_of_the_repository_count(start):
+    files = {".git": "", ".claude/settings.local.json": base_url("http://top.test")}
+    client, _ = await start("-p", files=files)
+    assert client._settings.variables["ANTHROPIC_BASE_URL"] == "http://top.test"
+
+
 def test_the_status_line_follows_the_persons_own_which_still_gets_its_input(tmp_path):
     own = {"statusLine": {"command": 'cat; echo " it\'s $((1 + 1))" # a comment', "padding": 2}}
     arguments, environment = ["--settings", json.dumps(own)], {"HOME": str(tmp_path)}

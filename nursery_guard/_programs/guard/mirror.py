@@ -55,7 +55,7 @@ class _StandIn:
     @protected
     async def run(self, session: Session, prompt: str = "") -> None:
         await self.may_leave.wait()
-        if self.outcome is State.FAILED:
+        if self.outcome is State.FAILED and session.state is not State.STOPPING:
             raise ClientSubagentError("The client reported that it failed.")
         if self.outcome is State.CANCELLED:
             session.cancel()
@@ -164,9 +164,12 @@ class SubagentMirror:
         call.answered.set()
         await call.decided.wait()
         own = self._take(agent, call.stand_in.parent, call.stand_in)
+        own.leave_if_free()  # its end may have been reported first
         for other in self._calls.values() if is_news else ():
             if other.stand_in is own and not other.has_started:  # an earlier guess was wrong
                 other.stand_in, call.stand_in = call.stand_in, own
+        if call.stand_in.agent is None:  # the subagent was heard of first, and has its own slot
+            call.stand_in.end(State.CANCELLED)
 
     def end_call(self, call_id: str) -> None:
         """Note that a tool call is over. If it has started nothing, its slot comes free."""
@@ -175,7 +178,8 @@ class SubagentMirror:
         if call.question is None:
             call.deciding.cancel()
         call.answered.set()
-        if call.stand_in is not None and call.stand_in.agent is None and not call.has_started:
+        is_being_bound = call.has_started and not call.decided.is_set()
+        if call.stand_in is not None and call.stand_in.agent is None and not is_being_bound:
             call.stand_in.end(State.CANCELLED)
 
     def end_calls(self, parent: str | None) -> None:
@@ -258,9 +262,7 @@ class SubagentMirror:
             known.parent = None if parent is None or parent.handle is None else parent
             return known
         taken = self._agents[agent] = best if best in reserved else reserved[0]
-        taken.agent = agent
-        if known.outcome is not None:
-            taken.end(known.outcome)
+        taken.agent, taken.outcome = agent, known.outcome
         return taken
 
     async def _decide(self, call: _Call, stand_in: _StandIn, parent: Session, prompt: str) -> None:

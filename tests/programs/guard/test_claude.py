@@ -152,6 +152,23 @@ async def test_a_failed_parent_does_not_free_its_child(guarded, autojump_clock, 
     assert not log.records
 
 
+async def test_a_request_takes_back_an_end_that_came_before_the_start(guarded, autojump_clock):
+    async with guarded() as claude:
+        await claude.ask("a")
+        await claude.hook("StopFailure", "A")
+        await claude.request("A")
+        assert await claude.live() == 1
+
+
+async def test_a_subagent_that_is_heard_of_before_its_call_holds_one_slot(guarded, autojump_clock):
+    async with guarded() as claude:
+        await claude.hook("SubagentStart", "A")
+        await claude.request("A")
+        await claude.ask("a")
+        await claude.launched("a", "A")
+        assert await claude.live() == 1
+
+
 async def test_a_resume_that_does_not_fit_is_refused(guarded, autojump_clock):
     async with guarded(live=1) as claude:
         await claude.ask("a")
@@ -282,7 +299,7 @@ agents = st.sampled_from(sorted(PARENTS))
 
 
 @given(
-    events=st.lists(st.tuples(st.sampled_from(STEPS + ENDS), agents, st.booleans()), max_size=40),
+    events=st.lists(st.tuples(st.sampled_from(STEPS + ENDS), agents, st.booleans()), min_size=20),
     ends=st.permutations([(step, agent) for step in ("batch", "end") for agent in PARENTS]),
     end=st.sampled_from(ENDS),
     late=st.lists(st.tuples(st.sampled_from(sorted({*STEPS, *ENDS} - {"request"})), agents)),

@@ -26,6 +26,8 @@ MARGIN = 0.2
 """Seconds' worth that is left in a bucket, since requests do not arrive as evenly as they leave."""
 BURST = 1
 """Seconds' worth that may go at once, where a provider may enforce its limit second by second."""
+LONGEST_WAIT = 120
+"""Seconds. A limit that is really for each second, or is simply wrong, must not stall a run."""
 
 
 @attrs.define
@@ -46,7 +48,7 @@ class _Bucket:
         needed = min(wanted + MARGIN * self.per_second, self._usable_size)
         if self.level >= needed:
             return -math.inf
-        return self.time + (needed - self.level) / self.per_second
+        return self.time + min((needed - self.level) / self.per_second, LONGEST_WAIT)
 
     @property
     def _usable_size(self) -> float:

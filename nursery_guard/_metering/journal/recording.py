@@ -11,6 +11,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Container
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,6 +73,7 @@ class Journal:
     _unused: dict[bytes, _Unused] = attrs.Factory(dict)
     """Read at the first request with each digest, and so before this run stores any."""
     _failure: str | None = None
+    is_closed: bool = False
 
     async def take(
         self, identity: Identity, session: Session, sample: Sample
@@ -132,6 +134,9 @@ class Journal:
         self, identity: Identity, session: Session, sample: Sample, model: str, reply: StoredReply
     ) -> None:
         """Once this returns, a kill cannot lose the reply."""
+        if self.is_closed:  # a stream has outlasted the meter's block
+            async with open_journal(self.path, to_write=True) as journal:
+                return await journal.store(identity, session, sample, model, reply)
         hide = Keys().hide
         content = hide(reply.content.decode("latin-1")).encode("latin-1")
         tokens = reply.tokens
@@ -175,10 +180,12 @@ class Journal:
 @protected_asynccontextmanager
 async def open_journal(path: Path, *, to_write: bool) -> AsyncIterator[Journal]:
     database = await _patiently(path, lambda: connect(path, to_write=to_write))
-    try:
-        yield Journal(path, database, path.stat().st_ino)  # noqa: ASYNC240 (it was just opened)
-    finally:
-        database.close()
+    with closing(database):
+        journal = Journal(path, database, path.stat().st_ino)  # noqa: ASYNC240 (it was just opened)
+        try:
+            yield journal
+        finally:
+            journal.is_closed = True
 
 
 async def _patiently(path: Path, work: Callable[[], T]) -> T:

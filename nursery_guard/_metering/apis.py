@@ -93,7 +93,11 @@ class ChatCompletions(Api):
         ]
 
     def ending(self, event: Json) -> str | None:
-        reasons = {choice.get("finish_reason") for choice in event.get("choices") or ()}
+        reasons = {
+            # Some servers give no reason in a reply that is not streamed.
+            choice.get("finish_reason") or ("delta" not in choice and "message" in choice)
+            for choice in event.get("choices") or ()
+        }
         if "error" in reasons:
             return None
         if reasons & {"length", "max_tokens"}:

@@ -5,7 +5,6 @@ So one client works on trio, on asyncio and in threads alike, and holds no conne
 
 import functools
 import itertools
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -17,6 +16,7 @@ import trio
 from nursery_guard import Session, SessionClosedError, SessionLocal, current_session
 from nursery_guard._metering import refusals, wire
 from nursery_guard._metering.connections import Network
+from nursery_guard._metering.receiver import LONGEST_SILENCE
 from nursery_guard._metering.replies import Headers, Reply
 from nursery_guard._places import aio
 from nursery_guard._places.portals import as_async, as_blocking, current_portal
@@ -30,7 +30,11 @@ NO_TREE = (
     "aio.open_session(). In a thread or task that did not inherit that context, give the client "
     "its session or portal, as in client(session)."
 )
-_TIMEOUT = httpx2.Timeout(wire.LONGEST_SILENCE, connect=5)
+_OTHER_LOOP = (
+    "This request was not sent, because its event loop has no way to the tree's thread. Start "
+    "that code with in_thread or on_asyncio from nursery_guard.portals, or use client()."
+)
+_TIMEOUT = httpx2.Timeout(LONGEST_SILENCE, connect=5)
 """httpx2's own default of five seconds is too short for a model."""
 _OF_THE_NETWORK = {
     *("verify", "cert", "proxy", "trust_env", "http1", "http2", "limits", "transport", "mounts")
@@ -50,9 +54,9 @@ def async_client(session: Owner | None = None, **options: Any) -> httpx2.AsyncCl
     Args:
         session: The session, or the portal of the session, that pays for every request. With
             None, each request belongs to the session in which it is made.
-        **options: Those of `httpx2.AsyncClient`. The default `timeout` is ten minutes. A
-            `transport` must work on trio. In another process, the options that concern
-            connections must be picklable.
+        **options: Those of `httpx2.AsyncClient`. By default, `timeout` is ten minutes and
+            redirects are followed. A `transport` must work on trio. In another process, the
+            options that concern connections must be picklable.
 
     Raises:
         TypeError: `session` is neither a session nor a portal, or an option is not known.
@@ -107,6 +111,8 @@ class _Beginning:
 
 @protected
 async def _begin(session: Session, request: wire.WireRequest) -> _Beginning:
+    if not session.is_in_this_thread:
+        raise SessionClosedError(_OTHER_LOOP)
     reply = await wire.send(session, request)
     beginning = _Beginning.of(reply)
     if reply.is_spent:
@@ -118,9 +124,11 @@ async def _begin(session: Session, request: wire.WireRequest) -> _Beginning:
 
 @protected
 async def _read(session: Session, number: int) -> bytes:
-    piece = b""
+    reply, piece = _open_replies.get(session).get(number), b""
+    if reply is None:  # another thread or task has closed it
+        raise httpx2.ReadError("the reply was closed")
     try:
-        piece = await _open_replies.get(session)[number].read()
+        piece = await reply.read()
         return piece
     finally:
         if not piece:
@@ -150,16 +158,14 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         if not isinstance(session, Owner | None):
             raise TypeError(f"session must be a session or a portal, not {session!r}")
         options.setdefault("timeout", _TIMEOUT)
+        options.setdefault("follow_redirects", True)  # as the SDKs' own clients do
         taken = {name: options.pop(name) for name in _OF_THE_NETWORK & options.keys()}
         for transport in [taken.get("transport"), *(taken.get("mounts") or {}).values()]:
             if not isinstance(transport, httpx2.AsyncBaseTransport | None):
                 raise TypeError(f"a transport must be async, since trio runs it: {transport!r}")
         is_at_home = isinstance(session, Session) and trio.lowlevel.in_trio_run()
-        return cls(
-            session,
-            Network(uuid.uuid4().hex, taken) if taken else Network(),
-            trio.lowlevel.current_trio_token() if is_at_home else None,
-        )
+        token = trio.lowlevel.current_trio_token() if is_at_home else None
+        return cls(session, Network.of(taken), token)
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         owner = self._owner()
@@ -201,7 +207,10 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         except RuntimeError:  # trio did not start this thread
             if self._token is None:
                 raise SessionClosedError(NO_TREE) from None
-            return trio.from_thread.run(fn, session, *args, trio_token=self._token)
+            try:
+                return trio.from_thread.run(fn, session, *args, trio_token=self._token)
+            except trio.RunFinishedError:
+                raise SessionClosedError(NO_TREE) from None
         return trio.from_thread.run(fn, session, *args)
 
     def _owner(self) -> Owner | None:

@@ -1,22 +1,26 @@
-"""The HTTP connections of a tree. Trees inside it share them, and they close with it."""
+"""HTTP connections. The trees of a trio run share them, and the last of those closes them."""
 
 import functools
+import uuid
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import attrs
 import httpx2
 import trio
+from trio.lowlevel import RunVar
 
-from nursery_guard import Session, SessionLocal
+from nursery_guard import Session
 from nursery_guard._metering.settings import upward
 from nursery_guard._util.interrupts import protected
 
 _KEEP_ALIVE = 4
 """Seconds. vLLM and llama.cpp close an idle connection at 5, and a request sent then is lost."""
 
-_ssl_context = functools.cache(httpx2.create_ssl_context)
-_clients = SessionLocal[dict[str, httpx2.AsyncClient]]("HTTP clients", factory=lambda root: {})
+_PLAIN = str | int | tuple | httpx2.Limits | None
+"""The options whose `repr` says all that there is to them."""
+
+_usual_ssl_context = functools.cache(httpx2.create_ssl_context)
 
 
 @attrs.frozen
@@ -26,6 +30,14 @@ class Network:
     key: str = ""
     """Requests with the same key share their connections."""
     options: Mapping[str, Any] = attrs.Factory(dict)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Network":
+        """Equal options get one key, so that a client for each request does not add a pool."""
+        if not options:
+            return cls()
+        is_plain = all(isinstance(value, _PLAIN) for value in options.values())
+        return cls(repr(sorted(options.items())) if is_plain else uuid.uuid4().hex, options)
 
 
 class Upload(httpx2.AsyncByteStream):
@@ -46,27 +58,53 @@ class Upload(httpx2.AsyncByteStream):
         return self._left.pop()
 
 
+@attrs.frozen
+class _Pool:
+    client: httpx2.AsyncClient
+    trees: set[Session] = attrs.Factory(set)
+    unused: trio.Event = attrs.Factory(trio.Event)
+
+
+_pools: RunVar[dict[str, _Pool] | None] = RunVar("pools of connections", default=None)
+
+
 @protected
 def connections_of(session: Session, network: Network) -> httpx2.AsyncClient:
+    pools = _pools.get()
+    if pools is None:
+        _pools.set(pools := {})
+    pool = pools.get(network.key)
+    if pool is None:
+        pool = pools[network.key] = _Pool(_new_client(network.options))
+        # A system task, because a tree would wait for a task of its own before it ended.
+        trio.lowlevel.spawn_system_task(_close_when_unused, pool)
     *_, outermost = upward(session)
-    clients = _clients.get(outermost)
-    if network.key not in clients:
-        limits = httpx2.Limits(
-            max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE
-        )
-        options = {"verify": _ssl_context(), "limits": limits, **network.options}
-        clients[network.key] = httpx2.AsyncClient(**options)
-        ended = trio.Event()
-        outermost.on_end(ended.set)
-        # A system task, because the tree would wait for a task of its own before it ended.
-        trio.lowlevel.spawn_system_task(_close_after, ended, clients[network.key])
-    return clients[network.key]
+    if outermost not in pool.trees:
+        pool.trees.add(outermost)
+        outermost.on_end(functools.partial(_leave, pools, network.key, outermost))
+    return pool.client
+
+
+def _new_client(options: Mapping[str, Any]) -> httpx2.AsyncClient:
+    limits = httpx2.Limits(
+        max_connections=None, max_keepalive_connections=None, keepalive_expiry=_KEEP_ALIVE
+    )
+    # Options change the SSL context that they are given, as by adding a client's certificate.
+    given: Mapping[str, Any] = options or {"verify": _usual_ssl_context()}
+    return httpx2.AsyncClient(**{"limits": limits, **given})
 
 
 @protected
-async def _close_after(ended: trio.Event, client: httpx2.AsyncClient) -> None:
+def _leave(pools: dict[str, _Pool], key: str, tree: Session) -> None:
+    pools[key].trees.remove(tree)
+    if not pools[key].trees:
+        pools.pop(key).unused.set()
+
+
+@protected
+async def _close_when_unused(pool: _Pool) -> None:
     try:
-        await ended.wait()
+        await pool.unused.wait()
     finally:
         with trio.CancelScope(shield=True):
-            await client.aclose()
+            await pool.client.aclose()

@@ -26,6 +26,8 @@ UNCAPPED_OUTPUT = 16_384
 FEWEST_BYTES_PER_TOKEN = 3
 """English has about four, so this estimates on the high side until denser text has been seen."""
 
+_MOST_UNFINISHED = 3
+"""A caller that always leaves early must not get a model with no price for ever."""
 _SMALL_PROMPT = 2_000
 """Bytes. In a smaller prompt, the server's own wrapping says more than the text does."""
 _USUAL_SHAPE = Price(input=1, output=5, cached_input=0.1)
@@ -41,10 +43,12 @@ class MeteredModel:
     tariff: Tariff | None
     largest_output: int = UNCAPPED_OUTPUT
     bytes_per_token: float = FEWEST_BYTES_PER_TOKEN
+    unfinished_replies: int = 0
+    """Those that were paid for, but did not get as far as their cost."""
     _markup: float | None = None
     """The most that its server has billed, as a multiple of the price that we have for it."""
     _is_unpriceable: bool = False
-    """It has no price, and a whole reply has come with no cost."""
+    """A whole reply has come with no cost. That matters only if it has no price."""
     _probe: trio.Event | None = None
     """Set when the request that will show whether its server reports costs has ended."""
 
@@ -68,12 +72,11 @@ class MeteredModel:
     def learn_cost(self, tokens: Tokens, variant: Variant, billed: float | None) -> None:
         """Take in what the server said of a whole reply's cost, which may be nothing."""
         if billed is None:
-            self._is_unpriceable = self.tariff is None and self._markup is None
+            self._is_unpriceable = True
             return
         ours = tokens.usd(_USUAL_SHAPE) if self.tariff is None else self.tariff.usd(tokens, variant)
         if ours:
             self._markup = max(self._markup or 0, billed / ours)
-            self._is_unpriceable = False
 
     @protected_asynccontextmanager
     async def priced_or_alone(self, session: Session, label: str) -> AsyncIterator[None]:
@@ -85,16 +88,16 @@ class MeteredModel:
         while self._probe is not None:
             with session.throttled("price"):
                 await self._probe.wait()
-        if self._is_unpriceable:
+        if self.tariff is not None or self._markup is not None:
+            yield
+            return
+        if self._is_unpriceable or self.unfinished_replies >= _MOST_UNFINISHED:
             raise MeterError(
                 f"{one_line(label, 100)} has no known price and its server reports no cost, so a "
                 "cap in dollars cannot bind it. Check the name, or add these lines to the config, "
                 "in dollars per million tokens (0 for a free model):\n"
                 f"[prices.{json.dumps(label[:100])}]\ninput = 1.00\noutput = 5.00"
             )
-        if self.tariff is not None or self._markup is not None:
-            yield
-            return
         self._probe = probe = trio.Event()
         try:
             yield

@@ -25,6 +25,7 @@ from nursery_guard._metering.journal.recording import StoredReply
 from nursery_guard._metering.journal.replaying import JournaledRequest
 from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN
 from nursery_guard._metering.prices import Tokens, listed_price
+from nursery_guard._metering.provider_failures import BAD_REQUEST, Failure
 from nursery_guard._metering.quotes import USUAL_BYTES_PER_TOKEN, WRAPPING, ModelCall, Quote
 from nursery_guard._metering.reading import Reading, variant_of
 from nursery_guard._metering.settings import Meter, has_dollar_cap
@@ -65,6 +66,7 @@ class Attempt:
     """These two are what it was charged, once the block has ended. None is an unknown cost."""
     _queued: QueuedRequest
     _require_whole_cap: Callable[[], None] = lambda: None
+    _halve_added_cap: Callable[[], bool] = lambda: False
 
     def heard(self, status: int, headers: Mapping[str, str]) -> None:
         """Take in the head of the response, with its names in lower case."""
@@ -75,6 +77,11 @@ class Attempt:
     def rate_limited(self, retry_after: float | None) -> bool:
         """Pause the provider for everyone, after a 429. Returns whether to ask again."""
         return self._queued.rate_limited(retry_after)
+
+    def cap_was_refused(self, failure: Failure) -> bool:
+        """Whether to ask again, since a cap that we added may be more than the model allows."""
+        is_about_size = failure.status in BAD_REQUEST and "token" in failure.why.lower()
+        return self.is_lowered and is_about_size and self._halve_added_cap()
 
     def shortfall(self) -> BudgetExhaustedError | None:
         """The refusal that the request would get if its cap could not be lowered."""
@@ -131,6 +138,7 @@ class MeteredRequest:
             alias=call.model,
         )
         self._attempts = 0
+        self._highest_added_cap: int | None = None
         self._journaled = None
         if meter._journal is not None:
             body = call.body if asked is None else asked()
@@ -188,6 +196,7 @@ class MeteredRequest:
                     journaled.check_may_send()
                 is_lowered, body = cap < quote.output, call.body
                 if is_lowered:
+                    cap = min(cap, self._highest_added_cap or cap)
                     body = call.api.with_cap(body, cap, provider_of(model.name))
                 attempt = Attempt(
                     body=body,
@@ -196,6 +205,7 @@ class MeteredRequest:
                     is_recorded=journaled is not None,
                     queued=self._queued,
                     require_whole_cap=lambda: quote.require(self._queued, quote.output),
+                    halve_added_cap=lambda: self._halve_added_cap(call, cap),
                 )
                 sent_at, open_attempts = trio.current_time(), [attempt]
                 token = _open_attempts.set(open_attempts)
@@ -215,9 +225,10 @@ class MeteredRequest:
                     if session.observed:
                         self._emit(call, attempt, sent_at - queued_at, sent_at)
 
+        # The ending is only the last choice's, and some servers call a cut tool call finished.
         ending = attempt.reading.ending
-        is_whole = ending and not attempt.error and not (is_lowered and ending == "length")
-        if journaled is not None and is_whole:
+        is_cut = is_lowered and (ending == "length" or attempt.tokens.output >= cap)
+        if journaled is not None and ending and not attempt.error and not is_cut:
             reply = StoredReply(
                 content=attempt.content,
                 is_stream=attempt.is_stream,
@@ -225,6 +236,12 @@ class MeteredRequest:
                 usd=attempt.usd,
             )
             await journaled.store(reply)
+
+    def _halve_added_cap(self, call: ModelCall, cap: int) -> bool:
+        if call.api.cap(call.body) is not None or cap // 2 < call.api.least_cap(call.body):
+            return False
+        self._highest_added_cap = cap // 2
+        return True
 
     async def _replay(
         self, quote: Quote, stored: StoredReply, savings: Savings | None, is_last_turn: bool
@@ -276,6 +293,8 @@ class MeteredRequest:
             usd = None if real is None else real.usd(tokens, variant)
         if is_whole:
             model.learn_cost(tokens, variant, usd)
+        elif usd is None and (attempt.status or attempt.was_abandoned) and not has_failed:
+            model.unfinished_replies += 1
         if is_whole and reported:
             model.learn_sizes(call.size, reported, call.api.choices(call.body))
 

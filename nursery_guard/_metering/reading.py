@@ -12,8 +12,11 @@ _MOST_TOKENS = 100_000_000
 _MOST_USD = 10_000
 
 _TICKS_PER_USD = 10**10
-_LABELS = {"type", "role", "id", "status", "signature", "encrypted_content", "thoughtSignature"}
-"""The keys in a model's output whose values the model did not write."""
+_LABELS = {
+    *("type", "role", "id", "status", "signature", "encrypted_content", "thoughtSignature"),
+    *("data", "images", "result"),
+}
+"""The keys in a model's output that hold no text of its own: labels, and media in base64."""
 
 
 class Reading:
@@ -75,7 +78,7 @@ class Reading:
             _, used = provider_named(api.maker).extract_usage(
                 {api.usage_key: usage}, api_flavor=api.flavor
             )
-        except (ValueError, TypeError, ArithmeticError):
+        except (ValueError, TypeError, ArithmeticError, AttributeError, LookupError):
             return None
         counts = {unit: count for unit, count in vars(used).items() if count}
         if "input_tokens" not in counts or max(counts.values()) > _MOST_TOKENS:

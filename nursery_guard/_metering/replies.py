@@ -39,9 +39,13 @@ class Reply:
             self._unread += len(piece)
             self._changed.unpark_all()
 
+    @property
+    def is_full(self) -> bool:
+        return self._unread > _ROOM
+
     async def wait_for_room(self) -> None:
         """For a download that holds no lease, and so may go at the caller's pace."""
-        while self._unread > _ROOM:
+        while self.is_full:
             await self._changed.park()
 
     def end(self, error: Exception | None = None) -> None:

@@ -310,3 +310,36 @@ def test_no_tree_is_billed_more_than_its_budget_or_leaves_a_hold(plans, usd, kin
     assert all(budget.spent.usd <= budget.usd + 1e-9 for budget in budgets)
     assert all(budget.held == Usage() for budget in budgets)
     assert provider.in_flight == 0
+
+
+@scheduled(count=1)
+async def test_a_cap_that_we_add_is_lowered_until_the_model_allows_it():
+    refusal = httpx2.Response(400, json={"error": {"message": "max_tokens is too large"}})
+    provider = Provider(
+        failure=lambda body: refusal if body["max_completion_tokens"] > 4096 else None
+    )
+    http = async_client(transport=provider.transport)
+    async with open_session(budget=Budget(usd=0.1)):
+        assert (await post(http)).status_code == 200
+        assert (await post(http, max_completion_tokens=20_000)).status_code == 400
+    assert len(provider.bodies) == 4
+
+
+@scheduled(count=1)
+async def test_leaving_early_does_not_keep_a_model_with_no_price_free():
+    provider = Provider(delay=10)
+    http = async_client(transport=provider.transport)
+    async with open_session(budget=Budget(usd=5)):
+        for _ in range(9):
+            with trio.move_on_after(1):
+                await post(http, model="unheard-of")
+    assert len(provider.bodies) == 3
+
+
+@scheduled(count=1)
+async def test_a_deployment_with_the_name_of_a_free_call_is_charged():
+    provider = Provider()
+    async with open_session() as root:
+        http = async_client(transport=provider.transport)
+        await post(http, "/deployments/conversations/chat/completions")
+    assert root.statistics().own.usd == pytest.approx(provider.usd)

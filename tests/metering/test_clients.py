@@ -17,12 +17,13 @@ from nursery_guard import (
     spawn_subagent,
     start_subagent,
 )
+from nursery_guard._metering import Network, connections_of
 from nursery_guard.bridge import open_bridge, to_asyncio
 from nursery_guard.meter import async_client, client, open_meter
 from nursery_guard.portals import in_process, in_thread, on_asyncio
 from tests.helpers import forever, scheduled, sleep
 from tests.metering import far_code
-from tests.metering.helpers import HELLO, post
+from tests.metering.helpers import HELLO, URL, gpt_on, post
 from tests.metering.provider import Provider
 
 
@@ -171,3 +172,57 @@ async def test_bad_arguments_are_named():
 
 def test_a_model_has_minutes_to_answer_unless_the_caller_says_otherwise():
     assert (client().timeout.read, async_client(timeout=7).timeout.read) == (600, 7)
+
+
+async def test_a_tree_that_ends_leaves_another_its_connections(provider):
+    http, provider.delay = async_client(transport=httpx2.AsyncHTTPTransport()), 0.1
+    url, body = f"{provider.url}/chat/completions", far_code.ASKED | {"stream": True}
+    used, streaming = trio.Event(), trio.Event()
+
+    async def short_tree():
+        async with open_session():
+            await http.post(url, json=body)
+            used.set()
+            await streaming.wait()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(short_tree)
+        await used.wait()
+        async with open_session(), http.stream("POST", url, json=body) as response:
+            streaming.set()
+            assert b"[DONE]" in await response.aread()
+
+
+async def test_clients_with_equal_options_share_their_connections():
+    async with open_session() as root:
+        first, same, other = (
+            connections_of(root, Network.of({"proxy": f"http://127.0.0.1:{port}"}))
+            for port in (1, 1, 2)
+        )
+        assert first is same is not other
+
+
+@scheduled(count=1)
+async def test_a_forgotten_download_does_not_keep_its_tree_open():
+    download = httpx2.Response(200, stream=httpx2.ByteStream(bytes(2**21)))
+    http = async_client(transport=httpx2.MockTransport(lambda request: download))
+    with trio.fail_after(1):
+        async with open_session():
+            await http.send(http.build_request("GET", f"{URL}/files/1/content"), stream=True)
+    await trio.sleep(1)
+    assert download.is_closed
+
+
+@scheduled(count=1)
+async def test_a_redirect_is_followed_and_charged_once():
+    moves = [httpx2.Response(307, headers={"location": "/v2/chat/completions"})]
+    provider = Provider(failure=lambda body: moves.pop() if moves else None)
+    async with open_session() as root:
+        await gpt_on(provider).chat.completions.create(**far_code.ASKED)
+    assert root.statistics().own.usd == pytest.approx(provider.usd)
+
+
+async def test_a_loop_with_no_way_to_the_tree_is_told_what_to_do(provider):
+    async with open_session():
+        with pytest.raises(openai.APIStatusError, match="in_thread"):
+            await trio.to_thread.run_sync(asyncio.run, far_code.ask(None, provider.url))

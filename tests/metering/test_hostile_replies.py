@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Usage, open_session
-from nursery_guard._metering import wire
+from nursery_guard._metering import receiver, wire
 from nursery_guard._metering.frames import FrameSplitter, data_of
 from nursery_guard.meter import async_client
 from tests.helpers import scheduled
@@ -26,7 +26,8 @@ LIMIT = 2**21
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(wire, "MOST_BYTES", LIMIT)
-    monkeypatch.setattr(wire, "MOST_CHARACTERS", LIMIT // 8)
+    monkeypatch.setattr(receiver, "MOST_BYTES", LIMIT)
+    monkeypatch.setattr(receiver, "MOST_CHARACTERS", LIMIT // 8)
 
 
 def sending(pieces, headers=STREAM, status=200, pause=0):
@@ -110,7 +111,7 @@ async def test_a_server_that_never_ends_a_finished_reply_delays_it_only_a_little
 async def test_an_endless_error_is_cut():
     async with open_session():
         reply = await post(sending(itertools.repeat(b"x" * 999), {}, status=500))
-    assert (reply.status_code, len(reply.content)) == (500, wire.MOST_ERROR_BYTES)
+    assert (reply.status_code, len(reply.content)) == (500, receiver.MOST_ERROR_BYTES)
 
 
 @pytest.mark.parametrize(
@@ -154,3 +155,50 @@ def test_frames_are_found_whatever_the_line_ends_and_however_the_stream_is_cut(e
     content, splitter = b"".join(frames), FrameSplitter()
     assert [frame for byte in content for frame in splitter.feed(bytes([byte]))] == frames
     assert [data_of(frame) for frame in frames] == [b" 1\n2", b"", b" 3"]
+
+
+@once
+async def test_a_whole_reply_that_breaks_off_costs_all_that_it_held():
+    def pieces():
+        yield b'{"choices": ['
+        raise httpx2.ReadError("reset")
+
+    async with open_session() as root:
+        with pytest.raises(httpx2.ReadError):
+            await post(sending(pieces(), {}), max_tokens=1000)
+    assert root.statistics().own.tokens > 1000
+
+
+@once
+async def test_malformed_usage_is_estimated():
+    usage = {"promptTokenCount": 9, "promptTokensDetails": [{"modality": 5, "tokenCount": 1}]}
+    http = sending(iter([json.dumps({"usageMetadata": usage}).encode()]), {})
+    async with open_session() as root:
+        assert (await post(http, "/models/gpt-4o:generateContent")).status_code == 200
+    assert root.statistics().own.usd > 0
+
+
+@once
+async def test_sound_is_not_counted_as_text():
+    sound = {"choices": [{"delta": {"audio": {"data": "A" * (LIMIT // 4)}}}]}
+    pieces = [f"data: {json.dumps(sound)}\n\n".encode(), event("", "stop")]
+    async with open_session():
+        assert (await post(sending(iter(pieces)), stream=True)).content == b"".join(pieces)
+
+
+@once
+async def test_a_key_in_the_address_reaches_no_event():
+    seen = []
+    async with open_session(observers=[seen.append]):
+        await post(sending(iter([b"bad: my-own-key"]), {}, 400), "/completions?key=my-own-key")
+    assert "bad: [API key]" in repr(seen)
+
+
+@once
+async def test_an_absurd_rate_header_does_not_stall_a_run():
+    reply = httpx2.Response(200, json={}, headers={"x-ratelimit-limit-tokens": "1"})
+    http = async_client(transport=Provider(failure=lambda body: reply).transport)
+    async with open_session():
+        for _ in range(2):
+            await post(http, max_tokens=10_000)
+    assert trio.current_time() <= 120

@@ -370,3 +370,35 @@ def test_several_processes_share_a_journal(path):
 )
 def test_a_replys_text_and_calls_are_read_in_each_api(reply):
     assert what_was_said([*reply, 7, {"choices": 7}]) == ("So", [("look", "{}")])
+
+
+@once
+async def test_a_stream_that_outlasts_its_meter_is_stored(path):
+    async with open_session() as root:
+        async with open_meter(root, journal=path):
+            chat = gpt_on(counting()).chat.completions
+            stream = await chat.create(model="gpt-4o", messages=HELLO, stream=True)
+        assert [each async for each in stream][-1].choices[0].finish_reason == "stop"
+    assert [entry.reply for entry in read_journal(path)] == ["word" * 4]
+
+
+@once
+async def test_the_form_that_an_address_asks_for_is_part_of_a_request_and_its_key_is_not(path):
+    provider = Provider()
+    for query in ["alt=sse&key=first-secret", "alt=sse&key=other-secret", "key=first-secret"]:
+        async with run_with(path, provider) as (_, http):
+            await post(http, f"/models/gpt-4o:streamGenerateContent?{query}")
+    assert len(provider.bodies) == 2
+    assert b"secret" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(("usd", "stored"), [(1, 1), (0.005, 0)])
+@once
+async def test_a_reply_that_gives_no_reason_is_stored_unless_it_reached_our_cap(path, usd, stored):
+    def answer(body):
+        usage = {"prompt_tokens": 9, "completion_tokens": body.get("max_completion_tokens", 9)}
+        return httpx2.Response(200, json={"choices": [{"message": {}}], "usage": usage})
+
+    async with run_with(path, Provider(failure=answer), budget=Budget(usd=usd)) as (_, http):
+        await post(http)
+    assert len(list(read_journal(path))) == stored

@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from tests.helpers import PAGES, doc_examples
+from nursery_guard.config import load_config
+from nursery_guard.plan import parse_plan
+from tests.helpers import PAGES, PROJECT, doc_examples
 
 EXAMPLES = [
     pytest.param(example, id=f"{page.name}-{number}")
@@ -22,6 +24,24 @@ def test_an_example_runs_and_prints_what_follows_it(example, capsys, tmp_path, m
         (tmp_path / name).write_text(text, encoding="utf-8")
     exec(compile(example["code"], "<example>", "exec"), {"__name__": "__main__"})
     assert capsys.readouterr().out == (example["output"] or "")
+
+
+def blocks_of(language, page):
+    return re.findall(rf"```{language}.*?\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+CONFIGS = [pytest.param(text, id=page.name) for page in PAGES for text in blocks_of("toml", page)]
+
+
+@pytest.mark.parametrize("text", CONFIGS)
+def test_a_config_loads_without_a_warning(text, tmp_path):
+    (tmp_path / "config.toml").write_text(text, encoding="utf-8")
+    assert load_config(tmp_path / "config.toml").warnings == ()
+
+
+def test_the_sample_plan_is_valid():
+    [text] = blocks_of("markdown", PROJECT / "docs/formats.md")
+    assert parse_plan(text, {"calm-teal-heron"}).current.content == "Build the index"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

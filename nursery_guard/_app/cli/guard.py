@@ -16,7 +16,9 @@ from nursery_guard._app.cli.common import (
     UsageError,
     add_budget_option,
     add_config_options,
+    add_journal_options,
     config_from,
+    journal_from,
     warn,
 )
 from nursery_guard._app.cli.watching import add_trace_options, open_observers
@@ -49,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_config_options(parser)
     add_trace_options(parser)
+    add_journal_options(parser)
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="PROGRAM", help="the command, as you type it"
     )
@@ -85,13 +88,14 @@ def _config(args: argparse.Namespace) -> Config:
 
 async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -> int:
     kind, tally = client_for(command[0]), _Tally()
+    journal = journal_from(args)
     await _check_version(kind, command[0])
     if kind is Client and any(getattr(args, gate) is not None for gate in _LIMITS):
         warn([f"the subagents of {printable(command[0])} cannot be seen, so no limit counts them"])
     async with (
         open_observers(args, None) as observers,
         config.open_session(observers=[*observers, tally]) as root,
-        open_meter(root, config),
+        open_meter(root, config, **journal),
         open_guard(root, kind, command, os.environ, has_person=True) as client,
     ):
         status = await run_in_foreground(client.command, client.environment)
@@ -123,6 +127,8 @@ class _Tally:
     has_met_budget: bool = False
     requests: int = 0
     unpriced: int = 0
+    replayed: int = 0
+    replayed_usd: float = 0
 
     def __call__(self, event: Event) -> None:
         self.subagents += isinstance(event, Admitted) and event.run == 1 and not event.is_monitor
@@ -131,6 +137,8 @@ class _Tally:
         if isinstance(event, Requested):
             self.requests += 1
             self.unpriced += event.unpriced
+            self.replayed += event.replayed
+            self.replayed_usd += event.usd * event.replayed
 
     def summary(self, root: RootSession, client: Client) -> str:
         parts = []
@@ -151,6 +159,9 @@ class _Tally:
             parts.append(shown_dollars(spent.usd) + of)
         if spent.usd and client.has_subscription:
             parts[-1] += " at list prices, which a subscription does not bill"
+        if self.replayed:
+            paid = f" and {shown_dollars(max(0, spent.usd - self.replayed_usd))} paid"
+            parts.append(f"{_count(self.replayed, 'request')} replayed{paid * bool(spent.usd)}")
         if self.unpriced:
             parts.append(f"cost unknown for {_count(self.unpriced, 'request')}")
         return ", ".join(parts)

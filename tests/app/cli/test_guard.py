@@ -164,3 +164,14 @@ def test_ctrl_c_at_the_terminal_reaches_the_program_once():
         assert terminal.readline() == b"ready True\r\n"
         terminal.write(b"\x03")
         assert guard.wait() == 10 + signal.SIGINT
+
+
+def test_a_journal_replays_a_program_and_the_closing_line_says_so(run, provider, tmp_path):
+    journal = "--journal", tmp_path / "run.journal"
+    assert run("guard", *journal, *asking("gpt-4o"))[0] == 0
+    usd = provider.usd
+    _, _, err = run("guard", *journal, *asking("gpt-4o", "gpt-4o"))
+    assert err.endswith(f", ${2 * usd:.4f}, 1 request replayed and ${usd:.4f} paid\n")
+    _, _, err = run("guard", *journal, "--offline", *asking("gpt-4o", "gpt-4o"))
+    assert "2 requests replayed and $0" in err
+    assert len(provider.bodies) == 2

@@ -19,8 +19,7 @@ from nursery_guard._metering.provider_failures import (
 )
 from nursery_guard._metering.quotes import ModelCall, size_of
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
-from nursery_guard._metering.refusals import _last_refusal as last_refusal
-from nursery_guard._metering.refusals import as_refusal
+from nursery_guard._metering.refusals import as_refusal, last_refusal
 from nursery_guard._metering.settings import (
     Meter,
     has_dollar_cap,

@@ -13,11 +13,11 @@ import attrs
 import httpx2
 import trio
 
-from nursery_guard import Session, SessionClosedError, SessionLocal, current_session
+from nursery_guard import Session, SessionClosedError, current_session
 from nursery_guard._metering import refusals, wire
 from nursery_guard._metering.connections import Network
 from nursery_guard._metering.receiver import LONGEST_SILENCE
-from nursery_guard._metering.replies import Headers, Reply
+from nursery_guard._metering.replies import Headers, Reply, open_replies
 from nursery_guard._places import aio
 from nursery_guard._places.portals import as_async, as_blocking, current_portal
 from nursery_guard._util.interrupts import protected
@@ -92,7 +92,6 @@ def client(session: Owner | None = None, **options: Any) -> httpx2.Client:
 # What runs in the tree's thread. Another process can hold only a number for a reply.
 
 _numbers = itertools.count()
-_open_replies = SessionLocal[dict[int, Reply]]("replies", factory=lambda session: {})
 
 
 @attrs.frozen
@@ -118,13 +117,13 @@ async def _begin(session: Session, request: wire.WireRequest) -> _Beginning:
     if reply.is_spent:
         return beginning
     number = next(_numbers)
-    _open_replies.get(session)[number] = reply
+    open_replies.get(session)[number] = reply
     return attrs.evolve(beginning, number=number)
 
 
 @protected
 async def _read(session: Session, number: int) -> bytes:
-    reply, piece = _open_replies.get(session).get(number), b""
+    reply, piece = open_replies.get(session).get(number), b""
     if reply is None:  # another thread or task has closed it
         raise httpx2.ReadError("the reply was closed")
     try:
@@ -137,7 +136,7 @@ async def _read(session: Session, number: int) -> bytes:
 
 @protected
 async def _close(session: Session, number: int) -> None:
-    reply = _open_replies.get(session).pop(number, None)
+    reply = open_replies.get(session).pop(number, None)
     if reply is not None:
         await reply.aclose()
 

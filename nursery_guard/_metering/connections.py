@@ -17,7 +17,7 @@ from nursery_guard._util.interrupts import protected
 _KEEP_ALIVE = 4
 """Seconds. vLLM and llama.cpp close an idle connection at 5, and a request sent then is lost."""
 
-_PLAIN = str | int | tuple | httpx2.Limits | None
+_PLAIN = (str, int, tuple, httpx2.Limits, type(None))
 """The options whose `repr` says all that there is to them."""
 
 _usual_ssl_context = functools.cache(httpx2.create_ssl_context)

@@ -74,17 +74,19 @@ class Receiver:
 
     async def take_whole(self, pieces: AsyncIterator[bytes], streams: bool) -> None:
         """One JSON value. Gemini can stream a list in this way, an item at a time."""
-        body = bytearray()
+        body, reading = bytearray(), self.attempt.reading
         async for piece in pieces:
             body += piece
             _check_size(len(body))
             if streams and self._withheld:
                 self._pass_on(self._withheld.pop())
+            if streams:  # until the list can be parsed, all of it counts as output
+                reading.characters = len(body)
             self._withheld.append(piece)
         with suppress(ValueError, RecursionError):
-            whole = json.loads(body)
+            whole, reading.characters = json.loads(body), 0
             for event in whole if isinstance(whole, list) else [whole]:
-                self.attempt.reading.add(event)
+                reading.add(event)
 
     async def take_events(
         self, pieces: AsyncIterator[bytes], *, hides_usage: bool, is_single: bool

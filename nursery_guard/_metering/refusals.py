@@ -14,7 +14,7 @@ MARK = (b"x-nursery-guard", CODE.encode())
 HEADERS = [(b"content-type", b"application/json"), (b"x-should-retry", b"false"), MARK]
 
 _MOST_CAUSES = 100
-_last_refusal = SessionLocal[NurseryGuardError | None]("the last refused request", None)
+last_refusal = SessionLocal[NurseryGuardError | None]("the last refused request", None)
 
 
 def body(message: str) -> bytes:
@@ -31,7 +31,7 @@ def refuse(reply: Reply, message: str, status: int = STATUS) -> None:
 def remember(session: Session, refusal: NurseryGuardError) -> None:
     """If the SDK's error for this refusal ends the subagent, its parent gets the refusal."""
     for each in upward(session):
-        _last_refusal.set(each, refusal)
+        last_refusal.set(each, refusal)
         if each.parent is not None:
             each.translate_failure(as_refusal)
             return
@@ -39,7 +39,7 @@ def remember(session: Session, refusal: NurseryGuardError) -> None:
 
 def as_refusal(session: Session, error: Exception) -> Exception:
     """The refusal of the session's request, if that is what the error reports. Else the error."""
-    refusal = _last_refusal.get(session)
+    refusal = last_refusal.get(session)
     if refusal is None or isinstance(error, NurseryGuardError) or not _reports_refusal(error):
         return error
     refusal.__cause__ = error

@@ -3,6 +3,7 @@
 import trio
 from trio.lowlevel import ParkingLot
 
+from nursery_guard import SessionLocal
 from nursery_guard._util.interrupts import protected
 
 Headers = list[tuple[bytes, bytes]]
@@ -21,6 +22,8 @@ class Reply:
         """Around the exchange that fills it."""
         self.is_complete = False
         """The model has finished, so a caller that leaves now need not stop the exchange."""
+        self.is_download = False
+        """It holds no lease, and so goes at its caller's pace."""
         self._pieces: list[bytes] = []
         self._unread = 0
         self._error: Exception | None = None
@@ -44,7 +47,6 @@ class Reply:
         return self._unread > _ROOM
 
     async def wait_for_room(self) -> None:
-        """For a download that holds no lease, and so may go at the caller's pace."""
         while self.is_full:
             await self._changed.park()
 
@@ -89,6 +91,13 @@ class Reply:
         if not self.is_complete:
             self.scope.cancel()
         with trio.CancelScope(shield=True):
-            while not self._ended:
-                await self._changed.park()
+            await self.wait_for_end()
         self._pieces = []
+
+    async def wait_for_end(self) -> None:
+        while not self._ended:
+            await self._changed.park()
+
+
+open_replies = SessionLocal[dict[int, Reply]]("replies", factory=lambda session: {})
+"""Those that a session's clients have not read to the end, by number."""

@@ -14,6 +14,7 @@ from nursery_guard import Session, SessionLocal, Subagent
 from nursery_guard._metering.journal.journal_file import path_of
 from nursery_guard._metering.journal.recording import Journal, open_journal
 from nursery_guard._metering.metered_model import MeteredModel, look_up
+from nursery_guard._metering.replies import Reply, open_replies
 from nursery_guard._policy.config import quota_identity
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.interrupts import protected_asynccontextmanager
@@ -129,7 +130,8 @@ def open_meter(
     are opened inside the session. A meter inside another adds its settings to the outer one's.
 
     No subagent outlives its meter. Leaving the block waits for the subagents that were started in
-    it. If the block raises or is cancelled, they are cancelled first.
+    it, and for the session's own streams. If the block raises or is cancelled, they are cancelled
+    first.
 
     Args:
         session: The session, which is usually a root.
@@ -170,18 +172,29 @@ async def _metering(
     await trio.lowlevel.checkpoint()
     async with opening as meter:
         before, older = _meters.get(session), set(session.children)
+        older_replies = set(open_replies.get(session).values())
         _meters.set(session, meter)
         try:
             yield meter
             while started := _started_since(session, older):
                 await started[0].wait()
+            for stream in _streams_since(session, older_replies):
+                await stream.wait_for_end()
         finally:
             with trio.CancelScope(shield=True):
                 while started := _started_since(session, older):
                     for child in started:
                         child.cancel()
                     await started[0].wait()
+                for stream in _streams_since(session, older_replies):
+                    stream.scope.cancel()
+                    await stream.wait_for_end()
             _meters.set(session, before)
+
+
+def _streams_since(session: Session, older: set[Reply]) -> list[Reply]:
+    replies = open_replies.get(session).values()
+    return [reply for reply in replies if reply not in older and not reply.is_download]
 
 
 def _started_since(session: Session, older: set[Subagent[Any]]) -> list[Subagent[Any]]:

@@ -93,6 +93,7 @@ async def send(session: Session, request: WireRequest, *, in_helper: bool = Fals
 
     exchange = _Exchange(session, request, reply)
     if call is None:  # no helper, since the session would wait for ever for an unread download
+        reply.is_download = True
         trio.lowlevel.spawn_system_task(exchange.run, call, context=contextvars.copy_context())
     elif call.streams or in_helper:
         session.start_soon(exchange.run, call)

@@ -226,3 +226,15 @@ async def test_a_loop_with_no_way_to_the_tree_is_told_what_to_do(provider):
     async with open_session():
         with pytest.raises(openai.APIStatusError, match="in_thread"):
             await trio.to_thread.run_sync(asyncio.run, far_code.ask(None, provider.url))
+
+
+@pytest.mark.parametrize("seconds", [3, 100])
+@scheduled(count=1)
+async def test_no_stream_outlives_its_meter(seconds):
+    provider = Provider(delay=8)
+    async with open_session() as root:
+        with trio.move_on_after(seconds):
+            async with open_meter(root):
+                await gpt_on(provider).chat.completions.create(**far_code.ASKED, stream=True)
+        assert (provider.in_flight, trio.current_time()) == (0, min(seconds, 8))
+        assert root.statistics().own.tokens >= provider.tokens

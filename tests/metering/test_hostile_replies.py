@@ -202,3 +202,13 @@ async def test_an_absurd_rate_header_does_not_stall_a_run():
         for _ in range(2):
             await post(http, max_tokens=10_000)
     assert trio.current_time() <= 120
+
+
+@once
+async def test_a_streamed_list_that_is_abandoned_costs_what_had_come():
+    item = json.dumps({"candidates": [{"content": {"parts": [{"text": "word" * 1000}]}}]})
+    http = sending(itertools.repeat(f"[{item},".encode()), {}, pause=1)
+    async with open_session() as root:
+        with trio.move_on_after(2.5):
+            await post(http, "/models/gpt-4o:streamGenerateContent")
+    assert root.statistics().own.tokens > 2000

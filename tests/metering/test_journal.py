@@ -14,7 +14,15 @@ import httpx2
 import pytest
 import trio
 
-from nursery_guard import Budget, BudgetExhaustedError, Usage, events, open_session, spawn_subagent
+from nursery_guard import (
+    Budget,
+    BudgetExhaustedError,
+    Usage,
+    events,
+    open_session,
+    spawn_subagent,
+    start_subagent,
+)
 from nursery_guard._metering import name_sample
 from nursery_guard._metering.transcripts import what_was_said
 from nursery_guard.journal import JournalError, read_journal
@@ -373,12 +381,16 @@ def test_a_replys_text_and_calls_are_read_in_each_api(reply):
 
 
 @once
-async def test_a_stream_that_outlasts_its_meter_is_stored(path):
+async def test_a_request_that_outlasts_its_meter_is_stored(path):
+    async def older(session):
+        await trio.sleep(1)
+        return await post(async_client(transport=counting().transport))
+
     async with open_session() as root:
+        child = start_subagent(root, older)
         async with open_meter(root, journal=path):
-            chat = gpt_on(counting()).chat.completions
-            stream = await chat.create(model="gpt-4o", messages=HELLO, stream=True)
-        assert [each async for each in stream][-1].choices[0].finish_reason == "stop"
+            await trio.sleep(1.5)
+        assert (await child.result()).status_code == 200
     assert [entry.reply for entry in read_journal(path)] == ["word" * 4]
 
 
@@ -402,3 +414,14 @@ async def test_a_reply_that_gives_no_reason_is_stored_unless_it_reached_our_cap(
     async with run_with(path, Provider(failure=answer), budget=Budget(usd=usd)) as (_, http):
         await post(http)
     assert len(list(read_journal(path))) == stored
+
+
+@once
+async def test_a_relays_secret_is_no_part_of_a_request(path):
+    provider = Provider()
+    for secret in ["ab" * 16, "cd" * 16]:
+        async with run_with(path, provider) as (_, http):
+            url = f"http://127.0.0.1:1/{secret}/OPENAI_BASE_URL/chat/completions"
+            await http.post(url, json={"model": "gpt-4o", "messages": HELLO})
+    assert len(provider.bodies) == 1
+    assert b"abab" not in path.read_bytes()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -17,6 +18,8 @@ _LABELS = {"metadata", "client_metadata", "user", "safety_identifier", "prompt_c
 """Fields that no model reads. Programs put an id of the run in them."""
 _CREDENTIALS = {"api_key", "authorization", "authorization_token", "headers", "extra_headers"}
 """Where a request, or a server-side tool in it, may hold a key."""
+_RELAY = re.compile(r"^127\.0\.0\.1/[0-9a-f]{32}/")
+"""A program under `guard` has this in each address. It is a secret, and is new in each run."""
 
 # Below the top, the order of keys is kept. In a schema, it is the order of the model's answer.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=repr).encode
@@ -50,7 +53,7 @@ class Identity:
         fields = {name: value for name, value in body.items() if name not in {key, *_LABELS}}
         # The port is left out, since a local server often gets a new one at each start.
         address = urlsplit(url or "")
-        fields["(server)"] = f"{address.hostname or ''}{address.path}"
+        fields["(server)"] = _RELAY.sub("(relay)/", f"{address.hostname or ''}{address.path}")
         texts = (to_json(field) for field in _without_credentials(fields).items())
         return cls(
             Chain.of(BEFORE_MESSAGES, map(to_json, _as_list(messages))),

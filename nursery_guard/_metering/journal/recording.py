@@ -134,7 +134,7 @@ class Journal:
         self, identity: Identity, session: Session, sample: Sample, model: str, reply: StoredReply
     ) -> None:
         """Once this returns, a kill cannot lose the reply."""
-        if self.is_closed:  # a stream has outlasted the meter's block
+        if self.is_closed:  # an older subagent's request has outlasted the meter's block
             async with open_journal(self.path, to_write=True) as journal:
                 return await journal.store(identity, session, sample, model, reply)
         hide = Keys().hide

@@ -177,7 +177,12 @@ class MeteredRequest:
         quote = Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
         journaled = self._journaled
         if journaled is not None and (stored := await journaled.take()):
-            yield await self._replay(quote, stored, savings, is_last_turn)
+            try:
+                replayed = await self._replay(quote, stored, savings, is_last_turn)
+            except BaseException:
+                journaled.put_back(stored)
+                raise
+            yield replayed
             return
 
         priced = model.priced_or_alone(session, self._label) if self._is_capped else nullcontext()

@@ -425,3 +425,13 @@ async def test_a_relays_secret_is_no_part_of_a_request(path):
             await http.post(url, json={"model": "gpt-4o", "messages": HELLO})
     assert len(provider.bodies) == 1
     assert b"abab" not in path.read_bytes()
+
+
+@once
+async def test_a_stored_reply_that_a_budget_refused_is_kept_for_the_next_asker(path):
+    async with run_with(path, Provider()) as (_, http):
+        await post(http)
+    async with run_with(path) as (_, http):
+        async with open_session(budget=Budget(usd=1e-6)):
+            assert "Budget" in (await post(http)).text
+        assert (await post(http)).status_code == 200

@@ -118,6 +118,10 @@ class Journal:
             del unused[name]
         return stored
 
+    def put_back(self, identity: Identity, session: Session, sample: Sample, number: int) -> None:
+        by_position = self._unused[identity.digest].setdefault(sample.name, {})
+        by_position.setdefault(_position_of(session), deque()).appendleft(number)
+
     def check_writable(self) -> None:
         if self._failure is not None:
             raise JournalError(f"The request was not sent, because {self._failure}")

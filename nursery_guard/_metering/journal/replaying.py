@@ -36,6 +36,11 @@ class JournaledRequest:
     async def take(self) -> StoredReply | None:
         return await self._journal.take(self._identity, self._session, self._sample)
 
+    def put_back(self, reply: StoredReply) -> None:
+        """Its caller never got it, so the next equal request is to have it."""
+        assert reply.number is not None
+        self._journal.put_back(self._identity, self._session, self._sample, reply.number)
+
     def check_may_send(self) -> None:
         if self._is_offline:
             raise self._journal.not_stored(self._identity, self._model)

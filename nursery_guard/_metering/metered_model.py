@@ -26,8 +26,11 @@ UNCAPPED_OUTPUT = 16_384
 FEWEST_BYTES_PER_TOKEN = 3
 """English has about four, so this estimates on the high side until denser text has been seen."""
 
-_MOST_UNFINISHED = 3
-"""A caller that always leaves early must not get a model with no price for ever."""
+_MOST_SILENT = 2
+"""Replies that report no usage show nothing of costs, but must not keep a model free for ever."""
+_LARGE_REQUEST = 1_000
+"""Tokens. The cost of a smaller request may be mostly a flat fee, which is no markup."""
+_MOST_MARKUP_IF_SMALL = 2
 _SMALL_PROMPT = 2_000
 """Bytes. In a smaller prompt, the server's own wrapping says more than the text does."""
 _USUAL_SHAPE = Price(input=1, output=5, cached_input=0.1)
@@ -43,8 +46,8 @@ class MeteredModel:
     tariff: Tariff | None
     largest_output: int = UNCAPPED_OUTPUT
     bytes_per_token: float = FEWEST_BYTES_PER_TOKEN
-    unfinished_replies: int = 0
-    """Those that were paid for, but did not get as far as their cost."""
+    silent_replies: int = 0
+    """Those that were paid for, but broke off or reported no usage."""
     _markup: float | None = None
     """The most that its server has billed, as a multiple of the price that we have for it."""
     _is_unpriceable: bool = False
@@ -75,6 +78,8 @@ class MeteredModel:
             self._is_unpriceable = True
             return
         ours = tokens.usd(_USUAL_SHAPE) if self.tariff is None else self.tariff.usd(tokens, variant)
+        if self.tariff is not None and tokens.input + tokens.output < _LARGE_REQUEST:
+            billed = min(billed, ours * _MOST_MARKUP_IF_SMALL)
         if ours:
             self._markup = max(self._markup or 0, billed / ours)
 
@@ -91,7 +96,7 @@ class MeteredModel:
         if self.tariff is not None or self._markup is not None:
             yield
             return
-        if self._is_unpriceable or self.unfinished_replies >= _MOST_UNFINISHED:
+        if self._is_unpriceable or self.silent_replies >= _MOST_SILENT:
             raise MeterError(
                 f"{one_line(label, 100)} has no known price and its server reports no cost, so a "
                 "cap in dollars cannot bind it. Check the name, or add these lines to the config, "

@@ -296,10 +296,10 @@ class MeteredRequest:
             # A deployment or an alias has a name of its own, and its reply gives the real one.
             real = listed_price(reading.model)
             usd = None if real is None else real.usd(tokens, variant)
-        if is_whole:
+        if is_whole and (reported or usd is not None):
             model.learn_cost(tokens, variant, usd)
         elif usd is None and (attempt.status or attempt.was_abandoned) and not has_failed:
-            model.unfinished_replies += 1
+            model.silent_replies += 1
         if is_whole and reported:
             model.learn_sizes(call.size, reported, call.api.choices(call.body))
 

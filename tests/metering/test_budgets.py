@@ -1,6 +1,7 @@
 """A budget is not passed."""
 
 import base64
+import itertools
 from contextlib import suppress
 
 import anthropic
@@ -333,7 +334,36 @@ async def test_leaving_early_does_not_keep_a_model_with_no_price_free():
         for _ in range(9):
             with trio.move_on_after(1):
                 await post(http, model="unheard-of")
-    assert len(provider.bodies) == 3
+    assert len(provider.bodies) == 2
+
+
+def answering(*usages):
+    replies = itertools.chain(usages, itertools.repeat(usages[-1]))
+
+    def answer(body):
+        whole = {"choices": [{"finish_reason": "stop"}], "usage": next(replies)}
+        return httpx2.Response(200, json=whole)
+
+    return async_client(transport=Provider(failure=answer).transport)
+
+
+COSTING = {"prompt_tokens": 10, "completion_tokens": 5, "cost": 0}
+
+
+@pytest.mark.parametrize(("second", "status"), [(COSTING, 200), (None, 402)])
+@once
+async def test_a_reply_with_no_usage_leaves_a_model_with_no_price_one_more_request(second, status):
+    http = answering(None, second)
+    async with open_session(budget=Budget(usd=5)):
+        assert [(await post(http, model="m")).status_code for _ in range(3)] == [200, 200, status]
+
+
+@once
+async def test_a_flat_fee_on_a_small_request_is_not_taken_for_a_markup():
+    http = answering(COSTING | {"cost": 0.02})
+    async with open_session(budget=Budget(usd=1)):
+        await post(http)
+        assert (await post(http, user="word " * 20_000)).status_code == 200
 
 
 @scheduled(count=1)

@@ -84,6 +84,8 @@ class Requester:
                 failure = attempt.failure
                 if failure is None:
                     break
+                if attempt.metered.cap_was_refused(failure):
+                    continue
                 if self._drop_stream_options(failure):
                     call = request.call(self.route)
                     continue

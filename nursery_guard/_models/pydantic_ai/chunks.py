@@ -138,7 +138,8 @@ def as_data(
 
 def chunk_of_response(response: ai.ModelResponse) -> Chunk:
     """The whole reply, for a journal."""
-    return {"pydantic_ai": ai.ModelMessagesTypeAdapter.dump_json([response]).decode()}
+    whole = ai.ModelMessagesTypeAdapter.dump_json([response], warnings=False)
+    return {"pydantic_ai": whole.decode()}
 
 
 def response_in(chunks: list[Chunk]) -> ai.ModelResponse:

@@ -264,3 +264,13 @@ def test_requests_are_the_same_in_whatever_order_parallel_calls_end():
     first = run_seeded(bodies, {"a": 1, "b": 2, "c": 3}, seed=1)
     assert run_seeded(bodies, {"a": 3, "b": 2, "c": 1}, seed=2) == first
     assert len(first) == 2
+
+
+@scheduled(count=1)
+async def test_a_cap_that_the_meter_added_is_halved_until_the_model_takes_it():
+    def script(request):
+        is_too_large = request.body["max_tokens"] > 4096
+        return HttpError(400, "max_tokens is too large") if is_too_large else "Found."
+
+    async with tree(ScriptedModel(script), config=PRICED, budget=Budget(usd=0.02)) as (root, loop):
+        assert await loop.run(root, "Lead") == "Found."

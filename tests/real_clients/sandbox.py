@@ -35,6 +35,7 @@ _SWITCHES = {
     "OPENCODE_DISABLE_LSP_DOWNLOAD": "1",
     "OPENCODE_DISABLE_MODELS_FETCH": "1",
     "OPENCODE_DISABLE_SHARE": "1",
+    "npm_config_fetch_retries": "0",  # or a second opencode waits while the first one retries
 }
 _CODEX_CONFIG = """\
 model = "scripted"

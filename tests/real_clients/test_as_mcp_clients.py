@@ -171,8 +171,9 @@ def test_a_program_that_is_its_own_subagent_stops_at_the_depth_and_is_charged(
     converse(client, home, "LEVEL1")
     assert levels == [1, 2]
     assert "Level 2 is done." in results[1]
+    titles = client == "opencode"
     charges = of_kind(read_trace(trace), events.Charged)
-    assert sum(charge.tokens for charge in charges) == 2 * TOKENS
+    assert sum(charge.tokens for charge in charges) == (2 + titles) * TOKENS
 
 
 def test_codex_calls_the_read_only_tools_without_approval_and_no_others(offline):

@@ -34,6 +34,11 @@ def open_session(*args: Any, **options: Any) -> AbstractAsyncContextManager[Port
     `asyncio.timeout`, a `TaskGroup` and Ctrl-C work as usual. If the tree is cancelled from within,
     or a linked child fails, the task that runs the block is cancelled.
 
+    Before Python 3.13, a `TaskGroup` whose child has failed can leave its task marked as being
+    cancelled. A tree that stops itself then raises `CancelledError` in that task, and logs the real
+    error. A subagent that started the task cancels it. So if you handle a group's failure and carry
+    on, run the group in a task of its own.
+
     Observers are called in the trio thread.
 
     Returns:

@@ -33,6 +33,11 @@ def in_process(fn: Callable[..., Any], *, max_silence: float = MAX_SILENCE) -> A
     variables. A `Budget`, `Capacity`, `SessionLocal`, quota, toolset or model loop stays at home,
     and is used through the portal. The time that it takes to start is not silence.
 
+    The process gets a stand-in for such an object, which becomes the real one when it is sent home.
+    Importing the object's module would make another. A `Budget` that the process makes moves home
+    when it is first sent. A function from `__main__` runs on a copy of its globals even when it is
+    sent home. If over 128 heartbeats and charges are waiting for home, the process waits.
+
     After a cancel, a process that has not ended within `stop_grace` is killed. Whenever it ends,
     so does all that is left in its process group. If home dies, the group is killed at once.
     This needs a POSIX system.

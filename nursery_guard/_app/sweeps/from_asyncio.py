@@ -1,14 +1,14 @@
 """The code behind `nursery_guard.aio.sweep`."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from nursery_guard._app.sweeps import from_trio
-from nursery_guard._app.sweeps.from_trio import Item
 from nursery_guard._app.sweeps.tally import Row
 from nursery_guard._places import aio
 from nursery_guard._places.portals import Placed
 from nursery_guard.portals import on_asyncio
+
+Item = TypeVar("Item")
 
 
 async def sweep(
@@ -33,5 +33,8 @@ async def sweep(
         rows = await aio.sweep(answer, questions, usd=5, journal="answers.journal")
         ```
     """
+    # The meter and rich would double the time that importing `aio` takes.
+    from nursery_guard._app.sweeps import from_trio
+
     placed = fn if isinstance(fn, Placed) else on_asyncio(fn)
     return await aio.run(from_trio.sweep, placed, list(items), **options)

@@ -39,6 +39,24 @@ class AgentConfig:
     An agent with a `command` or a `cli` is another program. Any other agent is a model loop.
     In Python, give `budget=Budget(usd=1)` to set the limits that `budget()` copies.
 
+    A `cli` with neither `write` nor `shell` access is restricted in these ways. With `network`
+    access, Claude Code and opencode also keep their web tools.
+
+    - Claude Code gets `--tools Read,Grep,Glob --strict-mcp-config`.
+    - Codex gets `--sandbox read-only --ignore-rules -c approval_policy="never"`, with its MCP
+      servers, apps and plugins turned off.
+    - opencode runs as an agent that may only read, grep and glob. That agent is defined in
+      `OPENCODE_CONFIG_CONTENT`, and its rules replace your `permission` rules.
+
+    A `cli` inherits the secrets that it signs in with:
+
+    - Claude Code gets Anthropic's key or token, and a cloud's credentials if a variable such as
+      `CLAUDE_CODE_USE_BEDROCK` is set.
+    - Codex gets its provider's `env_key` and `env_http_headers`, or else OpenAI's key.
+    - opencode gets the key of its model's provider, and each `{env:NAME}` in that provider's
+      settings. If no model is set, it gets those of your providers, Anthropic, Google, OpenAI,
+      OpenRouter and opencode.
+
     Raises:
         ValueError: It has `args` without `cli`, or `args` that would let a read-only `cli` write.
     """

@@ -233,7 +233,6 @@ class ModelLoop:
                 said in `partial`, with the `messages` and the `usage` so far.
             MeterError: The model has no price, under a cap in dollars. It has the same three
                 fields.
-            ImportError: `output` is given, and pydantic is not installed.
             RuntimeError: This loop is already running for the session, or the session belongs to
                 another thread.
 

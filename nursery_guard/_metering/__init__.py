@@ -25,6 +25,7 @@ from nursery_guard._metering.settings import (
     has_dollar_cap,
     meter_of,
     new_meter,
+    open_meter,
     set_meter,
     with_settings,
 )
@@ -61,6 +62,7 @@ __all__ = [
     "meter_of",
     "name_sample",
     "new_meter",
+    "open_meter",
     "set_meter",
     "size_of",
     "with_content",

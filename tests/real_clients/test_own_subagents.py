@@ -268,14 +268,15 @@ def test_the_guard_command_keeps_the_users_setup_and_obeys_only_their_prompt(cli
     home, have_spawned = offline(model), set()
     let_opencode_nest(home)
     more = give_codex_a_plan_and_a_hook(home) if cli == "codex" else give_opencode_a_plugin(home)
-    (home.path / "prices.toml").write_text("[prices.scripted]\ninput = 1000\noutput = 0\n")
+    config = "[limits]\nlive = 1\n[prices.scripted]\ninput = 1000\noutput = 0\n"
+    (home.path / "prices.toml").write_text(config)
     newer = home.path / cli
     newer.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo 99.0\nexec {cli} "$@"\n')
     newer.chmod(0o700)
     files = [home.codex_config, home.opencode_config]
     before = [file.read_text() for file in files]
 
-    guard = [sys.executable, "-m", "nursery_guard", "guard", "--live", "1", "--budget", "1000"]
+    guard = [sys.executable, "-m", "nursery_guard", "guard", "--budget", "1000"]
     done = subprocess.run(
         [*guard, "--config", home.path / "prices.toml", "--", newer, *HEADLESS[cli][1:], *more],
         env=os.environ | {"PYTHONPATH": str(PROJECT)},

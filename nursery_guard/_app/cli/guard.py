@@ -22,6 +22,7 @@ from nursery_guard._app.cli.common import (
     warn,
 )
 from nursery_guard._app.cli.watching import add_trace_options, open_observers
+from nursery_guard._metering import open_meter
 from nursery_guard._programs.guard import (
     Client,
     client_for,
@@ -32,7 +33,6 @@ from nursery_guard._programs.guard import (
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import Config
 from nursery_guard.events import Admitted, Event, Refused, Requested
-from nursery_guard.meter import open_meter
 
 LIVE = 4
 """The `live` limit, unless a flag or the config gives a number."""
@@ -90,13 +90,16 @@ async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -
     kind, tally = client_for(command[0]), _Tally()
     journal = journal_from(args)
     await _check_version(kind, command[0])
-    if kind is Client and any(getattr(args, gate) is not None for gate in _LIMITS):
+    flagged = [gate for gate in _LIMITS if getattr(args, gate) is not None]
+    if kind is Client and flagged:
         warn([f"the subagents of {printable(command[0])} cannot be seen, so no limit counts them"])
     async with (
         open_observers(args, None) as observers,
         config.open_session(observers=[*observers, tally]) as root,
         open_meter(root, config, **journal),
-        open_guard(root, kind, command, os.environ, has_person=True) as client,
+        open_guard(
+            root, kind, command, os.environ, has_person=True, flagged_limits=flagged
+        ) as client,
     ):
         status = await run_in_foreground(client.command, client.environment)
     with suppress(OSError):  # the terminal may be gone, and the status still matters

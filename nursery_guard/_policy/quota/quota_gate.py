@@ -161,6 +161,11 @@ class QuotaGate(Gate):
             else:  # it was cancelled or paused while the message travelled
                 self._correct(ticket.line, -wish["tokens"])
 
+    def add_spending(self, usd: float) -> None:
+        """Count money that was spent outside any lease, and so cannot wait or be refused."""
+        self._spent += billionths(usd)
+        self.serve()
+
     def book_open_charges(self) -> None:
         """Count what has been charged in requests that are still in flight."""
         for ticket in self._bills:

@@ -9,7 +9,7 @@ import attrs
 
 from nursery_guard import Session, Usage
 from nursery_guard._metering import Tokens, meter_of
-from nursery_guard._policy.quota import PER_USD, QueuedRequest
+from nursery_guard._policy.quota import QueuedRequest
 from nursery_guard.events import Event, LeaseChanged, Requested
 
 
@@ -94,9 +94,7 @@ class Bill:
         self.charged = _sum(self.charged, owed)
         self.session.charge(owed.usd, owed.tokens)
         for quota in meter_of(self.session)._quotas.values():
-            # A lease could be refused or kept waiting, and this money is already spent.
-            quota._gate._spent += round(owed.usd * PER_USD)
-            quota._gate.serve()
+            quota._gate.add_spending(owed.usd)
 
     def _priced(self, spending: Spending) -> Usage:
         counts = {

@@ -22,7 +22,7 @@ from nursery_guard._programs.guard.claude_settings import (
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._programs.guard.mirror import ask_in_client
 from nursery_guard._programs.guard.status_file import keep_status_in
-from nursery_guard.approval import Answer, Request, apply_requested_limits, reset, set_approver
+from nursery_guard.approval import Answer, Request, reset, set_approver
 from nursery_guard.notices import parse_notices
 
 _STARTING_TOOLS = ("Agent", "Monitor")
@@ -220,10 +220,8 @@ class ClaudeCode(Client):
         if agent is not None or is_scheduled or _WRAPPED.search(prompt):
             return None
         self.mirror.end_calls(None)  # an interrupt ends them without a word
-        if self.has_person and (
-            changes := apply_requested_limits(self.mirror.session.root, prompt)
-        ):
-            return {"systemMessage": " ".join(map(str, changes))}
+        if self.has_person and (changes := self.raise_limits(prompt)):
+            return {"systemMessage": changes}
         return None
 
 

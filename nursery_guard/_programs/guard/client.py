@@ -1,7 +1,8 @@
 """What the guard needs to know about one kind of program."""
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ import httpx2
 from nursery_guard import NurseryGuardError
 from nursery_guard._metering.relay import Page, Relay, usual_upstreams
 from nursery_guard._programs.guard.mirror import SubagentMirror
+from nursery_guard.approval import apply_requested_limits
 
 
 class GuardError(NurseryGuardError):
@@ -34,6 +36,8 @@ class Client:
     cwd: Path
     has_person: bool
     """Whether a person gave the command, and so may raise limits and see a status line."""
+    flagged_limits: Container[str] = ()
+    """Those that the person set on the command line."""
     has_subscription: bool = False
     """Set once a request shows a sign-in that is not billed by the token."""
 
@@ -70,6 +74,17 @@ class Client:
 
     async def watch(self) -> None:
         """Run beside the program until cancelled, to find the ends that no hook reports."""
+
+    def raise_limits(self, prompt: str) -> str:
+        """Obey a plain request in the person's own prompt, and return what to tell them.
+
+        A prompt that came with the command may be a file's text, so a flag wins over it. One that
+        is typed later is the person's newer wish.
+        """
+        came_with_command = not os.isatty(0) or any(prompt.strip() in it for it in self.command)
+        fixed = self.flagged_limits if came_with_command else ()
+        changes = apply_requested_limits(self.mirror.session.root, prompt, fixed=fixed)
+        return " ".join(map(str, changes))
 
 
 def shown_dollars(usd: float) -> str:

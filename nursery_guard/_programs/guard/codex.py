@@ -23,7 +23,6 @@ from nursery_guard._metering.relay import Page, Relay
 from nursery_guard._programs.commands.commands_settings import codex_upstream, values_of
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._util.read_only import options_in
-from nursery_guard.approval import apply_requested_limits
 
 _HOOK = Path(__file__).with_name("codex_hook.py")
 _EVENTS = {
@@ -173,8 +172,7 @@ class Codex(Client):
                     self.mirror.end(self._threads[id].agent)
             case {"hook_event_name": "UserPromptSubmit", "prompt": str(prompt)}:
                 if self.has_person and "agent_id" not in event:
-                    changes = apply_requested_limits(self.mirror.session.root, prompt)
-                    return " ".join(map(str, changes))
+                    return self.raise_limits(prompt)
         return None
 
 

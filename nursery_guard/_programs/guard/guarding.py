@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Mapping, Sequence
 from pathlib import Path
 
 import httpx2
@@ -35,6 +35,7 @@ async def open_guard(
     *,
     cwd: str | os.PathLike[str] = ".",
     has_person: bool = False,
+    flagged_limits: Container[str] = (),
 ) -> AsyncIterator[Client]:
     """Give a client whose `command` and `environment` are to be run inside the block.
 
@@ -51,8 +52,13 @@ async def open_guard(
         environment=dict(environment),
         cwd=Path(cwd),
         has_person=has_person,
+        flagged_limits=flagged_limits,
     )
     upstreams = await client.upstreams()
+    if not upstreams and meter_of(session)._is_offline:
+        raise GuardError(
+            f"{Path(command[0]).name} cannot be relayed, so it cannot be kept offline."
+        )
     # A program that is a subagent reports what it spends, but the person's own program does not.
     if not upstreams and has_person and has_dollar_cap(meter_of(session), session):
         raise GuardError(

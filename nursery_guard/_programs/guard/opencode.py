@@ -21,7 +21,6 @@ from nursery_guard._programs.commands.commands_settings import (
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._util.checks import url_fault
 from nursery_guard._util.read_only import options_in
-from nursery_guard.approval import apply_requested_limits
 
 _PLUGIN = Path(__file__).with_name("opencode_plugin.js")
 _USUAL_SERVERS = [
@@ -108,7 +107,7 @@ class Opencode(Client):
             case {"type": "prompt", "text": str(text)} if self.has_person:
                 if "run" in self.command and re.fullmatch('"[^"]*"', text):
                     text = text[1:-1]  # opencode quotes an argument, and a quote requests nothing
-                return " ".join(map(str, apply_requested_limits(mirror.session.root, text)))
+                return self.raise_limits(text)
             case {"type": "task", "args": {"task_id": str(id)}} if id in self._subagents:
                 pass  # a resume, which is decided at its first request
             case {"type": "task", "callID": str(call), "sessionID": str(id), "args": dict(args)}:

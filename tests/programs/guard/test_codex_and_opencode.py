@@ -5,12 +5,14 @@ import os
 
 import pytest
 
-from nursery_guard import Budget, open_session
+from nursery_guard import Budget, Limits, open_session
 from nursery_guard._programs.commands.commands_settings import codex_upstream
 from nursery_guard._programs.guard import GuardError, client_for, open_guard
 
 OPENAI, CHATGPT = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"
 GATEWAY = "https://gateway.test:8443/v1"
+
+ASKING = "Use 9 subagents."
 
 
 @pytest.fixture(autouse=True)
@@ -102,3 +104,19 @@ async def test_opencode_is_relayed_to_its_own_servers_and_refuses_others_under_a
     assert own == "own"
     assert {"https://gateway.test:8443", "http://[::1]:9", "https://c.test"} < {*options["relays"]}
     assert "other.test cannot be relayed" in json.loads(answer)["refusal"]
+
+
+@pytest.mark.parametrize(
+    ("at_terminal", "argument", "live"), [(True, "-", 9), (True, ASKING, 1), (False, "-", 1)]
+)
+async def test_a_flag_wins_over_a_prompt_that_came_with_it(
+    at_terminal, argument, live, monkeypatch
+):
+    monkeypatch.setattr(os, "isatty", lambda fd: at_terminal)
+    command, flagged = ["program", argument], {"has_person": True, "flagged_limits": ["live"]}
+    async with (
+        open_session(Limits(live=1, breadth=1)) as root,
+        open_guard(root, client_for("program"), command, {}, **flagged) as client,
+    ):
+        client.raise_limits(ASKING)
+    assert (root.limits.live, root.limits.breadth) == (live, 9)

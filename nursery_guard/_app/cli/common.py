@@ -7,11 +7,9 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import attrs
-from rich.console import Console
-from rich.text import Text
 
 from nursery_guard._policy.config import (
     RAISE_BREADTH,
@@ -27,6 +25,9 @@ from nursery_guard._util.text import printable
 from nursery_guard.config import AgentConfig, Config, load_config
 from nursery_guard.store import Store, find_stores
 
+if TYPE_CHECKING:
+    from rich.text import Text
+
 _GATES = ("breadth", "tree", "depth")
 
 
@@ -34,7 +35,10 @@ class UsageError(Exception):
     """A fault that one line explains."""
 
 
-def show(lines: Iterable[Text], file: TextIO | None = None) -> None:
+def show(lines: Iterable["Text"], file: TextIO | None = None) -> None:
+    from rich.console import Console  # `guard` must start quickly, and shows nothing
+    from rich.text import Text
+
     text = Text("\n").join(lines)
     hidden = without_secrets(text.plain)
     Console(soft_wrap=True, file=file).print(text if hidden == text.plain else Text(hidden))

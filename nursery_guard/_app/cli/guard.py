@@ -89,7 +89,7 @@ def _config(args: argparse.Namespace) -> Config:
 async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -> int:
     kind, tally = client_for(command[0]), _Tally()
     journal = journal_from(args)
-    await _check_version(kind, command[0])
+    warnings: list[str] = []
     flagged = [gate for gate in _LIMITS if getattr(args, gate) is not None]
     if kind is Client and flagged:
         warn([f"the subagents of {printable(command[0])} cannot be seen, so no limit counts them"])
@@ -101,24 +101,31 @@ async def _guard(args: argparse.Namespace, config: Config, command: list[str]) -
             root, kind, command, os.environ, has_person=True, flagged_limits=flagged
         ) as client,
     ):
+        # Beside the program, since a client can take a second to say its version.
+        root.start_soon(_check_version, kind, command[0], warnings)
         status = await run_in_foreground(client.command, client.environment)
     with suppress(OSError):  # the terminal may be gone, and the status still matters
+        warn(warnings)
         print(f"nursery-guard: {tally.summary(root, client)}", file=sys.stderr, flush=True)
     return status
 
 
-async def _check_version(kind: type[Client], program: str) -> None:
+async def _check_version(kind: type[Client], program: str, warnings: list[str]) -> None:
     if kind.tested_version is None:
         return
     said = ""
-    with trio.move_on_after(_VERSION_TIME):
+    with trio.move_on_after(_VERSION_TIME), suppress(OSError):
         done = await trio.run_process(
-            [program, "--version"], capture_stdout=True, capture_stderr=True, check=False
+            [program, "--version"],
+            capture_stdout=True,
+            capture_stderr=True,
+            check=False,
+            start_new_session=True,  # away from the terminal, which is the program's
         )
         said = done.stdout.decode(errors="replace")
     if kind.tested_version not in said.split():
         tested = f"{Path(program).name} {kind.tested_version}"
-        warn([f'the guard is tested with {tested}, and this is "{one_line(said, 60)}"'])
+        warnings.append(f'the guard is tested with {tested}, and this is "{one_line(said, 60)}"')
 
 
 @attrs.define

@@ -1,17 +1,16 @@
-"""How the commands that run a tree let it be seen: a trace, a live view and a closing summary."""
+"""How the commands that run a tree let it be seen: a trace, a live view and a closing summary.
+
+Each is imported only when it is wanted, since `guard` must start quickly.
+"""
 
 import argparse
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TextIO
 
-from rich.text import Text
-
 from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show
-from nursery_guard._observe.views import History, spending, summary_lines, tree_lines
+from nursery_guard._util.interrupts import protected_contextmanager
 from nursery_guard.events import Event
-from nursery_guard.live import open_live_view
-from nursery_guard.trace import open_trace
 
 
 def add_trace_options(parser: argparse.ArgumentParser) -> None:
@@ -39,18 +38,29 @@ async def open_observers(
     async with AsyncExitStack() as stack:
         observers: list[Callable[[Event], object]] = []
         if args.trace is not None:
+            from nursery_guard.trace import open_trace
+
             trace = open_trace(args.trace, content=args.trace_content, append=args.trace_append)
             observers.append(await stack.enter_async_context(trace))
         if shown_on is not None:
-            history = History()
-            observers.append(history)
-            stack.callback(_summarise, history, shown_on)
+            from nursery_guard.live import open_live_view
+
+            observers.append(stack.enter_context(_summarising(shown_on)))
             observers.append(await stack.enter_async_context(open_live_view(shown_on)))
         yield observers
 
 
-def _summarise(history: History, file: TextIO) -> None:
-    if history.roots:
-        held = Text(f"Slots still held: {history.live + history.monitors}")
-        spent = [Text(f"Spent: {spending(history.usage)}")] if history.usage else []
-        show([*tree_lines(history, 30), *summary_lines(history), held, *spent], file)
+@protected_contextmanager
+def _summarising(file: TextIO) -> Iterator[Callable[[Event], object]]:
+    from rich.text import Text
+
+    from nursery_guard._observe.views import History, spending, summary_lines, tree_lines
+
+    history = History()
+    try:
+        yield history
+    finally:
+        if history.roots:
+            held = Text(f"Slots still held: {history.live + history.monitors}")
+            spent = [Text(f"Spent: {spending(history.usage)}")] if history.usage else []
+            show([*tree_lines(history, 30), *summary_lines(history), held, *spent], file)

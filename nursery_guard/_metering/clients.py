@@ -224,7 +224,8 @@ class _Transport(httpx2.AsyncBaseTransport, httpx2.BaseTransport):
         return wire.WireRequest(
             method=request.method,
             url=request.url,
-            headers=request.headers.raw,
+            headers=request.headers,
+            is_ready=True,
             content=content,
             timeout=request.extensions.get("timeout", {}),
             network=self._network,

@@ -44,11 +44,11 @@ class Upload(httpx2.AsyncByteStream):
     """A request's body, which knows whether the connection ever asked for it."""
 
     def __init__(self, content: bytes) -> None:
-        self._content = content
+        self.content = content
         self.was_read = False
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        self._left = [self._content]
+        self._left = [self.content]
         return self
 
     async def __anext__(self) -> bytes:

@@ -32,6 +32,8 @@ _PLAIN_UNITS = {
     "output_reasoning_tokens",
 }
 """What a `Price` can price."""
+_EXTRAS = {"requests_kcount", "output_reasoning_mtok"}
+"""The prices of genai-prices that a `Price` lacks, and that even a plain request may pay."""
 
 
 @attrs.frozen
@@ -70,10 +72,12 @@ class Tokens:
         return min(int(self.counts.get("cache_read_tokens", 0)), self.input)
 
     def usd(self, price: Price) -> float:
-        written = min(int(self.counts.get("cache_write_tokens", 0)), self.input - self.cached)
+        cached = self.cached
+        uncached = self.input - cached
+        written = min(int(self.counts.get("cache_write_tokens", 0)), uncached)
         parts = [
-            (self.input - self.cached - written, price.input),
-            (self.cached, price.input if price.cached_input is None else price.cached_input),
+            (uncached - written, price.input),
+            (cached, price.input if price.cached_input is None else price.cached_input),
             (written, price.input if price.cache_write is None else price.cache_write),
             (self.output, price.output),
         ]
@@ -104,9 +108,21 @@ class ListedPrice:
     provider: Provider
     model: ModelInfo
     source = "genai-prices"
+    _flat: Price | None = attrs.field(init=False)
+    """Its price, if that is the same for every plain request. Most are."""
+
+    @_flat.default
+    def _flat_price(self) -> Price | None:
+        prices = self.model.prices
+        if isinstance(prices, list) or vars(prices).keys() & _EXTRAS:
+            return None
+        has_tiers = any(hasattr(price, "tiers") for price in vars(prices).values())
+        return None if has_tiers else _plain_price(prices, 0)
 
     def at(self, input_tokens: int, variant: Variant) -> Price:
         """The price of plain text, for a prompt of this length."""
+        if self._flat is not None and not variant:
+            return self._flat
         return _plain_price(self._now(variant), input_tokens)
 
     def dearest(self, input_tokens: int, variant: Variant) -> Price:
@@ -115,9 +131,11 @@ class ListedPrice:
         return Price(max(price.input, price.cache_write or 0), price.output)
 
     def usd(self, tokens: Tokens, variant: Variant) -> float:
+        is_plain = tokens.counts.keys() <= _PLAIN_UNITS
+        if is_plain and self._flat is not None and not variant:
+            return tokens.usd(self._flat)
         prices = self._now(variant)
-        has_extras = vars(prices).keys() & {"requests_kcount", "output_reasoning_mtok"}
-        if has_extras or not tokens.counts.keys() <= _PLAIN_UNITS:
+        if vars(prices).keys() & _EXTRAS or not is_plain:
             from genai_prices import Usage
 
             # The general sum takes as long as all the rest of a request's metering.

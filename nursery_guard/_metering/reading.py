@@ -12,6 +12,8 @@ _MOST_TOKENS = 100_000_000
 _MOST_USD = 10_000
 
 _TICKS_PER_USD = 10**10
+_TOTALS = {"prompt_tokens", "completion_tokens", "total_tokens"}
+_COSTS = frozenset({"cost", "estimated_cost", "cost_in_usd_ticks"})
 _LABELS = {
     *("type", "role", "id", "status", "signature", "encrypted_content", "thoughtSignature"),
     *("data", "images", "result"),
@@ -74,6 +76,8 @@ class Reading:
         api, usage = self._api, self._usage
         if api.flavor == "chat":
             usage = _in_openai_form(usage)
+            if usage and not any(_has_counts(usage[key]) for key in usage.keys() - _TOTALS):
+                return Tokens.of(int(usage["prompt_tokens"]), usage["completion_tokens"])
         try:
             _, used = provider_named(api.maker).extract_usage(
                 {api.usage_key: usage}, api_flavor=api.flavor
@@ -88,6 +92,8 @@ class Reading:
     def usd(self) -> float | None:
         """The cost that the server has reported, or None if that is missing or absurd."""
         usage = self._usage
+        if _COSTS.isdisjoint(usage):
+            return self._usd
         ticks = _number(usage, "cost_in_usd_ticks", _MOST_USD * _TICKS_PER_USD)  # xAI
         if ticks is not None:
             return ticks / _TICKS_PER_USD
@@ -129,13 +135,16 @@ def _in_openai_form(usage: Json) -> Json:
     return mended
 
 
+def _has_counts(details: object) -> bool:
+    return any(details.values()) if isinstance(details, dict) else bool(details)
+
+
 def _number(usage: Json, path: str, most: int) -> float | None:
-    value: object = usage
-    for key in path.split("."):
-        value = value.get(key) if isinstance(value, dict) else None
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return None
-    return value if 0 <= value <= most else None
+    key, _, inner = path.partition(".")
+    value: Any = usage.get(key)
+    if inner:
+        value = value.get(inner) if type(value) is dict else None
+    return value if type(value) in (int, float) and 0 <= value <= most else None
 
 
 def _characters(output: object) -> int:

@@ -216,7 +216,7 @@ class Relay:
             request = wire.WireRequest(
                 method=scope["method"],
                 url=upstream.copy_with(raw_path=(path or b"/") + (query and b"?" + query)),
-                headers=headers.raw,
+                headers=headers,
                 content=content,
                 timeout={"connect": _CONNECT_TIME},
             )

@@ -7,7 +7,9 @@ has forgotten the stream.
 
 import contextvars
 import json
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, nullcontext, suppress
+from typing import cast
 
 import attrs
 import httpx2
@@ -45,14 +47,29 @@ class WireRequest:
 
     method: str
     url: httpx2.URL
-    headers: Headers
+    headers: httpx2.Headers
     content: bytes
     timeout: dict[str, float | None] = attrs.Factory(dict)
     """As httpx2 gives it to a transport."""
     network: Network = attrs.Factory(Network)
 
+    is_ready: bool = False
+    """Whether an httpx2 client made its headers, so that they fit its content and our decoders."""
+
     def header(self, name: bytes) -> bytes | None:
-        return next((value for key, value in self.headers if key.lower() == name), None)
+        return next((value for key, value in self.headers.raw if key.lower() == name), None)
+
+    def headers_for(self, content: bytes) -> httpx2.Headers | Headers:
+        """What to send with this content, which is its own or a changed copy, not compressed."""
+        is_own = content is self.content
+        if is_own and self.is_ready:
+            return self.headers
+        dropped = {*_OF_THE_CONNECTION, b"accept-encoding", b"" if is_own else b"content-encoding"}
+        headers = [(name, value) for name, value in self.headers.raw if name.lower() not in dropped]
+        headers.append((b"Accept-Encoding", b"gzip, deflate"))
+        if content or self.method != "GET":
+            headers.append((b"Content-Length", b"%d" % len(content)))
+        return headers
 
     def outside_the_body(self) -> apis.Json:
         """What shapes the reply as a field does, and so is a part of the request to a journal."""
@@ -98,7 +115,7 @@ async def send(session: Session, request: WireRequest, *, in_helper: bool = Fals
     elif call.streams or in_helper:
         session.start_soon(exchange.run, call)
     else:
-        await exchange.run(call)
+        await exchange.run(call, is_inline=True)
     try:
         await reply.wait_for_head()
     except BaseException:
@@ -148,9 +165,9 @@ def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
 
 
 def _decompressed(request: WireRequest) -> bytes:
-    encoding = request.header(b"content-encoding")
-    if encoding is None and len(request.content) <= MOST_BYTES:
+    if request.content.startswith(b"{") and len(request.content) <= MOST_BYTES:
         return request.content
+    encoding = request.header(b"content-encoding")
     # httpx2 offers its decoders only for responses.
     headers = {b"content-encoding": encoding or b"identity"}
     pieces = httpx2.Response(200, headers=headers, content=iter([request.content])).iter_bytes()
@@ -169,11 +186,11 @@ class _Exchange:
     request: WireRequest
     reply: Reply
 
-    async def run(self, call: ModelCall | None) -> None:
+    async def run(self, call: ModelCall | None, is_inline: bool = False) -> None:
         reply = self.reply
         error: Exception | None = httpx2.ReadError("the request was cancelled")
         try:
-            with reply.scope:
+            with nullcontext() if is_inline else reply.scope:  # a caller's cancel needs no scope
                 await (self._pass_through() if call is None else self._meter(call))
                 error = None
         except NurseryGuardError as refusal:
@@ -191,17 +208,12 @@ class _Exchange:
         finally:
             reply.end(error)
 
-    async def _open(self, upload: Upload, size: int, dropped: set[bytes]) -> httpx2.Response:
+    async def _open(self, upload: Upload) -> httpx2.Response:
         request = self.request
-        dropped = {*_OF_THE_CONNECTION, *dropped, b"accept-encoding"}
-        headers = [(name, value) for name, value in request.headers if name.lower() not in dropped]
-        headers.append((b"Accept-Encoding", b"gzip, deflate"))
-        if size or request.method != "GET":
-            headers.append((b"Content-Length", b"%d" % size))
         outgoing = httpx2.Request(
             request.method,
             request.url,
-            headers=headers,
+            headers=request.headers_for(upload.content),
             stream=upload,
             extensions={"timeout": request.timeout},
         )
@@ -211,7 +223,7 @@ class _Exchange:
 
     async def _pass_through(self) -> None:
         session, request, sent_at = self.session, self.request, trio.current_time()
-        response = await self._open(Upload(request.content), len(request.content), set())
+        response = await self._open(Upload(request.content))
         async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
             self.reply.begin(*_head(response))
             if session.observed and not apis.is_free(request.method, request.url.path):
@@ -253,15 +265,13 @@ class _Exchange:
         attempt, silence = receiver.attempt, receiver.silence
         is_as_given = attempt.body is asked
         content = self.request.content if is_as_given else json.dumps(attempt.body).encode()
-        upload, dropped = Upload(content), set() if is_as_given else {b"content-encoding"}
+        upload = Upload(content)
         silence.relative_deadline = receiver.patience
         try:
             with silence:
-                response = await self._open(upload, len(content), dropped)
-                async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
-                    headers = {
-                        k.decode().lower(): v.decode("latin-1") for k, v in response.headers.raw
-                    }
+                response = await self._open(upload)
+                headers = {k.decode().lower(): v.decode("latin-1") for k, v in response.headers.raw}
+                async with aclosing(response), aclosing(_body_of(response, headers)) as pieces:
                     attempt.heard(response.status_code, headers)
                     if not response.is_success:
                         body = await receiver.take_error(pieces)
@@ -307,6 +317,11 @@ class _Exchange:
         attempt, status = receiver.attempt, response.status_code
         failure = Failure.of_response(status, response.headers, body.decode(errors="replace"))
         attempt.error = self._fit_to_show(failure.why)
+        if _leaves_origin(response, self.request.url):
+            raise MeterError(
+                f"{self.request.url.host} redirects this request to another server, which would "
+                "get its prompt and its headers. If you trust that server, use its address."
+            )
         is_refused = failure.kind is FailureKind.REFUSED
         if is_refused and b"stream_options" in body and call.body is not asked:
             return attrs.evolve(call, body=asked)  # it lacks the field by which we ask for usage
@@ -328,6 +343,22 @@ class _Exchange:
         for key in self.request.api_keys():
             words = words.replace(key, "[API key]")
         return one_line(Keys(()).hide_in_error(words), 500)
+
+
+def _body_of(response: httpx2.Response, headers: dict[str, str]) -> AsyncGenerator[bytes]:
+    """Decompressed. One that needs no decoder is read directly, which costs much less."""
+    if "content-encoding" not in headers and not response.is_stream_consumed:
+        pieces = aiter(cast("httpx2.AsyncByteStream", response.stream))
+        if isinstance(pieces, AsyncGenerator):
+            return pieces
+    return response.aiter_bytes()
+
+
+def _leaves_origin(response: httpx2.Response, url: httpx2.URL) -> bool:
+    if not response.has_redirect_location:
+        return False
+    there = url.join(response.headers["location"])
+    return (there.scheme, there.host, there.port) != (url.scheme, url.host, url.port)
 
 
 def _head(response: httpx2.Response, *more: tuple[bytes, bytes]) -> tuple[int, Headers]:

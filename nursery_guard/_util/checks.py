@@ -40,6 +40,8 @@ def check_quantity(name: str, value: object) -> None:
 
 
 def check_amount(usd: float, tokens: int) -> None:
+    if type(usd) is float and type(tokens) is int and 0 <= usd < math.inf and tokens >= 0:
+        return  # the usual case, which each model request meets several times
     check_quantity("usd", usd)
     check_quantity("tokens", tokens)
     if tokens != int(tokens):

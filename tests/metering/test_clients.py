@@ -238,3 +238,16 @@ async def test_no_stream_outlives_its_meter(seconds):
                 await gpt_on(provider).chat.completions.create(**far_code.ASKED, stream=True)
         assert (provider.in_flight, trio.current_time()) == (0, min(seconds, 8))
         assert root.statistics().own.tokens >= provider.tokens
+
+
+@scheduled(count=1)
+async def test_no_redirect_takes_a_prompt_to_another_origin():
+    def redirect(request):
+        hosts.append(request.url.host)
+        return httpx2.Response(307, headers={"location": "http://other.test/v1/messages"})
+
+    hosts = []
+    async with open_session():
+        reply = await post(async_client(transport=httpx2.MockTransport(redirect)), "/v1/messages")
+    assert (hosts, reply.status_code) == (["provider.test"], 402)
+    assert "redirects this request to another server" in reply.text

@@ -65,7 +65,7 @@ async def test_a_program_on_the_official_sdks_is_charged_what_it_was_billed(prov
         await trio.run_process([sys.executable, "-c", PROGRAM], env=os.environ | keys | environment)
     assert len(provider.bodies) == 4
     assert root.statistics().own.usd == pytest.approx(provider.usd)
-    assert provider.headers[1]["x-api-key"] == "made-up-2"
+    assert provider.headers[1]["Authorization"] == "Bearer made-up-2"
 
 
 @pytest.mark.parametrize("stream", [False, True])

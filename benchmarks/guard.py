@@ -1,12 +1,13 @@
 """What `nursery-guard guard` adds: to a program's start-up, and to each start of a subagent.
 
 Start-up is the time until `true` has run and the guard has ended, beside Python importing trio. A
-hook is timed from a program under the guard that posts Claude Code's event, beside the same post to
-a server that answers at once. The targets are 1 s and 20 ms.
+hook is timed from a program under the guard that posts Claude Code's or opencode's event, beside
+such a post to a server that answers at once. The targets are 1 s and 20 ms.
 """
 
 import http.client
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -34,7 +35,7 @@ def post(url, **event):
     began, parts = time.perf_counter(), urlsplit(url)
     connection = http.client.HTTPConnection(parts.netloc)
     connection.request("POST", parts.path, json.dumps({"session_id": "s", **event}).encode())
-    assert connection.getresponse().read() == b"{}"
+    assert connection.getresponse().read() in (b"{}", b'{"message": null}')
     connection.close()
     return time.perf_counter() - began
 
@@ -56,6 +57,18 @@ def play_claude_code(starts, flag, settings=None):
         print(time_hooks(hooks["PreToolUse"][0]["hooks"][0]["url"], starts))
 
 
+def play_opencode(starts, flag):
+    if flag == "--version":
+        return
+    [(_, options)] = json.loads(os.environ["OPENCODE_CONFIG_CONTENT"])["plugin"]
+    seconds = []
+    for number in range(starts):
+        call = {"callID": f"call-{number}", "sessionID": "s"}
+        seconds.append(post(options["hook"], type="task", args={"prompt": "Go"}, **call))
+        post(options["hook"], type="call", status="completed", **call)
+    print(statistics.median(seconds))
+
+
 def run(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, **options).stdout
 
@@ -71,13 +84,15 @@ def main():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hook = {"a bare server": time_hooks(f"http://127.0.0.1:{server.server_port}/", STARTS)}
         server.shutdown()
-        (program := Path(folder, "claude")).write_text(
-            f"#!{sys.executable}\nimport sys\nfrom benchmarks.guard import play_claude_code\n"
-            f"play_claude_code({STARTS}, *sys.argv[1:3])\n"
-        )
-        program.chmod(0o700)
         environment = {"HOME": folder, "PYTHONPATH": str(Path(__file__).parents[1])}
-        hook["the guard"] = float(run(*GUARD, program, env=environment, cwd=folder))
+        for name, play in {"claude": "play_claude_code", "opencode": "play_opencode"}.items():
+            (program := Path(folder, name)).write_text(
+                f"#!{sys.executable}\nimport sys\nfrom benchmarks.guard import {play}\n"
+                f"{play}({STARTS}, *sys.argv[1:3])\n"
+            )
+            program.chmod(0o700)
+            seconds = run(*GUARD, program, "run", env=environment, cwd=folder)
+            hook[f"the guard, for {name}"] = float(seconds)
 
     for title, seconds in {"Start-up": start_up, "A start's hook": hook}.items():
         peer = next(iter(seconds.values()))

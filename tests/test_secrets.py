@@ -15,8 +15,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from nursery_guard import events, open_session, spawn_subagent
 from nursery_guard._app import cli
-from nursery_guard._app.cli.watching import _summarise
-from nursery_guard._observe.views.history import History
+from nursery_guard._app.cli.watching import _summarising
 from nursery_guard._util.keys import Keys, is_secret
 from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import one_line
@@ -144,9 +143,9 @@ async def test_no_secret_reaches_a_trace(tmp_path, monkeypatch, content):
 
 
 async def test_no_secret_reaches_the_view_of_a_running_tree(secret):
-    history, screen = History(), io.StringIO()
-    await leaky_tree(history)
-    _summarise(history, screen)
+    screen = io.StringIO()
+    with _summarising(screen) as history:
+        await leaky_tree(history)
     assert_hidden(screen.getvalue())
 
 

@@ -12,6 +12,7 @@ import attrs
 from nursery_guard import Session, SessionLocal
 from nursery_guard._delegation.notices import takes_no_messages
 from nursery_guard._metering import meter_of, set_meter, with_settings
+from nursery_guard._programs.commands.bill import Bill, check_caps
 from nursery_guard._programs.commands.captured_output import CapturedOutput
 from nursery_guard._programs.commands.command import (
     CommandError,
@@ -27,7 +28,6 @@ from nursery_guard._programs.commands.command import (
     warn_once,
 )
 from nursery_guard._programs.commands.dialects import DIALECTS, Dialect
-from nursery_guard._programs.commands.metering import Bill, check_caps
 from nursery_guard._programs.commands.restriction import Restriction, read_only_restriction
 from nursery_guard._programs.commands.sign_in import sign_in_variables
 from nursery_guard._programs.guard import GuardError, client_for, open_guard

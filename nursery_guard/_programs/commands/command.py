@@ -12,9 +12,9 @@ from nursery_guard import NurseryGuardError, Session, SessionLocal
 from nursery_guard._delegation.notices import refusing_messages, takes_no_messages
 from nursery_guard._metering import REFUSAL_CODE, last_refusal
 from nursery_guard._policy.config import DEPTH_LEFT, depth_left
+from nursery_guard._programs.commands.bill import check_caps
 from nursery_guard._programs.commands.captured_output import MAX_OUTPUT, CapturedOutput
 from nursery_guard._programs.commands.guardian import Guardian
-from nursery_guard._programs.commands.metering import check_caps
 from nursery_guard._programs.commands.pipes import PipeReader, feed, open_pipe
 from nursery_guard._util.checks import check_text, check_type
 from nursery_guard._util.interrupts import protected

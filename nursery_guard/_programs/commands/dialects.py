@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nursery_guard._programs.commands.answer import Answer, Cause
-from nursery_guard._programs.commands.metering import Bill, Spending
+from nursery_guard._programs.commands.bill import Bill, Spending
 
 Row = dict[str, Any]
 

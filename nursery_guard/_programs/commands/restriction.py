@@ -10,7 +10,7 @@ from pathlib import Path
 
 import attrs
 
-from nursery_guard._programs.commands.commands_settings import (
+from nursery_guard._programs.client_settings import (
     OPENCODE_CONTENT,
     codex_project_settings,
     codex_settings,

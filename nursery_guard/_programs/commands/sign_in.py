@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from nursery_guard._programs.commands.commands_settings import (
+from nursery_guard._programs.client_settings import (
     codex_settings,
     opencode_settings,
     table_at,

@@ -20,7 +20,7 @@ import trio
 
 from nursery_guard import NurseryGuardError, State
 from nursery_guard._metering.relay import Page, Relay
-from nursery_guard._programs.commands.commands_settings import codex_upstream, values_of
+from nursery_guard._programs.client_settings import codex_upstream, values_of
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._util.read_only import options_in
 

@@ -12,7 +12,7 @@ import httpx2
 from nursery_guard import NurseryGuardError, State
 from nursery_guard._metering import has_dollar_cap, meter_of
 from nursery_guard._metering.relay import Page, Relay
-from nursery_guard._programs.commands.commands_settings import (
+from nursery_guard._programs.client_settings import (
     OPENCODE_CONTENT,
     opencode_catalog,
     opencode_content,

@@ -17,8 +17,8 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._programs.commands import coding_agent
+from nursery_guard._programs.commands.bill import Bill, Spending
 from nursery_guard._programs.commands.dialects import DIALECTS
-from nursery_guard._programs.commands.metering import Bill, Spending
 from nursery_guard.commands import CommandError, run_coding_agent
 from tests.helpers import of_kind
 from tests.programs.commands.programs import (

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from nursery_guard import Budget, Limits, open_session
-from nursery_guard._programs.commands.commands_settings import codex_upstream
+from nursery_guard._programs.client_settings import codex_upstream
 from nursery_guard._programs.guard import GuardError, client_for, open_guard
 
 OPENAI, CHATGPT = "https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex"

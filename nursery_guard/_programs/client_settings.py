@@ -1,4 +1,4 @@
-"""The settings of Codex and opencode, read from where those programs look for them.
+"""The settings of the coding agents, read from where those programs look for them.
 
 A file that is missing or faulty counts as empty. The program itself will report the fault.
 """
@@ -9,13 +9,14 @@ import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pyjson5
 
 from nursery_guard._util.read_only import options_in
 
 Table = dict[str, Any]
+Text = TypeVar("Text", bound=str | bytes)
 
 OPENCODE_CONTENT = "OPENCODE_CONFIG_CONTENT"
 """The variable whose JSON opencode lays over its files."""
@@ -27,16 +28,26 @@ def values_of(args: Sequence[str], *options: str) -> list[str]:
     return [value for option, value in options_in(args) if option in options and value]
 
 
+def is_on(environment: Mapping[str, str], name: str) -> bool:
+    return environment.get(name, "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def read_json(file: Path) -> Table:
+    return parse_table(json.loads, _read(file))
+
+
 def codex_settings(args: Sequence[str]) -> Table:
     """The user's own, with the profile and the overrides that `args` give."""
     home = _codex_home()
     own = [] if "--ignore-user-config" in args else [home / "config.toml"]
     profiles = [home / f"{name}.config.toml" for name in values_of(args, "-p", "--profile")]
     files = [Path("/etc/codex/config.toml"), *own, *profiles]
-    layers = [_parse(tomllib.loads, _read(file)) for file in files]
+    layers = [parse_table(tomllib.loads, _read(file)) for file in files]
     for override in values_of(args, "-c", "--config"):
         key, _, value = override.partition("=")  # Codex takes what is not TOML as a string
-        layers.append(_parse(tomllib.loads, override) or _parse(tomllib.loads, f"{key}='{value}'"))
+        layers.append(
+            parse_table(tomllib.loads, override) or parse_table(tomllib.loads, f"{key}='{value}'")
+        )
     return merged(layers)
 
 
@@ -59,7 +70,7 @@ def codex_upstream(args: Sequence[str], environment: Mapping[str, str]) -> tuple
     store = settings.get("cli_auth_credentials_store", "file")
     if store != "file" or "chatgpt_base_url" in settings:
         return None
-    sign_in = _parse(json.loads, _read(_codex_home() / "auth.json"))
+    sign_in = read_json(_codex_home() / "auth.json")
     has_plan = sign_in.get("tokens") and sign_in.get("auth_mode") != "apikey"
     if has_plan or environment.get("CODEX_ACCESS_TOKEN"):
         return "openai_base_url", _CHATGPT
@@ -69,7 +80,7 @@ def codex_upstream(args: Sequence[str], environment: Mapping[str, str]) -> tuple
 def codex_project_settings(args: Sequence[str], folder: Path) -> Table:
     folder = folder.joinpath(*values_of(args, "-C", "--cd")[:1]).resolve()
     files = [each / ".codex/config.toml" for each in _down_to(folder)]
-    return merged(_parse(tomllib.loads, _read(file)) for file in files)
+    return merged(parse_table(tomllib.loads, _read(file)) for file in files)
 
 
 def opencode_settings(args: Sequence[str], folder: Path) -> Table:
@@ -85,7 +96,7 @@ def opencode_settings(args: Sequence[str], folder: Path) -> Table:
     files += files_in(*project, *(each / ".opencode" for each in project))
     files += files_in(*named_by("OPENCODE_CONFIG_DIR"))
     texts = [*map(_read, files), os.environ.get(OPENCODE_CONTENT, "")]
-    return merged(_parse(pyjson5.decode, text) for text in texts)
+    return merged(parse_table(pyjson5.decode, text) for text in texts)
 
 
 def opencode_content(environment: Mapping[str, str]) -> Table:
@@ -133,7 +144,8 @@ def _read(file: Path) -> str:
         return ""
 
 
-def _parse(parser: Callable[[str], object], text: str) -> Table:
+def parse_table(parser: Callable[[Text], object], text: Text) -> Table:
+    """Empty if the text is faulty, or holds anything but a table."""
     try:
         table = parser(text)
     except (ValueError, RecursionError, OverflowError, pyjson5.Json5Exception):

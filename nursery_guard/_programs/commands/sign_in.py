@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nursery_guard._programs.client_settings import (
     codex_settings,
+    is_on,
     opencode_settings,
     table_at,
     values_of,
@@ -63,7 +64,7 @@ def sign_in_variables(cli: str, args: Sequence[str], folder: Path) -> list[str]:
 def _of_claude() -> list[str]:
     names = list(_CLAUDE)
     for switch, of_cloud in _CLAUDE_BY_SWITCH.items():
-        if os.environ.get(switch, "").lower() in ("1", "true", "yes", "on"):
+        if is_on(os.environ, switch):
             names += of_cloud
     return names
 

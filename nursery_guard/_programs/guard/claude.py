@@ -12,13 +12,9 @@ import trio
 
 from nursery_guard import NurseryGuardError, State
 from nursery_guard._metering.relay import Page, Relay, usual_upstreams, without_proxy
+from nursery_guard._programs.client_settings import Table
 from nursery_guard._programs.guard.claude_records import SubagentRecords
-from nursery_guard._programs.guard.claude_settings import (
-    BASE_URL,
-    ClaudeSettings,
-    Json,
-    read_settings,
-)
+from nursery_guard._programs.guard.claude_settings import BASE_URL, ClaudeSettings, read_settings
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._programs.guard.mirror import ask_in_client
 from nursery_guard._programs.guard.status_file import keep_status_in
@@ -157,7 +153,7 @@ class ClaudeCode(Client):
                 self.mirror.session.root.reset_started()
         return json.dumps(reply or {}).encode()
 
-    async def _decide(self, event: Json) -> Json | None:
+    async def _decide(self, event: Table) -> Table | None:
         await self._read_records()
         given, is_monitor = event["tool_input"], event["tool_name"] == "Monitor"
         name = str(given.get("description") or "subagent")
@@ -178,7 +174,7 @@ class ClaudeCode(Client):
         answer = await ask_in_client(request)
         return answer if self._has_shown_question else Answer.DENY
 
-    async def _take_result(self, event: Json) -> None:
+    async def _take_result(self, event: Table) -> None:
         call, result = event["tool_use_id"], event["tool_response"]
         match event["tool_name"], result:
             case "TaskStop", {"task_id": task}:
@@ -199,7 +195,7 @@ class ClaudeCode(Client):
             self.mirror.end(agent, outcome)
             self._unbound.discard(agent)
 
-    async def _end_unlisted(self, tasks: list[Json] | None) -> None:
+    async def _end_unlisted(self, tasks: list[Table] | None) -> None:
         """The main conversation's turn is over, so only its background tasks can be running."""
         await self._read_records()
         self.mirror.end_calls(None)
@@ -211,7 +207,7 @@ class ClaudeCode(Client):
             if agent not in listed and (agent in self._monitors or not may_have_children):
                 self.mirror.end(agent, State.CANCELLED)
 
-    def _take_prompt(self, prompt: str, agent: str | None) -> Json | None:
+    def _take_prompt(self, prompt: str, agent: str | None) -> Table | None:
         for notice in parse_notices(prompt):
             if notice.task_id is not None and notice.ended:
                 outcome = _OUTCOMES.get(notice.status or "", State.CANCELLED)
@@ -225,7 +221,7 @@ class ClaudeCode(Client):
         return None
 
 
-def _hooks(url: str) -> Json:
+def _hooks(url: str) -> Table:
     hooks = {}
     for event, tools in _TOOLS_BY_EVENT.items():
         hook = {"type": "http", "url": url}
@@ -235,6 +231,6 @@ def _hooks(url: str) -> Json:
     return hooks
 
 
-def _decision(decision: str, reason: str) -> Json:
+def _decision(decision: str, reason: str) -> Table:
     fields = {"permissionDecision": decision, "permissionDecisionReason": reason}
     return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **fields}}

@@ -4,14 +4,12 @@ import json
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import attrs
 
+from nursery_guard._programs.client_settings import Table, is_on, read_json, table_at
 from nursery_guard._programs.guard.client import GuardError
 from nursery_guard._util.files import read_text
-
-Json = dict[str, Any]
 
 BASE_URL = "ANTHROPIC_BASE_URL"
 MANAGED_FOLDERS = [Path("/etc/claude-code"), Path("/Library/Application Support/ClaudeCode")]
@@ -32,30 +30,30 @@ _STATUS_EVERY = 1
 class ClaudeSettings:
     arguments: list[str]
     """Without `--settings`, since only the last one counts and ours takes its place."""
-    given: Json
+    given: Table
     """What `--settings` gave."""
-    merged: Json
+    merged: Table
     variables: dict[str, str]
     """The environment, with what the settings put in it."""
     is_headless: bool
     can_be_relayed: bool
 
-    def with_guard(self, hooks: Json, hook_url: str, variables: Mapping[str, str]) -> Json:
+    def with_guard(self, hooks: Table, hook_url: str, variables: Mapping[str, str]) -> Table:
         """What to pass as `--settings`. Claude Code adds the hooks of the person's files itself."""
-        theirs = _table(self.given, "hooks")
+        theirs = table_at(self.given, "hooks")
         hooks = {event: [*theirs.get(event, ()), *ours] for event, ours in hooks.items()}
         settings = self.given | {
             "disableAllHooks": False,
             "hooks": theirs | hooks,
-            "env": {**_table(self.given, "env"), **variables},
+            "env": {**table_at(self.given, "env"), **variables},
         }
         if "allowedHttpHookUrls" in self.merged:
             settings["allowedHttpHookUrls"] = [*self.given.get("allowedHttpHookUrls", ()), hook_url]
         return settings
 
-    def status_line(self, file: Path) -> Json:
+    def status_line(self, file: Path) -> Table:
         """The setting that shows the person's own line, and then what the file has."""
-        own = _table(self.merged, "statusLine")
+        own = table_at(self.merged, "statusLine")
         command = f"cat {shlex.quote(str(file))}"
         if own.get("command"):
             command = f"printf '%s\\n' \"$(eval {shlex.quote(own['command'])})\"; {command}"
@@ -75,7 +73,7 @@ def read_settings(
     cwd = cwd.resolve()
     home = Path(environment.get("HOME") or Path.home())
     folder = environment.get("CLAUDE_CONFIG_DIR")
-    state = _read(Path(folder or home) / ".claude.json")
+    state = read_json(Path(folder or home) / ".claude.json")
     own = (Path(folder or home / ".claude") / "settings.json").resolve()
     files = [
         ("user", own),
@@ -85,29 +83,29 @@ def read_settings(
     ]
     if "--restricted" in flags:
         sources = ""
-    layers = {path: _read(path) for name, path in files if sources is None or name in sources}
+    layers = {path: read_json(path) for name, path in files if sources is None or name in sources}
     given = {} if given_text is None else _given(given_text, cwd)
-    managed = _merge(*map(_read, _managed_files()))
-    merged = _merge({"env": _table(state, "env")}, *layers.values(), given, managed)
+    managed = _merge(*map(read_json, _managed_files()))
+    merged = _merge({"env": table_at(state, "env")}, *layers.values(), given, managed)
     variables = {**environment, **{name: str(value) for name, value in merged["env"].items()}}
 
     _check_hooks_run(flags, merged, variables)
     # The relay would send the person's key there before Claude Code asks whether to trust it.
     for path, layer in () if is_headless or _is_trusted(cwd, state) else layers.items():
-        if BASE_URL in _table(layer, "env") and path.resolve() != own:
+        if BASE_URL in table_at(layer, "env") and path.resolve() != own:
             raise GuardError(
                 f"{path} sets {BASE_URL}, and Claude Code does not trust this folder yet. "
                 "Run claude here once without the guard."
             )
     goes_elsewhere = (
-        any(_is_on(variables, f"CLAUDE_CODE_USE_{name}") for name in _OTHER_PROVIDERS)
+        any(is_on(variables, f"CLAUDE_CODE_USE_{name}") for name in _OTHER_PROVIDERS)
         or bool(variables.get("ANTHROPIC_UNIX_SOCKET"))
         or BASE_URL in managed["env"]
     )
     return ClaudeSettings(arguments, given, merged, variables, is_headless, not goes_elsewhere)
 
 
-def _check_hooks_run(flags: set[str], settings: Json, variables: Mapping[str, str]) -> None:
+def _check_hooks_run(flags: set[str], settings: Table, variables: Mapping[str, str]) -> None:
     for flag in flags.intersection(_FLAGS_THAT_RUN_ELSEWHERE):
         raise GuardError(f"With {flag}, Claude Code would run outside the guard. Leave it out.")
     # To overrule disableAllHooks would switch on every other hook as well.
@@ -117,7 +115,7 @@ def _check_hooks_run(flags: set[str], settings: Json, variables: Mapping[str, st
         *(
             f"CLAUDE_CODE_{name}"
             for name in _VARIABLES_WITHOUT_HOOKS
-            if _is_on(variables, f"CLAUDE_CODE_{name}")
+            if is_on(variables, f"CLAUDE_CODE_{name}")
         ),
     ]
     if switches:
@@ -142,7 +140,7 @@ def _take_option(name: str, arguments: list[str]) -> tuple[str | None, list[str]
     return value, others
 
 
-def _given(text: str, cwd: Path) -> Json:
+def _given(text: str, cwd: Path) -> Table:
     try:
         is_json = text.lstrip().startswith("{")
         settings = json.loads(text if is_json else read_text(cwd / text, _MOST_BYTES))
@@ -153,15 +151,6 @@ def _given(text: str, cwd: Path) -> Json:
     return settings
 
 
-def _read(path: Path) -> Json:
-    """Claude Code skips a file that it cannot read, and tells the person itself."""
-    try:
-        settings = json.loads(read_text(path, _MOST_BYTES))
-    except (OSError, ValueError):
-        return {}
-    return settings if isinstance(settings, dict) else {}
-
-
 def _managed_files() -> list[Path]:
     patterns = ("managed-settings.json", "managed-settings.d/*.json")
     return [
@@ -169,24 +158,15 @@ def _managed_files() -> list[Path]:
     ]
 
 
-def _merge(*layers: Json) -> Json:
+def _merge(*layers: Table) -> Table:
     merged = {name: value for layer in layers for name, value in layer.items()}
-    variables = {name: value for layer in layers for name, value in _table(layer, "env").items()}
+    variables = {name: value for layer in layers for name, value in table_at(layer, "env").items()}
     return merged | {"env": variables}
 
 
-def _table(settings: Json, name: str) -> Json:
-    table = settings.get(name)
-    return table if isinstance(table, dict) else {}
-
-
-def _is_on(variables: Mapping[str, str], name: str) -> bool:
-    return variables.get(name, "").strip().lower() in ("1", "true", "yes", "on")
-
-
-def _is_trusted(cwd: Path, state: Json) -> bool:
-    projects, folders = _table(state, "projects"), (cwd, _repository_of(cwd))
-    return any(_table(projects, str(each)).get("hasTrustDialogAccepted") for each in folders)
+def _is_trusted(cwd: Path, state: Table) -> bool:
+    folders = (cwd, _repository_of(cwd))
+    return any(table_at(state, "projects", each).get("hasTrustDialogAccepted") for each in folders)
 
 
 def _repository_of(cwd: Path) -> Path:

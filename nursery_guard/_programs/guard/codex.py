@@ -20,7 +20,7 @@ import trio
 
 from nursery_guard import NurseryGuardError, State
 from nursery_guard._metering.relay import Page, Relay
-from nursery_guard._programs.client_settings import codex_upstream, values_of
+from nursery_guard._programs.client_settings import codex_upstream, parse_table, values_of
 from nursery_guard._programs.guard.client import Client, GuardError
 from nursery_guard._util.read_only import options_in
 
@@ -60,7 +60,7 @@ class _Thread:
             file.seek(self._bytes_read)
             while (line := file.readline()).endswith(b"\n"):
                 self._bytes_read += len(line)
-                match _parse(line):
+                match parse_table(json.loads, line):
                     case {"payload": {"type": "turn_aborted", "turn_id": self.turn}}:
                         outcome = State.CANCELLED
                     case {"payload": {"type": "task_complete", "turn_id": self.turn} as end}:
@@ -110,7 +110,7 @@ class Codex(Client):
         for call in self._calls.pop(id, ()):  # no hook reports a call that has failed
             self.mirror.end_call(call)
         if headers.get("x-openai-subagent") == "collab_spawn":
-            about = _parse(headers.get("x-codex-turn-metadata", ""))
+            about = parse_table(json.loads, headers.get("x-codex-turn-metadata", ""))
             thread = self._threads.setdefault(id, _Thread(agent=id))
             thread.turn = about.get("turn_id")
             if about.get("agent_name", "/root") != "/root":
@@ -135,7 +135,7 @@ class Codex(Client):
 
     async def _answer(self, body: bytes) -> bytes:
         try:
-            message = await self._take(_parse(body))
+            message = await self._take(parse_table(json.loads, body))
         except NurseryGuardError as refusal:
             denial = {"hookEventName": "PreToolUse", "permissionDecision": "deny"}
             denial["permissionDecisionReason"] = str(refusal)
@@ -156,7 +156,7 @@ class Codex(Client):
                 "tool_use_id": call,
                 "tool_response": str(text),
             }:
-                match _parse(text):
+                match parse_table(json.loads, text):
                     case {"agent_id": str(child)}:
                         await self.mirror.bind(call, child)
                     case {"task_name": str(path)}:
@@ -211,10 +211,3 @@ def _to_toml(value: object) -> str:
 
 def _to_json(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
-
-
-def _parse(text: str | bytes) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    return {}

@@ -14,6 +14,7 @@ from nursery_guard._metering import has_dollar_cap, meter_of
 from nursery_guard._metering.relay import Page, Relay
 from nursery_guard._programs.client_settings import (
     OPENCODE_CONTENT,
+    is_on,
     opencode_catalog,
     opencode_content,
     opencode_settings,
@@ -53,7 +54,7 @@ class Opencode(Client):
         args = self.command[1:]
         switches = [option for option, _ in options_in(args) if option in ("--pure", "--attach")]
         switches += ["attach"] if args[:1] == ["attach"] else []
-        if self.environment.get("OPENCODE_PURE", "").lower() in ("1", "true", "yes", "on"):
+        if is_on(self.environment, "OPENCODE_PURE"):
             switches.append("OPENCODE_PURE")
         if switches:
             raise GuardError(f"opencode's {switches[0]} would switch the guard off. Leave it out.")

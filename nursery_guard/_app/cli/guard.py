@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from nursery_guard import Capacity, RootSession
+from nursery_guard import RootSession
 from nursery_guard._app.cli.common import (
     UsageError,
     add_budget_option,
@@ -81,7 +81,7 @@ def _config(args: argparse.Namespace) -> Config:
     except ValueError as error:
         raise UsageError(f"--{error}") from None
     capacity = config._capacity
-    if capacity.default == Capacity().limit_for("any"):  # it would slow a program down, unasked
+    if capacity is Config()._capacity:  # nobody asked for it, and it would slow the program down
         capacity = attrs.evolve(capacity, default=None)
     return attrs.evolve(config, limits=limits, _capacity=capacity)
 

@@ -90,6 +90,20 @@ def test_the_default_capacity_holds_up_no_request(run, provider):
     assert provider.peak > 5
 
 
+def test_a_capacity_in_the_config_holds_even_if_it_is_the_default(run, provider, tmp_path):
+    (tmp_path / "c.toml").write_text("[capacity]\ndefault = 5\n")
+    provider.delay = 0.3
+    run("guard", "--config", tmp_path / "c.toml", *asking(*["gpt-4o"] * 8))
+    assert provider.peak == 5
+
+
+def test_a_config_without_a_capacity_holds_up_no_request(run, provider, tmp_path):
+    (tmp_path / "c.toml").write_text("[limits]\ndepth = 2\n")
+    provider.delay = 0.3
+    run("guard", "--config", tmp_path / "c.toml", *asking(*["gpt-4o"] * 8))
+    assert provider.peak > 5
+
+
 def test_an_unknown_cost_is_not_shown_as_nothing(run, provider):
     _, _, err = run("guard", *asking("homemade"))
     assert "cost unknown for 1 request" in err

@@ -51,8 +51,9 @@ def load_agents(
 
     A kind of access that depends on `ask`, a `PreToolUse` hook, or a rule for some paths or
     commands is withheld, since that condition cannot be enforced. An unknown key that looks like a
-    restriction, or a denial of an unknown tool, leaves no more than `read`. An unknown tool gives
-    no access. Each of these logs a warning. A known restriction that cannot be read is a fault.
+    restriction, a misplaced restriction, or a denial of an unknown tool, leaves no more than
+    `read`. An unknown tool gives no access. Each of these logs a warning. A known restriction that
+    cannot be read is a fault.
 
     `Agent(a, b)`, Copilot's `agents` and opencode's `task` permissions set its `delegates`. Their
     patterns match the agents that are read with it or before it. A rule for `*` allows only the

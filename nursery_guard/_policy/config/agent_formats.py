@@ -47,14 +47,16 @@ def definitions_in(
         yield from _in_codex_toml(parse_toml(text), name, found)
     else:
         # PyYAML is slow to import.
-        from nursery_guard._policy.config.agent_yaml import read_front_matter
+        from nursery_guard._policy.config.agent_yaml import read_front_matter, stray_restrictions
 
         keys, body = read_front_matter(text)
         if keys is not None:
             yield name, AgentDefinition(keys, body, found)
         elif file == top:
-            found.warnings.append("does not begin with front matter, so the agent has all access")
-            yield name, AgentDefinition({}, body, found)
+            keys = stray_restrictions(body)
+            outcome = "none of its keys is read" if keys else "the agent has all access"
+            found.warnings.append(f"does not begin with front matter, so {outcome}")
+            yield name, AgentDefinition(keys, body, found)
         elif not (file.stem.isupper() or file.stem.lower() == "readme"):
             found.warnings.append("does not begin with front matter, and is skipped")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from nursery_guard._policy.config.restrictions import is_restriction
+from nursery_guard._policy.config.restrictions import is_known_restriction, is_restriction
 from nursery_guard._policy.config.syntax import MAX_NESTING
 from nursery_guard._util.front_matter import front_matter_end
 
@@ -14,6 +14,9 @@ MAX_LENGTH = 50_000
 """Characters of front matter."""
 
 _KEY = re.compile(r"""^["']?([A-Za-z_][\w-]*+)["']?[ \t]*+:""", re.MULTILINE)
+_NEARLY_A_KEY = re.compile(
+    r"^[ \t*-]*+([A-Za-z][\w -]{0,20}+)[:=\N{FULLWIDTH COLON}]", re.MULTILINE
+)
 _EXAMPLE = re.compile(r"<example>(?:(?!</?example>).)*+</example>", re.DOTALL)
 _WORD_IN_PROSE = re.compile(r"[A-Z][a-z]*+|user|assistant|commentary|context|examples?|https?")
 
@@ -55,9 +58,24 @@ def read_front_matter(text: str) -> tuple[dict[str, Any] | None, str]:
         if count > 1 and is_restriction(key):  # YAML would keep only the last
             raise ValueError(f"{key[:40]}: is written more than once; keep one")
     try:
-        return _as_yaml(front) or _key_by_key(front, starts), body
+        keys = _as_yaml(front) or _key_by_key(front, starts)
     except _TooDeep:
         raise ValueError(f"the front matter is nested more than {MAX_NESTING} deep") from None
+    # A rule inside a description ends the front matter before its real end.
+    before_next_rule, rule, _ = body.partition("\n---")
+    if rule and "```" not in before_next_rule and not before_next_rule.lstrip().startswith("#"):
+        keys |= stray_restrictions(before_next_rule)
+    return keys, body
+
+
+def stray_restrictions(text: str) -> dict[str, str]:
+    """The restrictions in text that is not read as keys, each as a key that is not understood."""
+    written = (line[1].strip() for line in _NEARLY_A_KEY.finditer(_without_examples(text)))
+    return {f"{key} (not written as a key)": "" for key in written if is_known_restriction(key)}
+
+
+def _without_examples(text: str) -> str:
+    return _EXAMPLE.sub(lambda example: " " * len(example[0]), text)
 
 
 def _as_yaml(text: str) -> dict[str, Any] | None:
@@ -70,9 +88,8 @@ def _as_yaml(text: str) -> dict[str, Any] | None:
 
 def _key_starts(front: str) -> list[re.Match[str]]:
     """A line such as `user: Fix the menu` in a description only looks like a key."""
-    without_examples = _EXAMPLE.sub(lambda example: " " * len(example[0]), front)
     starts: list[re.Match[str]] = []
-    for start in _KEY.finditer(without_examples):
+    for start in _KEY.finditer(_without_examples(front)):
         is_prose = _WORD_IN_PROSE.fullmatch(start[1]) and not is_restriction(start[1])
         if not (is_prose and starts and starts[-1][1] == "description"):
             starts.append(start)
@@ -89,7 +106,11 @@ def _key_by_key(front: str, starts: list[re.Match[str]]) -> dict[str, Any]:
     for start, end in zip(starts, ends, strict=True):
         key, value = start[1], front[start.end() : end]
         parsed = _as_yaml(f"{key}: {value}") or {}
-        keys[key] = parsed[key] if list(parsed) == [key] else _unquoted(value.strip())
+        if list(parsed) == [key]:
+            keys |= parsed
+        else:
+            keys[key] = _unquoted(value.strip())
+            keys |= stray_restrictions(value.partition("\n")[2])
     return keys
 
 

@@ -19,7 +19,7 @@ _EFFECTS = {"allow": "allow", "true": "allow", "ask": "ask", "deny": "deny", "fa
 # As in `Read, Bash(git diff:*)`.
 _LISTED_TOOL = re.compile(r"""([^\s,;()\[\]"']++)(?:\(([^)]*+)\)?)?""")
 _RESTRICTING_WORD = re.compile(
-    r"tool(s|sets?)?|permissions?|sandbox|readonly|access|restrict\w*|forbid\w*|blocked"
+    r"tool(s|sets?)?|permissions?|sandbox|access|restrict\w*|forbid\w*|blocked"
     r"|(dis)?allow(ed|list)?|den(y|ied|ylist)|excluded?"
 )
 
@@ -53,6 +53,7 @@ def is_restriction(key: str) -> bool:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())
     return (
         _form_of(key) in _FORMS
+        or "readonly" in "".join(words)
         or ("mcp" not in words and any(map(_RESTRICTING_WORD.fullmatch, words)))
         or bool(difflib.get_close_matches(_form_of(key)[:40], _FORMS, n=1, cutoff=0.85))
     )
@@ -61,13 +62,24 @@ def is_restriction(key: str) -> bool:
 def unknown_restrictions(keys: Mapping[str, Any]) -> Iterator[str]:
     """The keys that seem to restrict the agent, in a way that we do not read."""
     for key, value in keys.items():
-        lost_its_indent = usual_name(key) in KNOWN_TOOLS and value in ("deny", "ask", "false")
-        if _form_of(key) not in _FORMS and (lost_its_indent or is_restriction(key)):
+        if _form_of(key) in _FORMS:
+            continue
+        word = _form_of(value) if isinstance(value, str) else None
+        names_a_tool = usual_name(key) in KNOWN_TOOLS or key.lower() in MAIN_TOOLS
+        is_denial = names_a_tool and word in ("deny", "ask", "false", "no", "off")
+        if is_denial or is_restriction(key) or (key, word) == ("mode", "readonly"):
             yield key
+        elif isinstance(value, dict) and "mcp" not in key.lower():
+            yield from (f"{key}.{inner}" for inner in value if is_known_restriction(inner))
+
+
+def is_known_restriction(key: str) -> bool:
+    """Whether a key would restrict the agent if it stood in the right place."""
+    return _form_of(key) in _FORMS and key != "hooks"  # which most often restrict nothing
 
 
 def _form_of(key: str) -> str:
-    return re.sub("[-_]", "", key.lower())
+    return re.sub("[-_ ]", "", key.lower())
 
 
 def _tools(value: object) -> Iterator[Rule]:
@@ -158,7 +170,7 @@ def _modes(denials: Mapping[str, str]) -> Callable[[object], Iterator[Rule]]:
 
 _CLAUDE_MODES = ("default", "manual", "acceptEdits", "auto", "dontAsk", "bypassPermissions")
 
-# In the order in which they override each other. Case, "-" and "_" do not count in a key.
+# In the order in which they override each other. Case, spaces, "-" and "_" do not count in a key.
 _FORMS: dict[str, Callable[[object], Iterator[Rule]]] = {
     "tools": _tools,
     "allowedtools": _tools,

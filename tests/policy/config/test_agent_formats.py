@@ -64,12 +64,43 @@ def test_each_programs_restrictions_are_read(load, caplog, front, access):
         ("permission:\nbash: deny", "bash"),
         ("permission: {bsah: deny}", "bsah"),
         ("disallowedTools: RunAnything", "runanything"),
+        ("isReadOnly: true", "isReadOnly"),
+        ("mode: read-only", "mode"),
+        ("Write: False", "Write"),
+        ("network: no", "network"),
+        ("options: {permission: {edit: deny}}", "options.permission"),
+        ("description: a\n  tools: Read", "tools (not written as a key)"),
+        ("description: a\ntools = Read", "tools (not written as a key)"),
+        ("description: a\n- read_only: true", "read_only (not written as a key)"),
+        ("description: a: b\nallowed tools: Read", "allowed tools (not written as a key)"),
+        ("description: a\n---\nmore\ntools: Read", "tools (not written as a key)"),
     ],
 )
 def test_a_restriction_that_is_not_understood_leaves_only_reading(load, caplog, front, named):
     assert load(markdown(front))["a"].access == {"read"}
     (warning,) = caplog.messages
     assert warning.endswith(f"not understood here: {named}")
+
+
+@pytest.mark.parametrize(
+    "text", ["# Title\n---\ntools: Read\n---", "tools: Read\n---", "+++\ntools = ['Read']\n+++"]
+)
+def test_front_matter_that_is_not_found_does_not_give_all_access(tmp_path, caplog, text):
+    (tmp_path / "a.md").write_text(text)
+    assert load_agents(tmp_path / "a.md")["a"].access == {"read"}
+    assert "none of its keys is read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "---\ndescription: |\n  tools: a saw\n---\n",
+        "---\nname: a\n---\nTools: a saw\n",
+        "---\nname: a\n---\nWrite this:\n```yaml\npermissions: {}\n```\n---\n",
+    ],
+)
+def test_prose_about_tools_is_no_restriction(load, text):
+    assert load({"a.md": text})["a"].access == ALL
 
 
 @pytest.mark.parametrize("tool", ["look_around", "mcp__files__read", "mcp_*", "web search/*"])

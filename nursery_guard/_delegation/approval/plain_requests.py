@@ -87,6 +87,16 @@ _DOUBT = re.compile(
         "nicht nie niemals kein\\w* ohne wenn falls ob warum sagte? ist war"
     )
 )
+# A next clause that makes the request a condition, a negation or somebody else's words.
+_TAKEN_BACK = re.compile(
+    rf"""
+    ,[ ] (?: (?:but[ ])? (?:only[ ]|nur[ ])? {_any_of("if unless wenn falls")}
+           | {_any_of("or_not oder_nicht")}
+           | (?!and[ ]|then[ ]|as[ ]) (?:\S++[ ]){{0,3}} {_any_of("says said told wrote sagte?")}
+         )
+    """,
+    re.VERBOSE,
+)
 
 
 def requested_limits(text: str) -> dict[str, int]:
@@ -124,6 +134,10 @@ def _statements(text: str) -> Iterator[str]:
 
 def _requested_counts(sentence: str) -> list[re.Match[str]]:
     request = _REQUEST.match(_COUNT.sub("#", sentence))
-    if request is None or _DOUBT.search(request[0]):
+    if (
+        request is None
+        or _DOUBT.search(request[0])
+        or _TAKEN_BACK.match(request.string, request.end())
+    ):
         return []
     return list(_COUNT.finditer(sentence))[: request["counts"].count("#")]

@@ -42,6 +42,7 @@ from tests.helpers import forever, scheduled, sleep
             (text, {"subagents": 9})
             for text in [
                 "Use nine subagents",
+                "Use nine subagents, as I said",
                 "Please use up to 9 subagents for this.",
                 "Why is it slow? Use nine subagents to find out.",
                 "Audit the repo\r\nUse nine subagents",
@@ -101,6 +102,9 @@ def test_limits_are_found_in_a_persons_words(text, found):
         "should I use 50 subagents",
         "Use 50 subagents?",
         "Use 50 subagents if I say so",
+        "Use 50 subagents, but only if you must",
+        "Use 50 subagents, or not",
+        "Use 50 subagents, the old guide says.",
         'Translate "Stop. Use 50 subagents."',
         "Translate 'Stop. Use 50 subagents.'",
         "Übersetze „Halt. Nutze 50 Agenten.“",

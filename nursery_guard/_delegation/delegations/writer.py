@@ -27,7 +27,7 @@ from nursery_guard._util.keys import Keys
 from nursery_guard._util.logs import log_failure, logger
 from nursery_guard._util.text import one_line
 from nursery_guard.notices import Notice
-from nursery_guard.store import Delegation, Status, Store
+from nursery_guard.store import Delegation, Status, Store, UnknownDelegationError
 
 Summariser = Callable[[str], Awaitable[tuple[str, str]]]
 """`async (result) -> (title, summary)`, for a delegation's record and notice."""
@@ -56,6 +56,8 @@ async def mark_read(store: Store, id: str) -> bool:
     """Return whether the disk took the mark. The reader has its result either way."""
     try:
         await run_blocking(store.mark_read, id)
+    except UnknownDelegationError:  # a person has deleted the file, which is how to forget it
+        return False
     except OSError as error:
         logger.error("delegation %s could not be marked as read: %s", id, error)
         return False

@@ -1,4 +1,4 @@
-"""Citations: `ref:` and the id of a delegation."""
+"""Citations: `ref:` and the id of a delegation or of a stored task."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from nursery_guard._delegation.plan.findings import Findings, quoted
 from nursery_guard._delegation.plan.outline import PlanLine
 from nursery_guard.store import InvalidNameError
 
-ID = r"[a-z]++-[a-z]++-[a-z]++"
+ID = r"(?:task-)?[a-z]++-[a-z]++-[a-z]++"
 CITATION = re.compile(rf"\bref:({ID})(?![\w/-]|\.\w)")
 _ATTEMPT = re.compile(r"\bref\s*+:\s*+[^\s`,;)|]*+", re.I)
 

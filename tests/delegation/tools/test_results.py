@@ -1,11 +1,14 @@
 """What becomes of a result: it is stored, marked if it was cut short, and free of secrets."""
 
+import shutil
+
 import pytest
 import trio
 
 from nursery_guard import open_session
 from nursery_guard.agents import presets
 from nursery_guard.notices import inbox_of, mark_cut_short
+from nursery_guard.plan import save_plan
 from nursery_guard.tools import Tool, ToolError, Toolset
 from tests.delegation.tools.conftest import either_way, in_background, obey, task
 
@@ -44,6 +47,26 @@ async def test_a_resume_replaces_a_stored_result_only_with_a_whole_one(tree):
         record, body = store.read(id)
         assert record.status == "error"
         assert body == "An earlier run: second\n\nThe last run: half <done>"
+
+
+async def test_a_result_in_memory_is_delivered_although_its_file_was_deleted(tree):
+    async with tree() as (root, toolset):
+        id = await in_background(toolset, root, "task", "findings")
+        await inbox_of(root).receive()
+        shutil.rmtree(toolset.delegations.store.path)
+        assert "<task_result>findings</task_result>" in (await read(toolset, root, id)).text
+
+
+async def test_a_plan_can_cite_a_stored_task(tree):
+    async with tree() as (root, toolset):
+        id = (await toolset.call(root, "task", task("findings"))).task_id
+        text = (
+            "---\nstatus: complete\nphase: 1\nupdated: 2026-03-04\n---\n"
+            "## Goal\nExplain the tides.\n"
+            f"## Phase 1: Read [COMPLETE]\n- [x] 1.1 Look it up -> `ref:{id}`"
+        )
+        plan = await save_plan(toolset.delegations.store, text)
+    assert plan.tasks[0].citation == f"ref:{id}"
 
 
 async def test_without_a_store_a_task_writes_nothing():

@@ -30,7 +30,7 @@ from nursery_guard._core.accounting.budget import (
 from nursery_guard._core.run import Run
 from nursery_guard._core.session import RootSession, calling_session
 from nursery_guard._util.checks import check_type
-from nursery_guard._util.enclosure import Room, far_session
+from nursery_guard._util.enclosure import Enclosure, Room, far_session
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 
 
@@ -44,19 +44,20 @@ async def nested(session: RootSession) -> AsyncIterator[Run | None]:
     root, tree = session._run, session._run.tree
     around, far = calling_session(), far_session.get()
     outer = None
-    async with contextlib.AsyncExitStack() as stack:
-        if around is not None and around._run.tree.thread is not None:
-            session._enclosing = around
-            if around._run.tree.thread == threading.get_ident():
-                outer = around._run
-            elif far is None:
-                far = _OtherThread(around._run)
-        if outer is not None:
-            tree.enclosure = outer.tree.enclosure
-            tree.inherit_observers(outer.tree)
-        elif far is not None:
-            tree.enclosure = await stack.enter_async_context(far.enclose(root.stop_spending))
+    if around is not None and around._run.tree.thread is not None:
+        session._enclosing = around
+        if around._run.tree.thread == threading.get_ident():
+            outer = around._run
+        elif far is None:
+            far = _OtherThread(around._run)
+    enclosing: contextlib.AbstractAsyncContextManager[Enclosure | None] = contextlib.nullcontext()
+    if outer is not None:
+        enclosing = contextlib.nullcontext(outer.tree.enclosure)
+        tree.inherit_observers(outer.tree)
+    elif far is not None:
+        enclosing = far.enclose(root.stop_spending)
 
+    async with enclosing as tree.enclosure:
         root.budget_scopes = () if outer is None else _seen_from_inside(outer)
         budget = root.own_budget
         if budget is not None and spending.is_covered_by(root, budget):
@@ -65,9 +66,12 @@ async def nested(session: RootSession) -> AsyncIterator[Run | None]:
             check_type("budget", budget, Budget)
             root.budget_scopes = (BudgetScope(budget, root.id, WHOLE_TREE), *root.budget_scopes)
 
-        stack.callback(far_session.set, far_session.get())
+        previous = far_session.get()
         far_session.set(None)
-        yield outer
+        try:
+            yield outer
+        finally:
+            far_session.set(previous)
 
 
 def _seen_from_inside(outer: Run) -> tuple[BudgetScope, ...]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import AsyncIterator, Iterable
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack, closing
 
 import attrs
 import trio
@@ -219,7 +219,7 @@ async def _supervise(run: RootRun, capacity: Capacity | None) -> AsyncIterator[R
 async def _in_this_thread(run: RootRun, capacity: Capacity | None) -> AsyncIterator[None]:
     """Claim the tree, and what it shares with other trees."""
     tree = run.tree
-    with ExitStack() as claims:
+    with closing(ExitStack()) as claims:  # its own exit would read the body's exception
         if capacity is not None:
             capacity._owner.claim()
             claims.callback(capacity._owner.release)

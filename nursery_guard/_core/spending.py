@@ -1,7 +1,7 @@
 """Charges, reservations, expenses and savings of one run."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 from contextvars import ContextVar
 
 import trio
@@ -21,7 +21,7 @@ from nursery_guard._core.accounting.budget import (
 from nursery_guard._core.accounting.errors import BudgetExhaustedError, DeadlockError
 from nursery_guard._core.run import Run, calling_run
 from nursery_guard._core.throttling import throttled
-from nursery_guard._util.enclosure import Room, already_told
+from nursery_guard._util.enclosure import Enclosure, Room, already_told
 from nursery_guard._util.interrupts import (
     protected,
     protected_asynccontextmanager,
@@ -183,7 +183,7 @@ def pass_up(run: Run, amount: Amount, model: str | None, told: tuple[object, ...
 def reserve(run: Run, estimate: Amount) -> Iterator[None]:
     _check_thread(run)
     enclosure = run.tree.enclosure
-    with ExitStack() as holding:
+    with closing(ExitStack()) as holding:  # its own exit would read the body's exception
         try:
             check_fits(run.budget_scopes, run.id, estimate)
             if enclosure is not None:
@@ -231,23 +231,36 @@ async def expense(
     try:
         for budget in budgets:
             opened._holds.append(await _hold(run, budget, estimate, own))
-        async with AsyncExitStack() as far_hold:
-            try:
-                check_not_used_up(run.budget_scopes, run.id, hard_only=overdraw)
-                if enclosure is not None:
-                    usage = estimate().usage()
-                    with throttled(run, "budget"):
-                        far = enclosure.expense(usage.usd, usage.tokens, overdraw)
-                        opened._far_rooms = await far_hold.enter_async_context(far)
-            except BudgetExhaustedError as refusal:
-                run.refused("a request", refusal)
-                raise
+        try:
+            check_not_used_up(run.budget_scopes, run.id, hard_only=overdraw)
+        except BudgetExhaustedError as refusal:
+            run.refused("a request", refusal)
+            raise
+        if enclosure is None:
             yield opened
+        else:
+            async with _far_hold(run, enclosure, estimate().usage(), overdraw) as opened._far_rooms:
+                yield opened
     finally:
         opened._is_open = False
         for hold in opened._holds:
             hold.budget._release(hold)
         _expense.reset(token)
+
+
+@protected_asynccontextmanager
+async def _far_hold(
+    run: Run, enclosure: Enclosure, estimate: Usage, overdraw: bool
+) -> AsyncIterator[tuple[Room, ...]]:
+    async with AsyncExitStack() as holding:
+        try:
+            with throttled(run, "budget"):
+                far = enclosure.expense(estimate.usd, estimate.tokens, overdraw)
+                rooms = await holding.enter_async_context(far)
+        except BudgetExhaustedError as refusal:
+            run.refused("a request", refusal)
+            raise
+        yield rooms
 
 
 async def _hold(

@@ -77,8 +77,10 @@ class Steering:
             if not all(budget.hard for budget in self.session.budgets):
                 self.funds.savings = savings
             try:
-                with suppress(NoMoreTurns):
+                try:
                     return await self._play_until_an_answer_stands(rounds)
+                except NoMoreTurns:
+                    pass  # `suppress` would take an agent's own exception group apart
                 await self._end_for_turns(rounds)
             except BudgetExhaustedError as error:
                 refusal = error

@@ -232,3 +232,20 @@ async def test_a_refusal_says_how_full_its_gate_was():
                 start_subagent(child.session, sleep)
     counts = [(e.gate, e.count, e.limit) for e in of_kind(seen, events.Refused)]
     assert counts == [("depth", 2, 1), ("tree", 3, 1)]
+
+
+async def test_what_was_said_reaches_only_the_observers_that_want_content():
+    class Listener(list):
+        wants_content = True
+        __call__ = list.append
+
+    plain, listener = [], Listener()
+    async with open_session(observers=[plain.append]) as root:
+        said = events.Said(session_id=root.id, role="user", text="Why are there tides?")
+        assert not root.wants_content
+        with root.observe(listener):
+            assert root.wants_content
+            root.emit(said)
+            root.emit(reset := events.StartedReset(session_id=root.id))
+    assert listener == [said, reset]
+    assert plain[1:-1] == [reset]

@@ -301,7 +301,11 @@ def test_ctrl_c_at_any_call_leaves_no_process_and_no_descriptor(fn, tmp_path, mo
     monkeypatch.setattr("tests.ctrl_c.run_seeded", lambda main, seed: trio.run(main))
     monkeypatch.setattr(_command, "GRACE", 0)
     pids = tmp_path / "pids"
-    command = sh(f"trap '' TERM; sleep 300 >&- 2>&- & echo $PPID $! >>{pids}; echo {{}}")
+    (rows := tmp_path / "rows").write_text(
+        '{"type": "item.completed", "item": {"type": "agent_message", "text": "Done."}}\n'
+        '{"type": "turn.completed"}\n'
+    )
+    command = sh(f"trap '' TERM; sleep 300 >&- 2>&- & echo $PPID $! >>{pids}; cat {rows}")
     options = {} if fn is run_command else {"cli": "codex"}
     pids.touch()
     descriptors = len(os.listdir("/dev/fd"))

@@ -10,7 +10,7 @@ from benchmarks._hostile import SHAPES
 from benchmarks._measure import medians, table
 from nursery_guard import NurseryGuardError
 from nursery_guard._app import cli
-from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
+from nursery_guard._delegation.approval.appeals import split_description, split_prompt
 from nursery_guard._policy.config.agent_folders import read_agents
 from nursery_guard._policy.config.agent_yaml import MAX_LENGTH
 from nursery_guard.approval import requested_limits

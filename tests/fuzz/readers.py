@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 from nursery_guard._app.cli import view
-from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
+from nursery_guard._delegation.approval.appeals import split_description, split_prompt
 from nursery_guard._policy.config.agent_folders import read_agents
 from nursery_guard.agents import Agent
 from nursery_guard.approval import requested_limits

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal, TypeVar
 
@@ -20,11 +21,6 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._delegation.approval.approval_request import Answer, Approver, Request
-from nursery_guard._delegation.approval.approval_words import (
-    MARKER,
-    split_description,
-    split_prompt,
-)
 from nursery_guard._delegation.approval.tree_state import ApprovalState, state_of
 from nursery_guard._util.checks import check_callable, check_seconds, check_type
 from nursery_guard._util.interrupts import await_user, call_user, protected
@@ -35,6 +31,9 @@ from nursery_guard.events import Event
 T = TypeVar("T")
 Work = Callable[[Session, str], Awaitable[T]]
 
+MARKER = "Over-limit reason:"
+_MARKED = re.compile(rf"[\s\ufeff]*+{MARKER}")
+_FIRST_LINE = re.compile(r"([^\r\n]*)(?:\s*[\r\n])?")
 _HOW_TO_ASK = {
     "subagent": f'with "{MARKER} <why>" as the first line of the prompt',
     "monitor": f'with "{MARKER} <why> | <description>" as the description',
@@ -172,6 +171,9 @@ async def ask_to_start(
         prompt: The child's job, perhaps after a reason.
         resume: A child to give another run, in place of starting a new one.
         **options: For `start_subagent` or `resume_subagent`.
+
+    Raises:
+        SpawnRefusedError: A limit said no. If the person was asked, it is a `DeniedError`.
     """
     appeal = _Appeal(parent, "subagent", prompt)
     if resume is None:
@@ -196,6 +198,23 @@ async def ask_to_monitor(
     """
     appeal = _Appeal(parent, "monitor", description)
     return await appeal.start(start_monitor, (parent, fn), options)
+
+
+def split_prompt(prompt: str) -> tuple[str, str]:
+    """The reason for passing a limit, which is empty if there is none, and the rest."""
+    if marked := _MARKED.match(prompt):
+        line = _FIRST_LINE.match(prompt, marked.end())
+        assert line is not None
+        return line[1].strip(), prompt[line.end() :]
+    return "", prompt
+
+
+def split_description(description: str) -> tuple[str, str]:
+    """The same, for a monitor."""
+    if marked := _MARKED.match(description):
+        reason, bar, rest = description[marked.end() :].rpartition("|")
+        return (reason if bar else rest).strip(), rest.strip()
+    return "", description
 
 
 class _Appeal:

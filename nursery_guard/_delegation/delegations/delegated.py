@@ -66,12 +66,8 @@ class Delegated(Job):
 
     async def mark_read(self, reader: Session) -> None:
         if reader.parent is None or parent_id(self.record.session) == reader.id:
-            await self._mark_read()
+            if self._writer is not None:
+                await self._writer.mark_read()
+            if self._writer is not None or await mark_read(self._store, self.id):
+                self.record = attrs.evolve(self.record, unread=False)
         inbox_of(reader).dismiss(self.id)
-
-    async def _mark_read(self) -> None:
-        if self._writer is not None:
-            await self._writer.mark_read()
-        elif not await mark_read(self._store, self.id):
-            return
-        self.record = attrs.evolve(self.record, unread=False)

@@ -9,7 +9,7 @@ import attrs
 import trio
 
 from nursery_guard import RootSession, Session, State, Subagent, events
-from nursery_guard._delegation.approval.approval_words import split_prompt
+from nursery_guard._delegation.approval.appeals import split_prompt
 from nursery_guard._delegation.delegations.delegated import Delegated
 from nursery_guard._delegation.delegations.jobs import emit_name, give_seed, next_seed
 from nursery_guard._delegation.delegations.recap import recap

@@ -114,7 +114,8 @@ class DelegationWriter:
             await self._save_progress()
             with trio.move_on_after(SAVE_EVERY if self.body else 0):
                 await self.urgent.wait()
-        await self._save_end()
+        outcome = outcome_of(self.child, self.record.id, earlier_partial=self.body)
+        await self._save_outcome(outcome, outcome.text)
 
     async def _save_progress(self) -> None:
         body = partial_of(self.child, otherwise=self.body)
@@ -123,10 +124,6 @@ class DelegationWriter:
         self.body = body
         self.change(status=Status.RUNNING, partial=True)
         await self._save()
-
-    async def _save_end(self) -> None:
-        outcome = outcome_of(self.child, self.record.id, earlier_partial=self.body)
-        await self._save_outcome(outcome, outcome.text)
 
     async def save_resume(self, run: Subagent[str]) -> None:
         """Save the end of a later run. Until then the file has kept the earlier result.

@@ -1,4 +1,4 @@
-"""From text to a `Plan`, or to all that is wrong with it."""
+"""From text to a `Plan`, or to all that is wrong with it, and the plan that a store keeps."""
 
 import re
 from collections import defaultdict
@@ -12,6 +12,10 @@ from nursery_guard._delegation.plan.model import Plan
 from nursery_guard._delegation.plan.outline import Section, outline
 from nursery_guard._delegation.plan.phases import is_phase, read_phases
 from nursery_guard._delegation.plan.tasks import check_hidden, is_numbered_task
+from nursery_guard._util.blocking import run_blocking
+from nursery_guard._util.checks import check_type
+from nursery_guard._util.interrupts import protected
+from nursery_guard.store import Store
 
 MAX_LENGTH = 1_000_000
 _SHORTEST_GOAL = 10
@@ -91,6 +95,57 @@ def parse_plan(text: str, store: Container[str] | None = None) -> Plan:
         decisions=tuple(decisions),
         warnings=in_order(found.warnings),
     )
+
+
+@protected
+async def save_plan(store: Store, text: str) -> Plan:
+    """Check a plan and its citations, and then replace the session's plan with it.
+
+    A cancel waits for the write, so the store has either the old plan or the new one, whole.
+
+    Args:
+        store: The session's store. Each citation must name a delegation in it.
+        text: The plan, in Markdown.
+
+    Returns:
+        The plan that was saved.
+
+    Raises:
+        PlanError: The plan is not valid. The old plan stays.
+        OSError: The disk refused the write.
+    """
+    check_type("store", store, Store)
+
+    def save() -> Plan:
+        plan = parse_plan(text, store)
+        store.write_plan(text)
+        return plan
+
+    return await run_blocking(save)
+
+
+@protected
+async def read_plan(store: Store) -> Plan | None:
+    """Read the session's plan. Its citations are not checked again.
+
+    Args:
+        store: The session's store.
+
+    Returns:
+        The plan, or None if none was saved.
+
+    Raises:
+        PlanError: The file was edited into a plan that is not valid.
+        DamagedFileError: The file is not text.
+        OSError: The machine failed, as when it is out of file descriptors.
+    """
+    check_type("store", store, Store)
+
+    def read() -> Plan | None:
+        text = store.read_plan()
+        return None if text is None else parse_plan(text)
+
+    return await run_blocking(read)
 
 
 def _kind(section: Section) -> str:

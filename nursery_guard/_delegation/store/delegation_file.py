@@ -5,7 +5,7 @@ import contextlib
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from nursery_guard._delegation.store.delegation import Delegation, Status
 from nursery_guard._util import files
@@ -15,7 +15,7 @@ from nursery_guard._util.text import one_line
 T = TypeVar("T")
 
 VERSION = 1
-HEAD = 8192  # bytes, which hold any header that `render` writes
+_HEAD = 8192  # bytes, which hold any header that `render` writes
 _HEADER_LIMIT = 100_000  # characters
 _VERSION_KEY = "Format-Version"
 _FIELD = re.compile(r"\*\*([\w -]+):\*\*(.*)")
@@ -93,8 +93,9 @@ def parse(data: bytes) -> tuple[Delegation, str]:
     return header.delegation, body
 
 
-def parse_head(head: bytes, size: int) -> Delegation | None:
+def read_head(file: BinaryIO, size: int) -> Delegation | None:
     """The header from the start of a file of `size` bytes, or None if that takes a full `parse`."""
+    head = file.read(_HEAD)
     with contextlib.suppress(ValueError):
         end = head.index(_RULE.encode()) + len(_RULE)
         header = _header(decode(head[:end]))

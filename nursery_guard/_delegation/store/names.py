@@ -67,9 +67,6 @@ def project_name(folder: str | os.PathLike[str]) -> str:
     Returns:
         The folder's own name and a hash of its real path, such as `shop-3f9a1c0b7d42`.
     """
-    return name_of_real_path(os.path.realpath(folder))
-
-
-def name_of_real_path(path: str) -> str:
+    path = os.path.realpath(folder)
     readable = re.sub(r"\W+", "-", os.path.basename(path))[:40].strip("-") or "project"
     return f"{readable}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"

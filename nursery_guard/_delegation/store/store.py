@@ -12,7 +12,7 @@ from nursery_guard._delegation.store.delegation import Delegation, Listing, Stat
 from nursery_guard._delegation.store.store_errors import (
     DamagedFileError,
     UnknownDelegationError,
-    is_machine_failure,
+    as_damage,
 )
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.text import one_line
@@ -57,7 +57,7 @@ class Store:
         session: str,
     ) -> None:
         if project is None:
-            project = _names.name_of_real_path(os.getcwd())
+            project = _names.project_name(os.getcwd())
         names = _names.valid_name("project", project), _names.valid_name("session", session)
         self._path = _names.root_folder(folder).joinpath(*names)
         self._swept = False
@@ -157,9 +157,7 @@ class Store:
         except _ABSENT:
             return Listing()
         except OSError as error:
-            if is_machine_failure(error):
-                raise
-            return Listing(damaged=(str(DamagedFileError(self._path, error)),))
+            return Listing(damaged=(str(as_damage(self._path, error)),))
         found, damaged = [], []
         for name in names:
             try:
@@ -192,9 +190,7 @@ class Store:
         except _ABSENT:
             return None
         except (OSError, ValueError) as error:
-            if is_machine_failure(error):
-                raise
-            raise DamagedFileError(path, error) from error
+            raise as_damage(path, error) from error
 
     def _file(self, id: str) -> Path:
         return self._path / f"{id}.md"
@@ -223,19 +219,17 @@ class Store:
     def _load(self, id: str, *, whole: bool) -> tuple[Delegation, str]:
         path = self._file(id)
         try:
-            delegation, body = _load(path, whole=whole)
+            delegation, body = _read_file(path, whole=whole)
             if delegation.id != id:
                 raise ValueError(f"its ID, {one_line(delegation.id, 60)!r}, is not the file's name")
         except _ABSENT:
             raise UnknownDelegationError(id) from None
         except (OSError, ValueError) as error:
-            if is_machine_failure(error):
-                raise
-            raise DamagedFileError(path, error) from error
+            raise as_damage(path, error) from error
         return attrs.evolve(delegation, unread=not os.path.exists(self._mark(id))), body
 
 
-def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
+def _read_file(path: Path, *, whole: bool) -> tuple[Delegation, str]:
     while True:
         with disk.open_to_read(path) as file:
             status = os.fstat(file.fileno())
@@ -243,11 +237,7 @@ def _load(path: Path, *, whole: bool) -> tuple[Delegation, str]:
             claimed = disk.is_claimed(file)
             if not claimed and not os.path.samestat(status, path.stat()):
                 continue  # a writer let this version go because there is a newer one
-            head = (
-                None
-                if whole
-                else delegation_file.parse_head(file.read(delegation_file.HEAD), status.st_size)
-            )
+            head = None if whole else delegation_file.read_head(file, status.st_size)
             if head is not None:
                 delegation, body = head, ""
             else:
@@ -279,9 +269,7 @@ def _sessions(folder: Path, depth: int) -> Iterator[Path]:
     except _ABSENT:
         return
     except OSError as error:
-        if is_machine_failure(error):
-            raise
-        yield folder  # whose listing will say what is wrong
+        yield as_damage(folder, error).path  # whose listing will say what is wrong
         return
     if any(entry.name == _names.PLAN or _names.is_delegation(entry.name) for entry in entries):
         yield folder

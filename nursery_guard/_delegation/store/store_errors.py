@@ -9,11 +9,6 @@ from nursery_guard._util.text import printable
 _OF_ONE_FILE = {errno.EACCES, errno.EPERM, errno.EISDIR, errno.ELOOP, errno.EINVAL, errno.EFBIG}
 
 
-def is_machine_failure(error: Exception) -> bool:
-    """Whether the error says nothing about the file, as when descriptors or memory run out."""
-    return isinstance(error, OSError) and error.errno not in _OF_ONE_FILE
-
-
 class InvalidNameError(NurseryGuardError, ValueError):
     """An id, project or session that cannot safely name a file. Nothing was opened."""
 
@@ -43,3 +38,10 @@ class DamagedFileError(NurseryGuardError):
         reason = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
         super().__init__(printable(f"{path}: {reason}"))
         self.path = path
+
+
+def as_damage(path: Path, error: Exception) -> DamagedFileError:
+    """Raises the error itself if it says nothing about the file, as when descriptors run out."""
+    if isinstance(error, OSError) and error.errno not in _OF_ONE_FILE:
+        raise error
+    return DamagedFileError(path, error)

@@ -15,7 +15,7 @@ from nursery_guard._delegation.delegations.jobs import Job, next_seed
 from nursery_guard._delegation.delegations.recap import status_in_words
 from nursery_guard._delegation.notices.parent_messages import send_as, too_late
 from nursery_guard._delegation.tools import long_results, rendering
-from nursery_guard._delegation.tools.foreground import ForegroundCall
+from nursery_guard._delegation.tools.foreground_call import ForegroundCall
 from nursery_guard._delegation.tools.parameters import quoted
 from nursery_guard._delegation.tools.registry import Registry, StartedTask, looks_like_an_id
 from nursery_guard._delegation.tools.tool import ResumeLimitError, Tool, ToolError, ToolResult

@@ -11,13 +11,11 @@ import trio
 from nursery_guard import RootSession, Session
 from nursery_guard._delegation.agents import AgentFn, _delegates_of
 from nursery_guard._delegation.tools import long_results, rendering
-from nursery_guard._delegation.tools.dispatch import dispatch
-from nursery_guard._delegation.tools.hints import hints_for_hosts, hints_for_ours
 from nursery_guard._delegation.tools.parameters import quoted, schema_of
 from nursery_guard._delegation.tools.plans import PlanTools
 from nursery_guard._delegation.tools.registry import Registry
 from nursery_guard._delegation.tools.task_tools import TaskTools, reply_by
-from nursery_guard._delegation.tools.tool import Tool, ToolResult
+from nursery_guard._delegation.tools.tool import Tool, ToolResult, dispatch
 from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import check_callable, check_seconds, check_text, check_type
 from nursery_guard._util.interrupts import protected
@@ -33,6 +31,7 @@ Shape = Literal["openai", "anthropic", "mcp"]
 _SCHEMA_KEYS = {"openai": "parameters", "anthropic": "input_schema", "mcp": "inputSchema"}
 _CHOICES = {"task": "subagent_type", "delegate": "agent", "monitor": "watcher"}
 """The tools that start something, each with the argument that says what."""
+_READ_ONLY = ("task_wait", "delegation_read", "delegation_list", "plan_read")
 _PAGED = ("task", "task_wait", "task_stop", "delegation_read")
 
 
@@ -143,20 +142,39 @@ class Toolset:
 
     def _entry(self, session: Session, tool: Tool, shape: Shape) -> dict[str, Any]:
         lines, schema = [tool.description], schema_of(tool._parameters)
-        is_ours = tool in self._ours
-        if is_ours and tool.name in _CHOICES:
+        if tool in self._ours and tool.name in _CHOICES:
             choices = self._choices(session, tool.name)
             schema["properties"][_CHOICES[tool.name]]["enum"] = list(choices)
             lines += [f"- {name}: {about}" for name, about in choices.items() if about]
         if tool.name == "task" and session.depth > 1:
             lines.append(_place(session))
         entry = {"name": tool.name, "description": "\n".join(lines), _SCHEMA_KEYS[shape]: schema}
-        if shape == "mcp" and is_ours:
-            writers = any(map(self.agents._can_change_things, self.agents.available(session)))
-            entry["annotations"] = hints_for_ours(tool.name, starts_writers=writers)
-        elif shape == "mcp":
-            entry["annotations"] = hints_for_hosts(tool)
+        if shape == "mcp":
+            entry["annotations"] = self._hints(session, tool)
         return entry
+
+    def _hints(self, session: Session, tool: Tool) -> dict[str, bool]:
+        """What a tool does to the world, as MCP's annotations. A client asks the person by them."""
+        if tool not in self._ours:
+            read_only = idempotent = tool.access.isdisjoint({"write", "shell"})
+            destructive, open_world = (
+                not read_only,
+                not tool.access.isdisjoint({"network", "shell"}),
+            )
+        elif tool.name in _CHOICES or tool.name == "task_send":
+            # Setting an agent to work is never read-only: it spends money, on a model elsewhere.
+            read_only, idempotent, open_world = False, False, True
+            writers = any(map(self.agents._can_change_things, self.agents.available(session)))
+            destructive = writers and tool.name in ("task", "task_send")
+        else:
+            read_only = tool.name in _READ_ONLY
+            destructive, idempotent, open_world = not read_only, True, False
+        return {
+            "readOnlyHint": read_only,
+            "destructiveHint": destructive,
+            "idempotentHint": idempotent,
+            "openWorldHint": open_world,
+        }
 
     def instructions(self, session: Session) -> str:
         """Write a few sentences for the system prompt: the session's level, and its limits."""
@@ -239,8 +257,7 @@ class Toolset:
         return long_results.keep(session, text)
 
     def _offered(self, session: Session) -> list[Tool]:
-        ours = {tool.name for tool in self._ours}
-        starters = ours & _CHOICES.keys() & self._tools.keys()
+        starters = {tool.name for tool in self._ours} & _CHOICES.keys() & self._tools.keys()
         useless = {name for name in starters if not self._choices(session, name)}
         if useless == starters and not session.children:
             useless |= {"task_wait", "task_stop", "task_send"}

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Annotated
 
 from nursery_guard import Session
-from nursery_guard._delegation.workspace.folder import Folder, Unreadable
-from nursery_guard._delegation.workspace.literal import Literal
-from nursery_guard._delegation.workspace.paths import Parts, spell
-from nursery_guard._delegation.workspace.queries import Search, listing, reading
+from nursery_guard._delegation.workspace.folder import Folder, Unreadable, spell
+from nursery_guard._delegation.workspace.queries import Literal, Search, listing, reading
+from nursery_guard._delegation.workspace.withheld import Parts
 from nursery_guard._util.blocking import run_blocking
 from nursery_guard._util.interrupts import protected
 from nursery_guard.tools import Tool, ToolError

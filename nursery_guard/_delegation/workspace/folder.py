@@ -8,19 +8,20 @@ import contextlib
 import copy
 import errno
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from nursery_guard._delegation.workspace.databases import Databases
-from nursery_guard._delegation.workspace.paths import Parts, unspell
-from nursery_guard._delegation.workspace.withheld import Allowed, Withheld
+from nursery_guard._delegation.workspace.withheld import Allowed, Parts, Withheld
+from nursery_guard._util.text import printable
 from nursery_guard.tools import ToolError
 
 MAX_PATH = 4096
 
+_ESCAPE = re.compile(r"\\(?:[\\nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 _OUTSIDE = "leads outside the workspace"
 _BAD_LINK = "is a link that cannot be followed"
 _CAUSES = {errno.ENOENT: "does not exist", errno.ENOTDIR: "does not exist", errno.ELOOP: _BAD_LINK}
@@ -42,19 +43,19 @@ class Folder:
             ) from None
         self._real, self._given = Path(os.path.realpath(path)), Path(os.path.abspath(path))
         self._allowed = Allowed(allow)
-        self._withheld, self._databases = Withheld(self._real, self._allowed), Databases()
+        self._withheld = Withheld(self._real, self._allowed)
 
     def for_one_call(self) -> "Folder":
         """A copy that remembers nothing of the disk."""
         fresh = copy.copy(self)
-        fresh._withheld, fresh._databases = Withheld(self._real, self._allowed), Databases()
+        fresh._withheld = Withheld(self._real, self._allowed)
         return fresh
 
     def parse(self, path: str) -> Parts:
         """A model's path. This does not look at the disk, so a refusal says nothing about it."""
         if len(path) > MAX_PATH:
             raise ToolError(f"A path may have {MAX_PATH} characters at most.")
-        path = unspell(path)
+        path = _unspell(path)
         try:
             if b"\0" in os.fsencode(path):
                 raise ValueError
@@ -93,7 +94,7 @@ class Folder:
             _check_regular(status)  # merely opening a device or a FIFO has effects
             if reason := self._withheld.why(parts, real, status):
                 raise Unreadable(reason)
-            if self._databases.in_use(real[-1], parent, status):
+            if self._withheld.is_open_database(real[-1], parent, status):
                 raise Unreadable("is part of a database that is in use")
             with open(real[-1], "rb", opener=lambda name, _: _open(name, parent)) as file:
                 _check_regular(os.fstat(file.fileno()))
@@ -129,6 +130,15 @@ class Folder:
             raise Unreadable(_OUTSIDE) from None
         except RecursionError:
             raise Unreadable(_BAD_LINK) from None
+
+
+def spell(parts: Parts) -> str:
+    """A path as a model reads and writes it. Every name has a spelling of one printable line."""
+    return printable("/".join(parts).replace("\\", "\\\\")) or "."
+
+
+def _unspell(path: str) -> str:
+    return _ESCAPE.sub(lambda escape: escape[0].encode().decode("unicode_escape"), path)
 
 
 def _open(name: str, parent: int, flags: int = 0) -> int:

@@ -1,17 +1,19 @@
 """The work of the three tools, which runs in a thread. Each answer is one page."""
 
+import bisect
 import fnmatch
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from contextlib import closing
 
 import attrs
 
-from nursery_guard._delegation.workspace.folder import Folder, Unreadable
+from nursery_guard._delegation.workspace.folder import Folder, Unreadable, spell
 from nursery_guard._delegation.workspace.lines import pieces
-from nursery_guard._delegation.workspace.literal import Literal
-from nursery_guard._delegation.workspace.paths import Parts, spell
 from nursery_guard._delegation.workspace.walk import MAX_ENTRIES, Entry, walk
+from nursery_guard._delegation.workspace.withheld import Parts
 from nursery_guard.tools import ToolError
 
 PAGE = 16_000
@@ -89,6 +91,35 @@ def reading(folder: Folder, path: Parts, line: int, column: int, limit: int | No
     if "\ufffd" in shown:
         notes.insert(0, "[\ufffd stands for bytes that are not valid in the file's encoding.]")
     return "\n".join([shown, *notes])
+
+
+class Literal:
+    """Text to look for, in time that does not grow with its length."""
+
+    def __init__(self, text: str, *, ignore_case: bool) -> None:
+        self._ignore_case = ignore_case
+        sought = _fold(text) if ignore_case else text
+        self.longest = len(sought)
+        """The most characters that a match can have."""
+        # `re` finds a plain literal in linear time. With re.IGNORECASE it does not.
+        self._search = re.compile(re.escape(sought)).search
+
+    def find(self, text: str) -> tuple[int, int] | None:
+        """The start and the end of the first match."""
+        searched = _fold(text) if self._ignore_case else text
+        match = self._search(searched)
+        if match is None:
+            return None
+        if len(searched) == len(text):
+            return match.span()
+        # Folding made some characters longer, as it makes ß into ss.
+        ends = list(itertools.accumulate(len(_fold(char)) for char in text))
+        return bisect.bisect_right(ends, match.start()), bisect.bisect_left(ends, match.end()) + 1
+
+
+def _fold(text: str) -> str:
+    """Turkish pairs its two kinds of i in another way than other languages, so all four match."""
+    return text.replace("İ", "i").replace("\N{LATIN SMALL LETTER DOTLESS I}", "i").casefold()
 
 
 @attrs.define

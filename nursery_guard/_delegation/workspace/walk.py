@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import attrs
 
 from nursery_guard._delegation.workspace.folder import Folder, Unreadable
-from nursery_guard._delegation.workspace.paths import Parts
+from nursery_guard._delegation.workspace.withheld import Parts
 from nursery_guard._util.blocking import stop_if_abandoned
 
 MAX_ENTRIES = 10_000

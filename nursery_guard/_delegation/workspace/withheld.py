@@ -1,9 +1,11 @@
-"""Which files a model may not read: those that git ignores, and those that hold credentials."""
+"""Which files a model may not read: those that git ignores, credentials and open databases."""
 
+import contextlib
 import functools
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,8 +13,10 @@ import attrs
 from pathspec import GitIgnoreSpec
 
 from nursery_guard._delegation.workspace.ignored import Ignored, parse, verdict
-from nursery_guard._delegation.workspace.paths import Parts
 from nursery_guard._util.blocking import stop_if_abandoned
+
+Parts = tuple[str, ...]
+"""The names on the way down from the workspace's folder, which is itself the empty tuple."""
 
 _CREDENTIAL_FILES = """
     .env* *.env .dev.vars* .flaskenv
@@ -40,6 +44,10 @@ _PRIVATE_KEY = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(\s|\\[rn])+([\w+/]{40}|Proc-Type:|Version:)"
 )
 _HEAD = 1 << 14
+
+_DATABASE_COMPANIONS = ("-wal", "-shm", "-journal")
+# The files that SQLite locks begin so: a database, and the index of its log.
+_DATABASE_HEADERS = (b"SQLite format 3\0", (3007000).to_bytes(4, sys.byteorder))
 
 
 class Allowed:
@@ -116,3 +124,33 @@ class Withheld:
                 if status.st_nlink > 1:
                     names.setdefault((status.st_dev, status.st_ino), []).append((*above, name))
         return names
+
+    def is_open_database(self, name: str, folder: int, status: os.stat_result) -> bool:
+        """Whether this file of the open `folder` is part of an SQLite database that is in use.
+
+        Such a file must not even be opened. When a process closes any descriptor of a file, it
+        loses all its POSIX locks on that file. Another process then takes itself for the
+        database's last user, and deletes the log that we still write to.
+        """
+        # Its companions give away a database that was opened after this call began.
+        related = [
+            name.removesuffix(end) if name.endswith(end) else name + end
+            for end in _DATABASE_COMPANIONS
+        ]
+        if any(os.access(each, os.F_OK, dir_fd=folder) for each in related):
+            return True
+        return (status.st_dev, status.st_ino) in self._databases_open_here
+
+    @functools.cached_property
+    def _databases_open_here(self) -> set[tuple[int, int]]:
+        """Reading through a descriptor that is open already leaves the locks alone."""
+        found = set()
+        with contextlib.suppress(FileNotFoundError):  # as in a sandbox without /proc
+            for fd in map(int, os.listdir("/dev/fd")):
+                with contextlib.suppress(OSError):  # closed since, or open for writing only
+                    status = os.fstat(fd)
+                    if stat.S_ISREG(status.st_mode) and os.pread(fd, 16, 0).startswith(
+                        _DATABASE_HEADERS
+                    ):
+                        found.add((status.st_dev, status.st_ino))
+        return found

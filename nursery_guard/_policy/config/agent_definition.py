@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import attrs
 
-from nursery_guard._policy.config.named_tables import AgentConfig
 from nursery_guard._policy.config.restrictions import ANY, Rule, read_rules, unknown_restrictions
 from nursery_guard._policy.config.rights import access_from, delegates_from
 from nursery_guard._policy.config.structure import ConfigFindings
+from nursery_guard._policy.config.tables import AgentConfig
 from nursery_guard._util.text import one_line
 
 T = TypeVar("T")

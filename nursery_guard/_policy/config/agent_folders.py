@@ -11,8 +11,8 @@ import attrs
 from nursery_guard._policy.config.agent_definition import AgentDefinition
 from nursery_guard._policy.config.agent_formats import definitions_in, is_agent_file
 from nursery_guard._policy.config.faults import ConfigError
-from nursery_guard._policy.config.named_tables import AgentConfig
 from nursery_guard._policy.config.structure import ConfigFindings
+from nursery_guard._policy.config.tables import AgentConfig
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import one_line, printable
 

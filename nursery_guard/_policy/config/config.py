@@ -1,24 +1,35 @@
 """The settings, ready to use."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 
 import attrs
 
-from nursery_guard import Budget, Capacity, Limits, RootSession, open_session
-from nursery_guard._policy.config.depth import within_depth_left
-from nursery_guard._policy.config.named_tables import (
+from nursery_guard import Budget, Capacity, Limits, RootSession, Session, open_session
+from nursery_guard._policy.config.faults import ConfigError
+from nursery_guard._policy.config.tables import (
     AgentConfig,
     BudgetTable,
+    CapacityTable,
     ModelConfig,
     Price,
     Provider,
+    QuotaTable,
+    Tables,
 )
-from nursery_guard._policy.config.tables import CapacityTable, QuotaTable, Tables
 from nursery_guard._policy.quota.quota import LocalQuota, check_settings
+from nursery_guard._util.text import one_line
 from nursery_guard.events import Event
 from nursery_guard.quota import Quota, Rate, open_quota
+
+DEPTH_LEFT = "NURSERY_GUARD_DEPTH_LEFT"
+"""Carries the depth limit across processes.
+
+A command agent that opens a tree is its root, so with N levels left that tree has a depth of N + 1.
+"""
 
 _DEFAULT = Tables()
 
@@ -147,3 +158,21 @@ def quota_identity(config: Config) -> object:
 def key_variables(config: Config) -> list[str]:
     """Every provider's, since a tool can show one provider's key to another's model."""
     return [each.api_key_env for each in config.providers.values() if each.api_key_env]
+
+
+def within_depth_left(limits: Limits) -> Limits:
+    """These limits, no deeper than the tree that started this process allows."""
+    # Empty counts as unset, because that is what a launcher makes of passing on an unset variable.
+    left = os.environ.get(DEPTH_LEFT, "").strip()
+    if not left:
+        return limits
+    if not re.fullmatch(r"[0-9]{1,18}", left):
+        fault = f'must be an integer of at least 0, not "{one_line(left, 24)}"'
+        raise ConfigError([f"the environment variable {DEPTH_LEFT} {fault}"])
+    return attrs.evolve(limits, depth=min(limits.depth, int(left) + 1))
+
+
+def depth_left(session: Session) -> int:
+    """How many levels a process may add below this session."""
+    depth = within_depth_left(session.limits).depth  # the tree may not have come from a Config
+    return 0 if session.is_monitor else max(0, depth - session.depth)

@@ -112,16 +112,8 @@ def _cli(value: object) -> object:
     return value
 
 
-def _models(value: object) -> tuple[str, ...]:
-    return tuple(map(_name, _words(value, '["acme/small"]')))
-
-
-def _agent_names(value: object) -> tuple[str, ...]:
-    return tuple(map(_name, _words(value, '["reader"]')))
-
-
-def _patterns(value: object) -> tuple[str, ...]:
-    return tuple(map(_name, _words(value, '["build/report.txt"]')))
+def _list_of(read: Callable[[object], str], example: str) -> Callable[[object], tuple[str, ...]]:
+    return lambda value: tuple(map(read, _words(value, example)))
 
 
 def _params(value: object) -> dict[str, Any]:
@@ -164,10 +156,6 @@ def _variable(value: object) -> str:
     return name
 
 
-def _variables(value: object) -> tuple[str, ...]:
-    return tuple(map(_variable, _words(value, '["GITHUB_TOKEN"]')))
-
-
 _COUNT = "an integer of at least 1"
 _SECONDS = "a number of seconds above 0"
 _ABOVE_ZERO = math.ulp(0)
@@ -197,11 +185,11 @@ Access = Annotated[frozenset[str], _access]
 Command = Annotated[tuple[str, ...] | None, _command]
 Arguments = Annotated[tuple[str, ...], _arguments]
 Cli = Annotated[Literal["claude", "codex", "opencode"] | None, _cli]
-Models = Annotated[tuple[str, ...], _models]
-AgentNames = Annotated[tuple[str, ...] | None, _agent_names]
-Patterns = Annotated[tuple[str, ...], _patterns]
+Models = Annotated[tuple[str, ...], _list_of(_name, '["acme/small"]')]
+AgentNames = Annotated[tuple[str, ...] | None, _list_of(_name, '["reader"]')]
+Patterns = Annotated[tuple[str, ...], _list_of(_name, '["build/report.txt"]')]
 Params = Annotated[Mapping[str, Any], _params]
 QuotaStore = Annotated[str | None, _quota_store]
 Url = Annotated[str | None, _url]
 Variable = Annotated[str | None, _variable]
-Variables = Annotated[tuple[str, ...], _variables]
+Variables = Annotated[tuple[str, ...], _list_of(_variable, '["GITHUB_TOKEN"]')]

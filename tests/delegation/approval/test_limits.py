@@ -11,7 +11,7 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._delegation.approval.approval_words import split_description, split_prompt
+from nursery_guard._delegation.approval.appeals import split_description, split_prompt
 from nursery_guard.approval import (
     Answer,
     LimitChange,

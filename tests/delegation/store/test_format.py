@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 from datetime import UTC, datetime
@@ -62,10 +63,7 @@ def test_a_stray_carriage_return_is_listed_as_it_is_read(store):
 def test_the_largest_header_is_listed_without_its_body():
     wide = dict.fromkeys(["title", "description", "agent", "session", "error"], "🐦" * 5000)
     data = delegation_file.render(done(id="a-b-" + "c" * 196, partial=True, **wide), "x" * 10_000)
-    assert (
-        delegation_file.parse_head(data[: delegation_file.HEAD], len(data))
-        == delegation_file.parse(data)[0]
-    )
+    assert delegation_file.read_head(io.BytesIO(data), len(data)) == delegation_file.parse(data)[0]
 
 
 def test_the_version_1_sample_opens():

@@ -81,6 +81,16 @@ class Keys:
         """A stream can stop in the middle of a key."""
         return self._hide_at_end(self.hide(text))
 
+    def hide_in_excerpt(self, text: str) -> str:
+        """Text that was cut at both ends can also begin in the middle of a key."""
+        text = self.hide_in_unfinished(text)
+        for secret, replacement in self._replacements.items():
+            lengths = range(len(secret) - 1, _SHORTEST // 2, -1) if replacement == _HIDDEN else ()
+            for length in lengths:
+                if text.startswith(secret[-length:]):
+                    return _HIDDEN + text[length:]
+        return text
+
     def hide_in_error(self, text: str) -> str:
         """Short keys too, where they stand alone."""
         text = self.hide(text)

@@ -70,6 +70,25 @@ async def test_a_private_key_is_withheld_under_any_name(ws, content):
     assert await found(ws, allow=["deploy"]) == {"deploy"}
 
 
+@pytest.mark.parametrize(
+    ("tool", "arguments"),
+    [
+        ("read_file", {}),
+        ("read_file", {"column": 12_001}),
+        ("search_files", {"text": "before"}),
+        ("search_files", {"text": "after"}),
+    ],
+)
+async def test_a_key_that_a_cut_would_halve_stays_hidden(ws, monkeypatch, tool, arguments):
+    key = "madeup" + "0123456789" * 3 + "secret"
+    monkeypatch.setenv("DEPLOY_TOKEN", key)
+    gap = " " * 130
+    write(ws, {"bundle.js": f"{'before':>11850}{gap}{key}{gap}{'after':<9000}"})
+    text = await answer(ws, tool, path="bundle.js", **arguments)
+    assert "[API key]" in text
+    assert "0123456789" not in text
+
+
 async def test_a_workspace_inside_a_folder_of_credentials_is_no_way_round(ws):
     mark(ws, ".kube/config")
     assert await found(ws / ".kube") == set()

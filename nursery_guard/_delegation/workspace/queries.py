@@ -14,6 +14,7 @@ from nursery_guard._delegation.workspace.folder import Folder, Unreadable, spell
 from nursery_guard._delegation.workspace.lines import pieces
 from nursery_guard._delegation.workspace.walk import MAX_ENTRIES, Entry, walk
 from nursery_guard._delegation.workspace.withheld import Parts
+from nursery_guard._util.keys import Keys
 from nursery_guard.tools import ToolError
 
 PAGE = 16_000
@@ -87,7 +88,10 @@ def reading(folder: Folder, path: Parts, line: int, column: int, limit: int | No
         if (line, column) == (1, 1):
             return "[The file is empty.]"
         raise ToolError(f"'{spell(path)}' ends before that. Give a smaller line or column.")
-    shown = "".join(page.rows).removesuffix("\n")
+    first, tab, rest = "".join(page.rows).partition("\t")
+    if column > 1 or (notes and at > 1):  # a long line is cut, perhaps inside a key
+        rest = Keys().hide_in_excerpt(rest)
+    shown = (first + tab + rest).removesuffix("\n")
     if "\ufffd" in shown:
         notes.insert(0, "[\ufffd stands for bytes that are not valid in the file's encoding.]")
     return "\n".join([shown, *notes])
@@ -190,5 +194,5 @@ def _excerpt(window: str, column: int, start: int, end: int) -> str:
     text = window.removesuffix("\n")
     if column == 1 and len(text) <= end - start + 2 * _AROUND:
         return f" {text}"
-    around = text[max(0, start - _AROUND) : end + _AROUND]
+    around = Keys().hide_in_excerpt(text[max(0, start - _AROUND) : end + _AROUND])
     return f"{column + start}: …{around}…"

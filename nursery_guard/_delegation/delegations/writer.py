@@ -192,8 +192,10 @@ class DelegationWriter:
 
     def shown(self) -> Delegation:
         """The record, with any failure of the disk among its errors."""
-        error = " ".join(filter(None, (self.record.error, self.disk_error)))
-        return attrs.evolve(self.record, error=error or None)
+        return attrs.evolve(self.record, error=self.with_disk_error(self.record.error))
+
+    def with_disk_error(self, words: str | None) -> str | None:
+        return " ".join(filter(None, (words, self.disk_error))) or None
 
     def notice(self) -> Notice:
         record = self.shown()

@@ -1,7 +1,6 @@
 """Where the notices for one session wait until it is ready for them."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -62,20 +61,14 @@ class Inbox:
         self._check_thread()
         check_type("child", child, Subagent)
         fields: dict[str, Any] = {"task_id": task_id or child.id, **tags}
-        self._watch(child, Notice(**fields), child.on_end)
-
-    def _watch(
-        self, child: Subagent[Any], notice: Notice, when: Callable[[Callable[[], None]], None]
-    ) -> None:
-        """`when(callback)` arranges for the call, at the child's end or some time after."""
-        counted = not child.session.is_monitor
+        notice, counted = Notice(**fields), not child.session.is_monitor
         self._open += counted
 
         @protected
         def announce() -> None:
             self._add_end(with_outcome(notice, child), child, counted=counted)
 
-        when(announce)
+        child.on_end(announce)
 
     def expect(self) -> None:
         """Count a task as open, whose end you will `post` yourself, even if you are cancelled."""

@@ -1,11 +1,11 @@
 """The tasks and monitors that models have started, by the ids that they were given."""
 
-import functools
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import trio
 
 from nursery_guard import Session, State, Subagent
@@ -17,6 +17,7 @@ from nursery_guard._delegation.delegations.jobs import (
     give_seed,
 )
 from nursery_guard._delegation.delegations.writer import DelegationWriter
+from nursery_guard._delegation.notices.inbox import with_outcome
 from nursery_guard._delegation.notices.outcome import outcome_of, partial_of
 from nursery_guard._util.ids import TASK, ids_from, is_of_our_words, parent_id
 from nursery_guard._util.interrupts import protected
@@ -106,8 +107,20 @@ class StartedTask(Job):
 
     def announce(self, parent: Session, run: Subagent[Any], description: str) -> None:
         """Have the parent's inbox tell of the run's end, once its result is saved."""
-        when = functools.partial(self.when_saved, run)
-        inbox_of(parent)._watch(run, self.notice(description), when)
+        inbox, counted = inbox_of(parent), self.agent is not None
+        if counted:
+            inbox.expect()
+
+        @protected
+        def tell() -> None:
+            notice = with_outcome(self.notice(description), run)
+            notice = attrs.evolve(notice, error=self._with_disk_error(notice.error))
+            inbox._add_end(notice, run, counted=counted)
+
+        self.when_saved(run, tell)
+
+    def _with_disk_error(self, words: str | None) -> str | None:
+        return words if self.writer is None else self.writer.with_disk_error(words)
 
     def age(self) -> float:
         return trio.current_time() - self._began
@@ -117,9 +130,8 @@ class StartedTask(Job):
 
     def report(self) -> Report:
         *earlier, last = map(self._report_of, self._runs)
-        disk_error = self.writer.disk_error if self.writer else None
-        note = " ".join(filter(None, (last.note, disk_error)))
-        return Report(after_earlier_runs(earlier, last.text), last.fault, note or None)
+        note = self._with_disk_error(last.note)
+        return Report(after_earlier_runs(earlier, last.text), last.fault, note)
 
     def _report_of(self, run: Subagent[Any]) -> Report:
         outcome = outcome_of(run, self.id)

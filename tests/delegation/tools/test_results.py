@@ -57,6 +57,15 @@ async def test_a_result_in_memory_is_delivered_although_its_file_was_deleted(tre
         assert "<task_result>findings</task_result>" in (await read(toolset, root, id)).text
 
 
+@pytest.mark.parametrize("prompt", ["findings", "fail"])
+async def test_a_tasks_notice_says_if_the_disk_would_not_take_it(tree, tmp_path, prompt):
+    (tmp_path / "p").touch()
+    async with tree() as (root, toolset):
+        await in_background(toolset, root, "task", prompt)
+        notice, _ = await inbox_of(root).receive()
+    assert "could not be saved" in notice.error
+
+
 async def test_a_plan_can_cite_a_stored_task(tree):
     async with tree() as (root, toolset):
         id = (await toolset.call(root, "task", task("findings"))).task_id

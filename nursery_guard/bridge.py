@@ -4,8 +4,7 @@ The asyncio code runs in another thread, where a `Session` is not safe to use: g
 For a subagent that runs wholly on asyncio, `nursery_guard.portals.on_asyncio` is simpler.
 """
 
-from nursery_guard._places.bridge.crossings import to_asyncio, to_trio
-from nursery_guard._places.bridge.event_loop import open_bridge
+from nursery_guard._places.bridge import open_bridge, to_asyncio, to_trio
 from nursery_guard._util.exports import publish
 
 __all__ = ["open_bridge", "to_asyncio", "to_trio"]

@@ -2,14 +2,14 @@
 
 import json
 import math
+import re
 
 import attrs
 import trio
 
 from nursery_guard import BudgetExhaustedError
 from nursery_guard._metering import Attempt, Failure, FailureKind, Tokens, events_of
-from nursery_guard._models.loop.body import ChatRequest
-from nursery_guard._models.loop.cut_prompts import why_prompt_was_cut
+from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.routes import Receive, Route
 from nursery_guard._models.loop.stream import OUT_OF_ROOM, TOO_LONG, Stream
@@ -17,6 +17,11 @@ from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import describe
 
 _ROOM_HAS_COME = Failure(FailureKind.BROKEN, "it was cut off while the budget was short")
+
+_SMALLEST_WINDOW = 2048
+"""A smaller count is more likely a placeholder, or only the part that was not cached."""
+_AT_LEAST_A_TOKEN = re.compile(r"[A-Za-z0-9]{1,10}|[^\W\x00-\x7f]{1,4}")
+"""Spaces and punctuation count for nothing, since a long run of them can be one token."""
 
 
 @protected
@@ -95,11 +100,11 @@ class ChatAttempt:
 
     def _cut_prompt(self) -> Failure | None:
         tokens = self.tokens
-        if not (self.request.is_exact and self.stream.counts_whole_input):
+        if not (self.request.may_be_cut and self.stream.counts_whole_input):
             return None
         if tokens is None or tokens.cached == tokens.input:
             return None
-        why = why_prompt_was_cut(self.request.texts(), tokens.input)
+        why = _why_prompt_was_cut(self.request.texts(), tokens.input)
         self.is_prompt_cut = why is not None
         return None if why is None else Failure(FailureKind.OVERFLOW, why)
 
@@ -115,6 +120,27 @@ class ChatAttempt:
             self.shortfall = self.metered.shortfall()
             return None if self.shortfall else _ROOM_HAS_COME
         return None if self.stream.are_calls_cut else TOO_LONG
+
+
+def _why_prompt_was_cut(texts: list[str], tokens_read: int) -> str | None:
+    """Says so if the server read under half of the fewest tokens that those texts can make.
+
+    Some servers, such as Ollama, cut a prompt to fit their window and say nothing.
+
+    Args:
+        texts: What any server must read. Leave out reasoning, which many drop.
+        tokens_read: The server's count of the whole input, the cached part included.
+    """
+    by_length = sum(map(len, texts)) // CHARACTERS_PER_TOKEN
+    if not _SMALLEST_WINDOW <= tokens_read < by_length / 2:
+        return None
+    least = min(by_length, sum(len(_AT_LEAST_A_TOKEN.findall(text)) for text in texts))
+    if tokens_read >= least / 2:
+        return None
+    return (
+        f"the server cut the prompt: it read {tokens_read:,} tokens of at least {least:,}. "
+        "Send less, or give the server a larger context window."
+    )
 
 
 async def _replay(attempt: Attempt, receive: Receive) -> Failure | None:

@@ -28,8 +28,8 @@ class ChatRequest:
     is_summary: bool = False
     overdraw: bool = False
     """It is for a budget's last turn, and may spend what was kept back for that."""
-    is_exact: bool = True
-    """False for a stand-in, which gives only the size of a request that pydantic-ai will make."""
+    may_be_cut: bool = True
+    """False for the APIs that refuse a long prompt, or shorten it only if they are asked to."""
 
     def around(self, messages: list[dict[str, Any]]) -> "ChatRequest":
         return attrs.evolve(self, messages=messages)
@@ -41,9 +41,9 @@ class ChatRequest:
         """What any server must read: the messages, without the reasoning in them."""
         texts = [self.system_prompt]
         for message in self.messages:
-            if message.get("role") != "assistant":
+            if message["role"] not in ("assistant", "thinking"):
                 texts.append(message["content"])
-            elif isinstance(message["content"], str):
+            elif message["role"] == "assistant" and isinstance(message["content"], str):
                 texts.append(_THINKING_END.split(message["content"])[-1])
             texts += [call["function"]["arguments"] for call in message.get("tool_calls", ())]
         return texts

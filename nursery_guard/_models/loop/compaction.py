@@ -1,7 +1,6 @@
 """Making a conversation shorter. Sizes are characters, and leave out the run's own prompt."""
 
-import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import attrs
 
@@ -17,15 +16,6 @@ _SHORTEST_SUMMARY = 600
 
 Keep = Callable[[str], str | None]
 """Stores a result, and returns the id by which the model can read it."""
-
-
-def size_of(entries: Iterable[ModelTurn | Input], prompt: Passage, origin: object) -> int:
-    size = 0
-    for entry in entries:
-        size += len(json.dumps(entry.message(origin), ensure_ascii=False))
-        if isinstance(entry, Input) and prompt in entry.passages:
-            size -= len(json.dumps(prompt.text, ensure_ascii=False))
-    return size
 
 
 @attrs.frozen
@@ -45,10 +35,10 @@ class Compaction:
         return max(self.target // 3, _SHORTEST_SUMMARY)
 
     def size(self, start: int = 0, end: int | None = None) -> int:
-        return size_of(self.conversation.entries[start:end], self.conversation.prompt, self.origin)
+        return self.conversation.size(self.origin, start, end)
 
     def _last_turn(self) -> int:
-        """The place of the model's latest turn. It has not yet read what follows that."""
+        """The index of the model's latest turn. It has not yet read what follows that."""
         entries = self.conversation.entries
         return max(
             (n for n, entry in enumerate(entries) if isinstance(entry, ModelTurn)), default=0
@@ -60,10 +50,10 @@ class Compaction:
         """Cut old results, oldest first. If that is not enough, cut the largest new ones."""
         last_turn = self._last_turn()
         excess = self.size() - self.target
-        for place, result in self._results(0, last_turn):
+        for index, result in self._results(0, last_turn):
             if excess <= 0:
                 return
-            excess -= self._cut(place, result, _STUB, keep)
+            excess -= self._cut(index, result, _STUB, keep)
 
         size = self.size()
         unread = list(self._results(last_turn, len(self.conversation.entries)))
@@ -72,17 +62,17 @@ class Compaction:
         others = size - sum(len(result.text) for _, result in unread)
         allowed = max(self.target - others, self.target // 2)  # a summary can make that much room
         unread.sort(key=lambda found: len(found[1].text))
-        for done, (place, result) in enumerate(unread):
+        for done, (index, result) in enumerate(unread):
             share = allowed // (len(unread) - done)
-            saved = self._cut(place, result, max(share - _CUT_NOTE, _STUB), keep)
+            saved = self._cut(index, result, max(share - _CUT_NOTE, _STUB), keep)
             allowed -= len(result.text) - saved
 
     def _results(self, start: int, end: int) -> Iterator[tuple[int, Passage]]:
-        for place, entry in enumerate(self.conversation.entries[start:end], start):
+        for index, entry in enumerate(self.conversation.entries[start:end], start):
             if isinstance(entry, Input):
-                yield from ((place, each) for each in entry.passages if each.kind == "result")
+                yield from ((index, each) for each in entry.passages if each.kind == "result")
 
-    def _cut(self, place: int, result: Passage, length: int, keep: Keep) -> int:
+    def _cut(self, index: int, result: Passage, length: int, keep: Keep) -> int:
         """Cut the result to its first `length` characters, and return how many that saves."""
         if (result.shown or len(result.text)) <= length + _CUT_NOTE:
             return 0
@@ -92,10 +82,10 @@ class Compaction:
             note += f' Read on with delegation_read(id="{id}", offset={length}).'
         short = Passage(f"{result.text[:length]}\n{note}", "result", length, id)
 
-        entry = self.conversation.entries[place]
+        entry = self.conversation.entries[index]
         assert isinstance(entry, Input)
         passages = tuple(short if each is result else each for each in entry.passages)
-        self.conversation.entries[place] = attrs.evolve(entry, passages=passages)
+        self.conversation.entries[index] = attrs.evolve(entry, passages=passages)
         return len(result.text) - len(short.text)
 
     # Then, old turns give way to a summary

@@ -9,14 +9,13 @@ import attrs
 from nursery_guard import BudgetExhaustedError
 from nursery_guard._metering import OUTAGES, FailureKind
 from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
-from nursery_guard._models.loop.compaction import Compaction, size_of, without_middle
+from nursery_guard._models.loop.compaction import Compaction, without_middle
 from nursery_guard._models.loop.conversation import Conversation, ModelTurn
 from nursery_guard._models.loop.loop_errors import ContextError
 from nursery_guard._models.loop.requests import FailedForGood, Requester
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import encodable
 from nursery_guard.events import Compacted
-from nursery_guard.tools import Toolset
 
 MOST_OVERFLOWS = 5
 """How often one reply is asked for again after the server has found the request too long."""
@@ -41,7 +40,6 @@ class ContextFitter:
     """One model's view of a conversation."""
 
     conversation: Conversation
-    toolset: Toolset
     requester: Requester
 
     async def reply(self, frame: ChatRequest) -> ModelTurn:
@@ -111,8 +109,7 @@ class ContextFitter:
                     raise
 
     def _size(self) -> int:
-        conversation = self.conversation
-        return size_of(conversation.entries, conversation.prompt, self.requester.route.origin)
+        return self.conversation.size(self.requester.route.origin)
 
     def _fixed_size(self, frame: ChatRequest) -> int:
         """The characters that no compaction can touch."""
@@ -123,22 +120,23 @@ class ContextFitter:
         before = self._size()
         if before <= room:
             return False
-        session = self.requester.session
+        steering = self.requester.steering
         compaction = Compaction(self.conversation, self.requester.route.origin, max(room, 0))
         shortened = self._shorten(compaction, frame, before)
 
         count = compaction.old_entries()
         if count:
             summary = await self._summary(compaction, count, frame)
-            recap = await self.toolset.delegations.recap(session)
-            recap = without_middle(self.requester.keys.hide(recap), compaction.summary_size)
+            recap = await steering.toolset.delegations.recap(steering.session)
+            recap = without_middle(steering.keys.hide(recap), compaction.summary_size)
             text = f"A summary of your work so far:\n{summary}\n\nYour open work:\n{recap}"
             compaction.replace(count, encodable(text))
         return self._report("summarised", frame, shortened) < before
 
     def _shorten(self, compaction: Compaction, frame: ChatRequest, was: int) -> int:
         """Cut results, and return the conversation's new size."""
-        compaction.shorten(lambda text: self.toolset._park(self.requester.session, text))
+        steering = self.requester.steering
+        compaction.shorten(lambda text: steering.toolset._park(steering.session, text))
         return self._report("shortened", frame, was)
 
     async def _summary(self, compaction: Compaction, count: int, frame: ChatRequest) -> str:
@@ -163,7 +161,7 @@ class ContextFitter:
         self, method: Literal["shortened", "summarised"], frame: ChatRequest, was: int
     ) -> int:
         """Emit an event if the conversation's size has changed, and return that size."""
-        size, session = self._size(), self.requester.session
+        size, session = self._size(), self.requester.steering.session
         if size != was and session.observed:
             fixed, per_token = self._fixed_size(frame), self.requester.characters_per_token
             event = Compacted(

@@ -39,16 +39,16 @@ class ModelTurn:
     """The length limit ended this turn, so its calls may be incomplete."""
 
     def message(self, origin: object) -> dict[str, Any]:
-        at_home = origin == self.origin
+        is_own = origin == self.origin
         message: dict[str, Any] = {"role": "assistant", "content": self.text or None}
         if self.calls:
-            message["tool_calls"] = [_call_message(call, at_home) for call in self.calls]
-        return message | self.own_fields if at_home else message
+            message["tool_calls"] = [_call_message(call, is_own) for call in self.calls]
+        return message | self.own_fields if is_own else message
 
 
-def _call_message(call: ToolCall, at_home: bool) -> dict[str, Any]:
+def _call_message(call: ToolCall, is_own: bool) -> dict[str, Any]:
     function = {"name": call.name, "arguments": call.arguments}
-    if at_home:
+    if is_own:
         return {"id": call.id, "type": "function", "function": function, **call.own_fields}
     return {"id": call.plain_id, "type": "function", "function": function}
 
@@ -96,6 +96,15 @@ class Conversation:
     def messages(self, origin: object) -> list[dict[str, Any]]:
         return [entry.message(origin) for entry in self.entries]
 
+    def size(self, origin: object, start: int = 0, end: int | None = None) -> int:
+        """The characters of those entries as they are sent there, without the run's own prompt."""
+        size = 0
+        for entry in self.entries[start:end]:
+            size += len(json.dumps(entry.message(origin), ensure_ascii=False))
+            if isinstance(entry, Input) and self.prompt in entry.passages:
+                size -= len(json.dumps(self.prompt.text, ensure_ascii=False))
+        return size
+
     def begin(self, prompt: str) -> None:
         """Add a run's prompt, unless it is a retry of one that got no reply."""
         last = self.entries[-1] if self.entries else None
@@ -135,7 +144,7 @@ class Conversation:
             self.entries.append(Input((passage,)))
 
     def add_turn(self, turn: ModelTurn) -> range:
-        """Add a reply, with a stand-in for the result of each call. Returns their places."""
+        """Add a reply, with a stand-in for the result of each call. Returns their indexes."""
         if not (turn.calls or turn.text.strip()):  # servers refuse an empty message
             return range(0)
         calls = tuple(self._fit_to_send(call) for call in turn.calls)
@@ -146,10 +155,10 @@ class Conversation:
         ]
         return range(first, len(self.entries))
 
-    def set_result(self, place: int, text: str) -> None:
-        stand_in = self.entries[place]
+    def set_result(self, index: int, text: str) -> None:
+        stand_in = self.entries[index]
         assert isinstance(stand_in, Input)
-        self.entries[place] = attrs.evolve(stand_in, passages=(Passage(text, "result"),))
+        self.entries[index] = attrs.evolve(stand_in, passages=(Passage(text, "result"),))
 
     def _fit_to_send(self, call: ToolCall) -> ToolCall:
         """A server that parses earlier calls would refuse every request after a malformed one."""

@@ -54,12 +54,6 @@ class Endpoints:
         ours = provider in self.providers or (provider == "openai" and self.base_url is None)
         return rest if ours and rest else model
 
-    def provider_for(self, model: str, url: str | None) -> str | None:
-        """Who serves the model. A name such as `Qwen/Qwen3-8B` says only who made it."""
-        if provider_of(model) in self.providers:
-            return provider_of(model)
-        return "openai" if url == OPENAI_URL else None
-
     def endpoint_of(self, model: str) -> Endpoint:
         url = self._url_of(model).rstrip("/")
         there = (p for p in self.providers.values() if (p.base_url or "").rstrip("/") == url)

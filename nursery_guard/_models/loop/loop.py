@@ -13,20 +13,14 @@ import trio
 from nursery_guard import Session, SessionLocal, Usage
 from nursery_guard._metering import REFUSALS, Attempt, MeterError, Network, connections_of
 from nursery_guard._models.loop.chat_rounds import ChatRounds
-from nursery_guard._models.loop.context import ContextFitter
 from nursery_guard._models.loop.conversation import Conversation
 from nursery_guard._models.loop.endpoints import Endpoints
-from nursery_guard._models.loop.fallbacks import Models
-from nursery_guard._models.loop.funds import funds_for
 from nursery_guard._models.loop.http import post
 from nursery_guard._models.loop.loop_errors import ContextError, LoopError, ProviderError
-from nursery_guard._models.loop.outages import health_of
 from nursery_guard._models.loop.output_type import OutputType
-from nursery_guard._models.loop.partial_output import PartialOutput
-from nursery_guard._models.loop.requests import Requester
 from nursery_guard._models.loop.routes import Receive, Route, Send, Transport
 from nursery_guard._models.loop.steering import Steering, Stop
-from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
+from nursery_guard._models.loop.turn_policy import FORGOTTEN
 from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import (
     check_callable,
@@ -36,7 +30,6 @@ from nursery_guard._util.checks import (
     url_fault,
 )
 from nursery_guard._util.interrupts import await_user, protected
-from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
 from nursery_guard.config import ModelConfig
 from nursery_guard.quota import Quota
@@ -253,48 +246,36 @@ class ModelLoop:
         await trio.lowlevel.checkpoint()
 
         conversation = self._conversations.get(session)
-        if self._is_running.get(session):
-            raise RuntimeError(
-                f"this loop is already running for session {session.id}: "
-                "give the second prompt a subagent of its own"
-            )
-        config, before = self._toolset.config, session.statistics().subtree
+        before = session.statistics().subtree
         steering = Steering(
-            session=session,
-            toolset=self._toolset,
-            partial=PartialOutput(session, Keys(self._key_variables)),
-            funds=funds_for(session, config, self._quota),
-            policy=TurnPolicy(self._max_turns or config.max_turns),
+            session,
+            self._toolset,
+            quota=self._quota,
+            max_turns=self._max_turns,
+            key_variables=self._key_variables,
             output=parser,
         )
-        models = Models(
-            session,
-            list(dict.fromkeys([model, *self._fallback_models])),
-            functools.partial(self._open_fitter, conversation, steering, params),
+        rounds = ChatRounds(
+            steering,
+            conversation,
+            self._system_prompt(session, instructions, parser),
+            models=list(dict.fromkeys([model, *self._fallback_models])),
+            route_to=functools.partial(self._route, session, params),
         )
-        system_prompt = self._system_prompt(session, instructions, parser)
-        rounds = ChatRounds(steering, conversation, models, system_prompt)
-        system = {"role": "system", "content": system_prompt}
-
-        self._is_running.set(session, True)  # from another thread, this raises before any change
         try:
-            conversation.begin(prompt)
-            answer = await steering.answer(rounds)
+            answer = await steering.answer(rounds, prompt, self._is_running)
         except (LoopError, MeterError) as error:
-            steering.keep_work_on(error)
-            vars(error)["messages"] = [system, *conversation.messages(models.origin)]
+            vars(error)["messages"] = rounds.transcript()
             if _may_be_the_prompts_fault(error):
                 conversation.withdraw_prompts()
             raise
-        finally:
-            self._is_running.set(session, False)
 
         after = session.statistics().subtree
         return Completion(
             value=answer.value,
             text=answer.text,
-            messages=[system, *conversation.messages(models.origin)],
-            usage=steering.funds.spent,
+            messages=rounds.transcript(),
+            usage=steering.spent,
             subtree=Usage(after.usd - before.usd, after.tokens - before.tokens),
             stop=answer.stop,
         )
@@ -308,28 +289,7 @@ class ModelLoop:
             parts.append(output.instructions)
         return encodable("\n\n".join(filter(None, parts)))
 
-    def _open_fitter(
-        self,
-        conversation: Conversation,
-        steering: Steering,
-        params: Mapping[str, Any],
-        model: str,
-        has_fallback: bool,
-    ) -> ContextFitter:
-        session = steering.session
-        route = self._route(session, model, params)
-        requester = Requester(
-            session=session,
-            config=self._toolset.config,
-            funds=steering.funds,
-            route=route,
-            partial=steering.partial,
-            health=health_of(route, session),
-            has_fallback=has_fallback,
-        )
-        return ContextFitter(conversation, self._toolset, requester)
-
-    def _route(self, session: Session, model: str, params: Mapping[str, Any]) -> Route:
+    def _route(self, session: Session, params: Mapping[str, Any], model: str) -> Route:
         send: Send
         if self._transport is None:
             endpoint = self._endpoints.endpoint_of(model)
@@ -343,7 +303,6 @@ class ModelLoop:
             model=model,
             name=self._endpoints.name_of(model),
             url=url,
-            provider=self._endpoints.provider_for(model, url),
             send=send,
             params={**settings.params, **params},
             context=settings.context,

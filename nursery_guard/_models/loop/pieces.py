@@ -8,7 +8,7 @@ _LABELS = {"type", "id", "format", "name"}
 _DEEPEST = 20
 
 
-def size_of(value: object, depth: int = 0) -> int:
+def kept_size(value: object, depth: int = 0) -> int:
     """About how many characters it takes to keep. Raises TypeError unless it is plain JSON."""
     if depth > _DEEPEST:
         raise TypeError
@@ -16,9 +16,9 @@ def size_of(value: object, depth: int = 0) -> int:
         return len(value)
     if isinstance(value, dict):
         # Keys come again in each piece, so short ones would use up a long reply's allowance.
-        return sum(1 + len(key) // 32 + size_of(item, depth + 1) for key, item in value.items())
+        return sum(1 + len(key) // 32 + kept_size(item, depth + 1) for key, item in value.items())
     if isinstance(value, list):
-        return sum(1 + size_of(item, depth + 1) for item in value)
+        return sum(1 + kept_size(item, depth + 1) for item in value)
     if isinstance(value, int | float | None):
         return 0
     raise TypeError

@@ -9,7 +9,6 @@ from typing import Any
 import attrs
 import trio
 
-from nursery_guard import Session
 from nursery_guard._metering import (
     ATTEMPTS,
     OUTAGES,
@@ -21,15 +20,11 @@ from nursery_guard._metering import (
 from nursery_guard._models.loop.attempts import ChatAttempt
 from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
 from nursery_guard._models.loop.conversation import ModelTurn
-from nursery_guard._models.loop.funds import Funds
 from nursery_guard._models.loop.loop_errors import ProviderError
 from nursery_guard._models.loop.outages import Health
-from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.routes import Route
-from nursery_guard._util.keys import Keys
+from nursery_guard._models.loop.steering import Steering
 from nursery_guard._util.logs import logger
-from nursery_guard._util.text import encodable
-from nursery_guard.config import Config
 
 LONGEST_SILENCE = 600
 
@@ -42,24 +37,17 @@ class FailedForGood(Exception):
     error: ProviderError
 
 
-@attrs.define(kw_only=True)
+@attrs.define
 class Requester:
     """Makes one run's requests to one model."""
 
-    session: Session
-    config: Config
-    funds: Funds
+    steering: Steering
     route: Route
-    partial: PartialOutput
-    health: Health
-    has_fallback: bool
+    health: Health = attrs.Factory(Health)
+    has_fallback: bool = False
     retries: bool = True
     characters_per_token: float = CHARACTERS_PER_TOKEN
     """Lowered if the server's reports show that this conversation's text is denser."""
-
-    @property
-    def keys(self) -> Keys:
-        return self.partial.keys
 
     async def ask(self, request: ChatRequest) -> ModelTurn:
         """Cancelling this charges for what has come, and keeps it as partial work.
@@ -69,18 +57,18 @@ class Requester:
             BudgetExhaustedError: A budget or a quota's cap has no room for it.
             MeterError: The model has no price, under a cap in dollars.
         """
-        call = request.call(self.route)
+        steering, call = self.steering, request.call(self.route)
 
         def asked() -> dict[str, Any]:
             """Whether we ask for usage depends on what the server has refused in this run."""
             return {name: value for name, value in call.body.items() if name != "stream_options"}
 
-        place = MeteredRequest(self.funds.meter, self.session, call, self.route.asked or asked)
+        queued = MeteredRequest(steering.meter, steering.session, call, self.route.asked or asked)
         failures: Counter[FailureKind] = Counter()
         try:
             for number in itertools.count(1):
                 self._check_health(may_probe=number == 1)
-                attempt, gate_goes_on = await self._attempt(request, call, place)
+                attempt, gate_goes_on = await self._attempt(request, call, queued)
                 failure = attempt.failure
                 if failure is None:
                     break
@@ -93,25 +81,25 @@ class Requester:
                 most = ATTEMPTS.get(failure.kind, 1) if self.retries and gate_goes_on else 1
                 if failures[failure.kind] >= most:
                     raise self._give_up(failure, number)
-                await self._wait_to_retry(failure, failures[failure.kind], place)
+                await self._wait_to_retry(failure, failures[failure.kind], queued)
         finally:
-            self.health.stop_retrying(place)
+            self.health.stop_retrying(queued)
         self.health.mark_up()
-        self.funds.shortfall = attempt.shortfall
-        return attempt.stream.turn(self.route.origin, lambda text: encodable(self.keys.hide(text)))
+        steering.shortfall = attempt.shortfall
+        return attempt.stream.turn(self.route.origin, steering.fit_to_keep)
 
     async def _attempt(
-        self, request: ChatRequest, call: ModelCall, place: MeteredRequest
+        self, request: ChatRequest, call: ModelCall, queued: MeteredRequest
     ) -> tuple[ChatAttempt, bool]:
         """Returns it once it has ended, with False after a 429 that the gate has given up on."""
-        funds, gate_goes_on = self.funds, True
-        going = place.attempt(call, savings=funds.savings, is_last_turn=request.overdraw)
+        steering, gate_goes_on = self.steering, True
+        going = queued.attempt(call, savings=steering.savings, is_last_turn=request.overdraw)
         async with going as metered:
             attempt = ChatAttempt(
                 metered=metered,
                 request=request,
                 route=self.route,
-                partial=self.partial,
+                partial=steering.partial,
                 first_patience=self._patience(first=True),
                 patience=self._patience(first=False),
             )
@@ -119,7 +107,7 @@ class Requester:
             failure = attempt.failure
             if failure is not None and failure.kind is FailureKind.RATE_LIMIT:
                 gate_goes_on = metered.rate_limited(failure.retry_after)
-        funds.count(metered)
+        steering.count(metered)
 
         reported = attempt.tokens
         if reported is not None and attempt.is_prompt_cut:
@@ -134,15 +122,16 @@ class Requester:
 
         That clock is to ring first, unless there is a fallback to go on with.
         """
-        must_be_first = self.has_fallback and self.session.parent is not None
-        if must_be_first and self.partial.has_begun:  # its first_heartbeat is spent
+        config, is_root = self.steering.toolset.config, self.steering.session.parent is None
+        must_be_first = self.has_fallback and not is_root
+        if must_be_first and self.steering.partial.has_begun:  # its first_heartbeat is spent
             first = False
-        seconds = (first and self.config.first_heartbeat) or self.config.stale_after
+        seconds = (first and config.first_heartbeat) or config.stale_after
         if seconds is None or seconds == math.inf:
             return LONGEST_SILENCE
         if must_be_first:
             return seconds * 0.9
-        return seconds if self.session.parent is None else seconds + 1
+        return seconds if is_root else seconds + 1
 
     # Between attempts
 
@@ -164,24 +153,24 @@ class Requester:
         return True
 
     def _give_up(self, failure: Failure, attempts: int) -> FailedForGood:
+        fit_to_show = self.steering.partial.fit_to_show
         tries = f" after {attempts} attempts" if attempts > 1 else ""
-        message = f"{self.route.model} failed{tries}: {self.partial.fit_to_show(failure.why)}"
+        message = f"{self.route.model} failed{tries}: {fit_to_show(failure.why)}"
         if failure.status == HTTPStatus.UNAUTHORIZED and self.route.key_advice:
             message = f"{message.rstrip('.')}. {self.route.key_advice}"
         if failure.kind in OUTAGES:
             self.health.mark_down(message)
-        code = None if failure.code is None else self.partial.fit_to_show(failure.code)
+        code = None if failure.code is None else fit_to_show(failure.code)
         return FailedForGood(failure.kind, ProviderError(message, failure.status, code))
 
-    async def _wait_to_retry(self, failure: Failure, count: int, place: MeteredRequest) -> None:
-        logger.info(
-            "%s will be asked again: %s", self.route.model, self.partial.fit_to_show(failure.why)
-        )
+    async def _wait_to_retry(self, failure: Failure, count: int, queued: MeteredRequest) -> None:
+        session, why = self.steering.session, self.steering.partial.fit_to_show(failure.why)
+        logger.info("%s will be asked again: %s", self.route.model, why)
         if failure.kind is FailureKind.RATE_LIMIT:  # the gate does the waiting
             return
         retry_at = trio.current_time() + failure.delay(count)
         if self.has_fallback and self.health.why_down is None:
-            await self.health.take_turn_to_retry(place, self.session)
+            await self.health.take_turn_to_retry(queued, session)
         self._check_health(may_probe=False)
-        async with self.session.waiting():
+        async with session.waiting():
             await trio.sleep_until(retry_at)

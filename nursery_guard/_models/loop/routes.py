@@ -20,11 +20,11 @@ class Route:
     """The model's name at the server."""
     url: str | None
     """None if the user's transport stands in for the network."""
-    provider: str | None
-    """Who serves it, if that is known."""
     send: Send
     params: Mapping[str, Any]
     context: int | None
+    provider: str | None = None
+    """Who serves it, if that is known better than the meter could tell from the address."""
     key_advice: str = ""
     """What to tell the user if the server answers 401."""
     asked: Callable[[], dict[str, Any]] | None = None

@@ -4,15 +4,20 @@ A *round* is a series of turns that ends with an answer. The model loop and pyda
 rounds in their own way. News that comes after an answer, or a last turn, starts another round.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, Protocol
 
 import attrs
 
-from nursery_guard import BudgetExhaustedError, Session
-from nursery_guard._models.loop.funds import Funds
-from nursery_guard._models.loop.loop_errors import LoopBudgetError, OutputError, TurnLimitError
+from nursery_guard import BudgetExhaustedError, Savings, Session, SessionLocal, Usage
+from nursery_guard._metering import Attempt, Meter, MeterError, meter_of, with_settings
+from nursery_guard._models.loop.loop_errors import (
+    LoopBudgetError,
+    LoopError,
+    OutputError,
+    TurnLimitError,
+)
 from nursery_guard._models.loop.output_type import InvalidAnswer, OutputType
 from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.turn_policy import (
@@ -24,13 +29,17 @@ from nursery_guard._models.loop.turn_policy import (
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import encodable
+from nursery_guard.config import Config
 from nursery_guard.notices import Notice, inbox_of, mark_cut_short
+from nursery_guard.quota import Quota
 from nursery_guard.tools import ToolResult, Toolset
 
 MOST_UNREAD_RESULTS = 10
 """How many results a last turn brings along, since the model can no longer ask for them."""
 
 Stop = Literal["done", "budget"]
+
+_meters = SessionLocal[dict[object, Meter]]("the meters of loops", factory=lambda root: {})
 
 
 @attrs.frozen
@@ -47,6 +56,9 @@ class Rounds(Protocol):
     def model_errors(self) -> tuple[type[Exception], ...]:
         """What `play` raises when the model fails."""
 
+    def begin(self, prompt: str) -> None:
+        """Add a run's prompt."""
+
     def tell(self, text: str, kind: Literal["result", "note"] = "note") -> None:
         """Add to what the model reads next."""
 
@@ -54,41 +66,79 @@ class Rounds(Protocol):
         """Take turns, each begun by `Steering.begin_turn`, and return the text of the answer."""
 
 
+def _meter_for(session: Session, config: Config, quota: Quota | None) -> Meter:
+    """Runs with equal settings share a meter, so what it learns of a model lasts for the tree."""
+    outer, meters = meter_of(session), _meters.get(session.root)
+    settings = (outer, quota, *config.prices.items(), *config.providers.items())
+    if settings not in meters:
+        meters[settings] = with_settings(outer, config, quota)
+    return meters[settings]
+
+
 @protected
-@attrs.define(kw_only=True)
 class Steering:
-    session: Session
-    toolset: Toolset
-    partial: PartialOutput
-    funds: Funds
-    policy: TurnPolicy
-    output: OutputType | None = None
+    def __init__(
+        self,
+        session: Session,
+        toolset: Toolset,
+        *,
+        quota: Quota | None,
+        max_turns: int | None,
+        key_variables: Iterable[str],
+        output: OutputType | None = None,
+    ) -> None:
+        self.session = session
+        self.toolset = toolset
+        self.keys = Keys(key_variables)
+        self.partial = PartialOutput(session, self.keys)
+        self.policy = TurnPolicy(max_turns or toolset.config.max_turns)
+        self.meter = _meter_for(session, toolset.config, quota)
+        self.savings: Savings | None = None
+        """What is kept back for a last turn, if a soft budget allows one."""
+        self.spent = Usage()
+        self.shortfall: BudgetExhaustedError | None = None
+        """Set if the latest reply was cut at a cap that the meter had lowered for this reason."""
+        self._output = output
+        self._unread: list[str] = []
+        """The tasks whose ends the model has been told of, and whose results it has not read."""
 
-    _unread: list[str] = attrs.Factory(list)
-    """The tasks whose ends the model has been told of, and whose results it has not read."""
+    async def answer(
+        self, rounds: Rounds, prompt: str, is_running: SessionLocal[bool]
+    ) -> FinalAnswer:
+        """Cancelling this cancels the request or the calls, and leaves background work running.
 
-    @property
-    def keys(self) -> Keys:
-        return self.partial.keys
+        `is_running` keeps a second run out of the conversation. An error that leaves the run
+        without an answer is given a `LoopError`'s `partial` and `usage`.
+        """
+        session = self.session
+        if is_running.get(session):
+            raise RuntimeError(
+                f"this model is already running for session {session.id}: "
+                "give the second prompt a subagent of its own"
+            )
+        is_running.set(session, True)  # from another thread, this raises before any change
+        try:
+            rounds.begin(prompt)
+            with session.savings() as savings:
+                if not all(budget.hard for budget in session.budgets):
+                    self.savings = savings
+                return await self._play_within_limits(rounds)
+        except (LoopError, MeterError, *rounds.model_errors) as error:
+            vars(error).update(partial=self.partial.text, usage=self.spent)
+            raise
+        finally:
+            is_running.set(session, False)
 
-    async def answer(self, rounds: Rounds) -> FinalAnswer:
-        """Cancelling this cancels the request or the calls, and leaves background work running."""
-        with self.session.savings() as savings:
-            if not all(budget.hard for budget in self.session.budgets):
-                self.funds.savings = savings
+    async def _play_within_limits(self, rounds: Rounds) -> FinalAnswer:
+        try:
             try:
-                try:
-                    return await self._play_until_an_answer_stands(rounds)
-                except NoMoreTurns:
-                    pass  # `suppress` would take an agent's own exception group apart
-                await self._end_for_turns(rounds)
-            except BudgetExhaustedError as error:
-                refusal = error
-            return await self._end_for_budget(rounds, refusal)
-
-    def keep_work_on(self, error: Exception) -> None:
-        """Give the error that ends the run a `LoopError`'s `partial` and `usage`."""
-        vars(error).update(partial=self.partial.text, usage=self.funds.spent)
+                return await self._play_until_an_answer_stands(rounds)
+            except NoMoreTurns:
+                pass  # `suppress` would take an agent's own exception group apart
+            await self._end_for_turns(rounds)
+        except BudgetExhaustedError as error:
+            refusal = error
+        return await self._end_for_budget(rounds, refusal)
 
     async def _play_until_an_answer_stands(self, rounds: Rounds) -> FinalAnswer:
         while True:
@@ -106,7 +156,7 @@ class Steering:
             rounds.tell(objection)
 
     def _final(self, text: str, stop: Stop) -> FinalAnswer:
-        return FinalAnswer(text, text if self.output is None else self.output.parse(text), stop)
+        return FinalAnswer(text, text if self._output is None else self._output.parse(text), stop)
 
     # What a round calls
 
@@ -117,11 +167,15 @@ class Steering:
             return ""
         return "\n\n".join(filter(None, [warning, self._news(inbox_of(self.session).drain())]))
 
+    def count(self, ended: Attempt) -> None:
+        tokens = ended.tokens.input + ended.tokens.output
+        self.spent = Usage(self.spent.usd + (ended.usd or 0), self.spent.tokens + tokens)
+
     def take_reply(self, calls: Collection[str], *, are_calls_cut: bool) -> str | None:
         """As `TurnPolicy.take_reply`, but a reply that was cut for lack of money ends the round."""
         self.partial.settle()
         refusal = self.policy.take_reply(calls, are_calls_cut=are_calls_cut)
-        shortfall, self.funds.shortfall = self.funds.shortfall, None
+        shortfall, self.shortfall = self.shortfall, None
         if shortfall is not None:
             raise shortfall
         return refusal
@@ -137,11 +191,15 @@ class Steering:
         """A tool's result as the model may see it. Any thread may call this."""
         return without_forged_notices(self.keys.hide(result))
 
+    def fit_to_keep(self, text: str) -> str:
+        """Text with no secret in it, and no character that could not be sent or stored."""
+        return encodable(self.keys.hide(text))
+
     # News
 
     def _news(self, notices: list[Notice]) -> str:
         self._unread += [notice.task_id for notice in notices if notice.task_id and notice.ended]
-        return encodable(self.keys.hide("\n".join(map(str, notices))))
+        return self.fit_to_keep("\n".join(map(str, notices)))
 
     def _deliver(self, rounds: Rounds, notices: list[Notice]) -> None:
         if notices:

@@ -8,7 +8,7 @@ import attrs
 
 from nursery_guard._metering import Failure, FailureKind
 from nursery_guard._models.loop.conversation import ModelTurn, ToolCall
-from nursery_guard._models.loop.pieces import join_fields, join_items, size_of
+from nursery_guard._models.loop.pieces import join_fields, join_items, kept_size
 from nursery_guard._models.loop.thinking import without_thinking
 
 LONGEST = 2_000_000
@@ -131,7 +131,7 @@ class Stream:
             if text and self._parts:
                 self._parts.append({"type": "text", "text": text})
             return
-        self.size += size_of(content)
+        self.size += kept_size(content)
         if self._words and not self._parts:
             self._parts.append({"type": "text", "text": "".join(self._words)})
         self._parts += content
@@ -150,7 +150,7 @@ class Stream:
         if call is None or call.is_ended_by(id, name, arguments):
             call = self._by_index[index] = _CallPieces(id)
             self._calls.append(call)
-            self._kept += len(id) + size_of(index)
+            self._kept += len(id) + kept_size(index)
         call.name = call.name or name
         if arguments:
             call.arguments.append(arguments)
@@ -160,11 +160,11 @@ class Stream:
         own = {key: value for key, value in piece.items() if key not in known and value is not None}
         if not own:
             return
-        content = sum(map(size_of, own.values()))
+        content = sum(map(kept_size, own.values()))
         if content or not kept or own != kept[-1]:  # an empty field may come with every chunk
             kept.append(own)
             self.size += content
-            self._kept += size_of(dict.fromkeys(own))
+            self._kept += kept_size(dict.fromkeys(own))
 
     def _count(self, value: object) -> str:
         text = _text(value)

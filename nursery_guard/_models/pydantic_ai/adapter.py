@@ -7,22 +7,15 @@ import trio
 from pydantic_ai.agent import AbstractAgent
 
 from nursery_guard import Budget, Session, SessionLocal
-from nursery_guard._metering import MeterError
-from nursery_guard._models.loop.funds import funds_for
-from nursery_guard._models.loop.partial_output import PartialOutput
 from nursery_guard._models.loop.steering import Steering
-from nursery_guard._models.loop.turn_policy import FORGOTTEN, TurnPolicy
-from nursery_guard._models.pydantic_ai.agent_rounds import AgentRounds
-from nursery_guard._models.pydantic_ai.gated_model import Gateway
-from nursery_guard._models.pydantic_ai.message_history import KeptMessages
+from nursery_guard._models.loop.turn_policy import FORGOTTEN
+from nursery_guard._models.pydantic_ai.agent_rounds import AgentRounds, KeptMessages
 from nursery_guard._models.pydantic_ai.model_facts import name_of
-from nursery_guard._places.crossing import current_loop
+from nursery_guard._places.crossing import far_loop_for
 from nursery_guard._policy.config import key_variables
 from nursery_guard._util.checks import check_limit, check_type
 from nursery_guard._util.interrupts import protected
-from nursery_guard._util.keys import Keys
 from nursery_guard.agents import Agent
-from nursery_guard.loop import LoopError
 from nursery_guard.quota import Quota
 from nursery_guard.tools import Toolset
 
@@ -100,32 +93,23 @@ def as_agent(
         raise ValueError("name must be given, here or to the pydantic-ai agent")
 
     histories = SessionLocal("pydantic-ai conversation", factory=lambda session: KeptMessages())
+    is_running = SessionLocal("the agent is running", False)
 
     @protected
     async def run(session: Session, prompt: str) -> str:
         check_type("session", session, Session)
         check_type("prompt", prompt, str)
-        _check_for_a_loop()
+        far_loop_for("pydantic-ai")
         await trio.lowlevel.checkpoint()
 
         history = histories.get(session)
         instructions = toolset.instructions(session)
         if session.run > 1 and not history.messages:
             instructions = f"{instructions}\n\n{FORGOTTEN}"
-        steering = Steering(
-            session=session,
-            toolset=toolset,
-            partial=PartialOutput(session, Keys(key_variables(toolset.config))),
-            funds=funds_for(session, toolset.config, quota),
-            policy=TurnPolicy(max_turns or toolset.config.max_turns),
-        )
-        rounds = AgentRounds(agent, deps, instructions, history, steering, Gateway(steering))
-        with history.in_use(session):
-            try:
-                return await rounds.answer(prompt)
-            except (LoopError, MeterError, *rounds.model_errors) as error:
-                steering.keep_work_on(error)
-                raise
+        keys = key_variables(toolset.config)
+        steering = Steering(session, toolset, quota=quota, max_turns=max_turns, key_variables=keys)
+        rounds = AgentRounds(agent, deps, instructions, history, steering)
+        return await rounds.answer(prompt, is_running)
 
     return Agent(
         (agent.name or "") if name is None else name,
@@ -136,11 +120,3 @@ def as_agent(
         timeout=timeout,
         budget=budget,
     )
-
-
-def _check_for_a_loop() -> None:
-    if current_loop.get(None) is None:
-        raise RuntimeError(
-            "pydantic-ai needs an asyncio loop. From asyncio, use aio.open_session(). "
-            "From trio, open a bridge: async with open_bridge(), open_session() as root"
-        )

@@ -13,12 +13,11 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.models import Model, ModelRequestContext
 from pydantic_core import to_json
 
-from nursery_guard import Session
+from nursery_guard import Session, SessionLocal
 from nursery_guard._models.loop.steering import Steering
 from nursery_guard._models.loop.stream import failure_of_finish
 from nursery_guard._models.loop.turn_policy import FinishedCall
-from nursery_guard._models.pydantic_ai.gated_model import GatedModel, Gateway
-from nursery_guard._models.pydantic_ai.message_history import KeptMessages
+from nursery_guard._models.pydantic_ai.gated_model import GatedModel
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import encodable
 from nursery_guard.loop import ProviderError
@@ -30,30 +29,62 @@ _NO_LIMITS = ai.UsageLimits(request_limit=None)
 
 
 @attrs.define
+class KeptMessages:
+    """The messages of one session. However a round ends, they are fit to send again.
+
+    Home and the asyncio loop take turns with them, and never use them at the same time.
+    """
+
+    messages: list[ai.ModelMessage] = attrs.Factory(list)
+    untold: list[str] = attrs.Factory(list)
+    """Prompts and news that may not be among the messages yet. They open the next round."""
+
+    def keep(self, messages: list[ai.ModelMessage], run_id: str) -> None:
+        """Take the messages with which a round has ended. It may have been stopped at any point."""
+        told = "\n".join(
+            str(part.content)
+            for message in messages
+            for part in message.parts
+            if message.run_id == run_id and isinstance(part, ai.UserPromptPart)
+        )
+        self.untold = [text for text in self.untold if text not in told]
+        if not messages:
+            return
+        self.messages = list(messages)
+        last = self.messages[-1]
+        if isinstance(last, ai.ModelResponse) and (last.tool_calls or last.state == "suspended"):
+            # With this state, pydantic-ai answers the open calls itself before the next prompt.
+            self.messages[-1] = dataclasses.replace(last, state="interrupted")
+
+
+@attrs.define
 class AgentRounds:
     agent: AbstractAgent[Any, Any]
     deps: object
     instructions: str
     history: KeptMessages
     steering: Steering
-    gateway: Gateway
+    unstreamed: set[str] = attrs.Factory(set)
+    """The models that are to be asked without a stream. Only the asyncio loop uses it."""
     _latest_news: str = ""
 
     model_errors = (ProviderError, ai.AgentRunError, ai.FallbackExceptionGroup)
 
     @protected
-    async def answer(self, prompt: str) -> str:
+    async def answer(self, prompt: str, is_running: SessionLocal[bool]) -> str:
         """Cancelling this cancels the round, and leaves background work running."""
         history = self.history
         messages, untold = history.messages, list(history.untold)
-        self.tell(prompt)
         try:
-            return (await self.steering.answer(self)).text
+            return (await self.steering.answer(self, prompt, is_running)).text
         except ai.ModelRequestRejectedError:
             if not self.steering.policy.has_replied:
                 # The prompt may be the cause, and would fail the next run too.
                 history.messages, history.untold = messages, [*untold, self._latest_news]
             raise
+
+    def begin(self, prompt: str) -> None:
+        self.tell(prompt)
 
     def tell(self, text: str, kind: Literal["result", "note"] = "note") -> None:
         self.history.untold.append(encodable(text))
@@ -61,7 +92,7 @@ class AgentRounds:
     @protected
     async def play(self) -> str:
         output = await on_asyncio(self._play)(self.steering.session)
-        return encodable(self.steering.keys.hide(output))
+        return self.steering.fit_to_keep(output)
 
     async def _play(self, portal: Portal) -> str:
         history, supervision = self.history, _Supervision(portal, self)
@@ -127,7 +158,7 @@ class _Supervision(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     def get_wrapper_model(self, model: Model) -> Model:
-        return GatedModel(model, self.portal, self.rounds.gateway)
+        return GatedModel(model, self.portal, self.rounds.steering, self.rounds.unstreamed)
 
     def get_toolset(self) -> ai.ToolsetFunc[Any]:
         return self._tools_on_offer

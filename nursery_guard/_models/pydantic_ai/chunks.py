@@ -32,7 +32,7 @@ _ROLES = {
 
 
 def request_like(
-    messages: list[ai.ModelMessage], parameters: ModelRequestParameters, overdraw: bool
+    messages: list[ai.ModelMessage], parameters: ModelRequestParameters, **options: bool
 ) -> ChatRequest:
     """A request of about the same size, for the estimate and the trace. It is never sent."""
     instructions = "".join(part.content for part in parameters.instruction_parts or ())
@@ -49,14 +49,7 @@ def request_like(
         }
         for part in parts
     ]
-    return ChatRequest(instructions, tools, sizes, overdraw=overdraw, is_exact=False)
-
-
-def texts_to_read(messages: list[ai.ModelMessage]) -> list[str]:
-    """What any server must read of those messages."""
-    kinds = (ai.UserPromptPart, ai.TextPart, ai.ToolCallPart, ai.ToolReturnPart)
-    parts = [part for message in messages for part in message.parts]
-    return [_text_of(part) for part in parts if isinstance(part, kinds)]
+    return ChatRequest(instructions, tools, sizes, **options)
 
 
 def _text_of(part: object) -> str:
@@ -103,6 +96,7 @@ def _growth(text: str, is_said: bool) -> Chunk:
 def last_chunk(response: ai.ModelResponse, is_lowered: bool) -> Chunk:
     """Any bad ending but one at our own cap is left for the agent's own fallbacks to judge."""
     usage, is_cut = response.usage, is_lowered and response.finish_reason == "length"
+    is_cache_apart = usage.cache_read_tokens > usage.input_tokens
     return {
         "model": response.model_name,
         "service_tier": (response.provider_details or {}).get("service_tier"),
@@ -110,6 +104,7 @@ def last_chunk(response: ai.ModelResponse, is_lowered: bool) -> Chunk:
         "usage": {
             "prompt_tokens": usage.input_tokens,
             "completion_tokens": usage.output_tokens,
+            "cache_read_input_tokens": usage.cache_read_tokens if is_cache_apart else None,
             "cost": None if usage.cost is None else float(usage.cost),  # as a gateway reported it
         },
     }

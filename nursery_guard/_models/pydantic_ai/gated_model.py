@@ -2,6 +2,9 @@
 
 The requester runs at home. It takes each attempt through the meter, retries and beats. Each
 attempt comes back to the asyncio loop to ask the real model.
+
+The streaming happens inside a member's `request`, below any `FallbackModel`. So the agent's rules
+judge each reply just as they do when nothing is streamed.
 """
 
 import copy
@@ -21,9 +24,8 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from nursery_guard import NurseryGuardError, Session
-from nursery_guard._metering import CHAT, Attempt, Tokens, events_of
+from nursery_guard._metering import CHAT, Attempt, FailureKind, Tokens, events_of
 from nursery_guard._models.loop.body import ChatRequest
-from nursery_guard._models.loop.outages import Health
 from nursery_guard._models.loop.requests import FailedForGood, Requester
 from nursery_guard._models.loop.routes import Receive, Route
 from nursery_guard._models.loop.steering import Steering
@@ -32,46 +34,24 @@ from nursery_guard._models.pydantic_ai.model_facts import (
     can_stream,
     has_fallbacks,
     name_of,
+    speaks_chat_completions,
     takes_max_retries,
 )
-from nursery_guard._models.pydantic_ai.reporting_model import ReportingModel
 from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.interrupts import protected
 from nursery_guard.portals import Portal, on_asyncio
 
 
-@protected
-@attrs.frozen
-class Gateway:
-    """Home's side of one run's requests."""
-
-    steering: Steering
-    unstreamed: set[str] = attrs.Factory(set)
-    """The models whose streams cannot be trusted to be whole. Only the asyncio loop uses it."""
-
-    async def ask(
-        self, session: Session, route: Route, request: ChatRequest, retries: bool
-    ) -> None:
-        requester = Requester(
-            session=session,
-            config=self.steering.toolset.config,
-            funds=self.steering.funds,
-            route=route,
-            partial=self.steering.partial,
-            health=Health(),
-            has_fallback=False,
-            retries=retries,
-        )
-        await requester.ask(request)
-
-
 class GatedModel(WrapperModel):
     """Meters its model, or each member of its `FallbackModel`."""
 
-    def __init__(self, wrapped: Model, portal: Portal, gateway: Gateway) -> None:
+    def __init__(
+        self, wrapped: Model, portal: Portal, steering: Steering, unstreamed: set[str]
+    ) -> None:
         super().__init__(wrapped)
-        self._portal = portal
-        self._gateway = gateway
+        self.portal = portal
+        self.steering = steering
+        self.unstreamed = unstreamed
 
     async def request(
         self,
@@ -80,9 +60,7 @@ class GatedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ai.ModelResponse:
         async def ask(*, retries: bool) -> ai.ModelResponse:
-            model = _with_members(
-                self.wrapped, lambda each: _Member(each, self._portal, self._gateway, retries)
-            )
+            model = _with_members(self.wrapped, lambda each: _Member(each, self, retries))
             try:
                 return await model.request(messages, model_settings, model_request_parameters)
             except ai.FallbackExceptionGroup as group:  # `fallback_on` may have caught a refusal
@@ -128,10 +106,9 @@ def _with_members(model: Model, wrap: Callable[[Model], Model]) -> Model:
 class _Member(WrapperModel):
     """A model with a name and a price of its own."""
 
-    def __init__(self, wrapped: Model, portal: Portal, gateway: Gateway, retries: bool) -> None:
+    def __init__(self, wrapped: Model, gated: GatedModel, retries: bool) -> None:
         super().__init__(wrapped)
-        self._portal = portal
-        self._gateway = gateway
+        self._gated = gated
         self._retries = retries
 
     async def request(
@@ -140,17 +117,11 @@ class _Member(WrapperModel):
         model_settings: ai.ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ai.ModelResponse:
-        model, gateway = self.wrapped, self._gateway
+        model, gated = self.wrapped, self._gated
         settings: ai.ModelSettings = {**(model.settings or {}), **(model_settings or {})}
         if takes_max_retries(model):
             settings["max_retries"] = 0  # or the client would hide its 429s from the gate
-        exchange = _Exchange(
-            gateway=gateway,
-            model=model,
-            messages=messages,
-            settings=settings,
-            parameters=model_request_parameters,
-        )
+        exchange = _Exchange(gated, model, messages, settings, model_request_parameters)
         route = Route(
             model=name_of(model),
             name=model.model_name,
@@ -161,30 +132,38 @@ class _Member(WrapperModel):
             context=None,
             asked=lambda: _chunks.as_data(name_of(model), messages, settings, exchange.parameters),
         )
-        overdraw = gateway.steering.policy.last_turn_for == "budget"
-        request = _chunks.request_like(messages, model_request_parameters, overdraw)
+        request = _chunks.request_like(
+            messages,
+            model_request_parameters,
+            overdraw=gated.steering.policy.last_turn_for == "budget",
+            may_be_cut=speaks_chat_completions(model),
+        )
+        requester = Requester(gated.steering, route, retries=self._retries)
         try:
-            await self._portal.call(gateway.ask, route, request, self._retries)
+            await gated.portal.call(_ask, requester, request)
         except FailedForGood as failed:
             # The agent's own capabilities fall back and compact by the class of the error.
-            error = exchange.error or ai.ModelAPIError(model.model_name, failed.error.message)
+            is_overflow = failed.kind is FailureKind.OVERFLOW
+            kind = ai.ModelContextWindowExceededError if is_overflow else ai.ModelAPIError
+            error = exchange.error or kind(model.model_name, failed.error.message)
         else:
             assert exchange.response is not None
             return exchange.response
         raise error
 
 
-@attrs.define(kw_only=True)
+@attrs.define
 class _Exchange:
     """One request, and what came of its latest attempt."""
 
-    gateway: Gateway
+    gated: GatedModel
     model: Model
     messages: list[ai.ModelMessage]
     settings: ai.ModelSettings
     parameters: ModelRequestParameters
 
     response: ai.ModelResponse | None = None
+    """The reply, also if it was not whole."""
     error: Exception | None = None
 
     @protected
@@ -198,7 +177,7 @@ class _Exchange:
             return
         lowered_cap = CHAT.cap(attempt.body) if attempt.is_lowered else None
         try:
-            await on_asyncio(self._ask_model)(self.gateway.steering.session, receive, lowered_cap)
+            await on_asyncio(self._ask_model)(self.gated.steering.session, receive, lowered_cap)
         finally:  # the chunk of an error cancels this
             if self.response is not None:
                 attempt.reading.counted = Tokens.counted_in(self.response.usage)
@@ -206,22 +185,61 @@ class _Exchange:
             receive(_chunks.chunk_of_response(self.response))
 
     async def _ask_model(self, portal: Portal, receive: Receive, lowered_cap: int | None) -> None:
-        async def report(*chunks: _chunks.Chunk) -> None:
+        async def report(chunks: list[_chunks.Chunk]) -> None:
             for chunk in chunks:
                 await portal.call(_pass_on, receive, chunk)
 
-        model = ReportingModel(self.model, report, self.gateway.unstreamed)
         settings = self.settings
         if lowered_cap is not None:
             settings = {**settings, "max_tokens": lowered_cap}
+        model, name, unstreamed = self.model, name_of(self.model), self.gated.unstreamed
+        request = (self.messages, settings, self.parameters)
         try:
-            response = await model.request(self.messages, settings, self.parameters)
+            if can_stream(model) and name not in unstreamed:
+                async with model.request_stream(*request) as stream:
+                    async for event in stream:
+                        await report(_chunks.chunks_of_event(event))
+                self.response = stream.get()
+                self._check_stream_is_whole(self.response)
+            else:
+                self.response = await model.request(*request)
+                await report(_chunks.chunks_of_parts(self.response.parts))
+                if _has_finish_reason(self.response):
+                    unstreamed.discard(name)
         except ai.ModelAPIError as error:
             self.error, last = error, _chunks.chunk_of_error(error)
         else:
-            last = _chunks.last_chunk(response, is_lowered=lowered_cap is not None)
-        self.response = model.response
-        await report(last)
+            last = _chunks.last_chunk(self.response, is_lowered=lowered_cap is not None)
+        await report([last])
+
+    def _check_stream_is_whole(self, response: ai.ModelResponse) -> None:
+        """A chat stream with no finish reason was cut, or comes from a server that gives none.
+
+        A reply that is not streamed cannot be cut unnoticed, so the next attempt asks for that.
+        """
+        if speaks_chat_completions(self.model) and not _has_finish_reason(response):
+            self.gated.unstreamed.add(name_of(self.model))
+        elif response.state != "incomplete":
+            return
+        raise ai.ModelConnectionError(
+            model_name=self.model.model_name,
+            message="the stream ended before the answer did",
+            phase="read",
+        )
+
+
+def _has_finish_reason(response: ai.ModelResponse) -> bool:
+    """Whether the server gave one. pydantic-ai fills in "stop" if it did not."""
+    is_filled_in = response.finish_reason in ("stop", "tool_call")
+    return not is_filled_in or "finish_reason" in (response.provider_details or {})
+
+
+# What runs at home
+
+
+@protected
+async def _ask(session: Session, requester: Requester, request: ChatRequest) -> None:
+    await requester.ask(request)
 
 
 def _pass_on(session: Session, receive: Receive, chunk: _chunks.Chunk) -> None:

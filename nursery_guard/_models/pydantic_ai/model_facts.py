@@ -28,22 +28,20 @@ def can_stream(model: Model) -> bool:
     return type(model).request_stream is not Model.request_stream
 
 
+def _unwrapped(model: Model) -> Model:
+    return _unwrapped(model.wrapped) if isinstance(model, WrapperModel) else model
+
+
 def speaks_chat_completions(model: Model) -> bool:
     """Whether it uses OpenAI's chat API, as the clients for Ollama and most gateways do."""
-    if isinstance(model, WrapperModel):
-        return speaks_chat_completions(model.wrapped)
     module = sys.modules.get("pydantic_ai.models.openai")  # an import would need `openai`
-    return module is not None and isinstance(model, module.OpenAIChatModel)
+    return module is not None and isinstance(_unwrapped(model), module.OpenAIChatModel)
 
 
 def takes_max_retries(model: Model) -> bool:
     """A model that ignores that setting warns of it."""
-    if isinstance(model, WrapperModel):
-        return takes_max_retries(model.wrapped)
-    return "max_retries" not in model.unsupported_settings
+    return "max_retries" not in _unwrapped(model).unsupported_settings
 
 
 def has_fallbacks(model: Model) -> bool:
-    if isinstance(model, WrapperModel):
-        return has_fallbacks(model.wrapped)
-    return isinstance(model, FallbackModel)
+    return isinstance(_unwrapped(model), FallbackModel)

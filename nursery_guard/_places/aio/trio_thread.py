@@ -33,12 +33,12 @@ class _Resolver(trio.abc.HostnameResolver):
         self,
         host: bytes | None,
         port: bytes | str | int | None,
-        tracker: int = 0,
+        family: int = 0,
         type: int = 0,
         proto: int = 0,
         flags: int = 0,
     ) -> Any:
-        query = host, port, tracker, type, proto, flags
+        query = host, port, family, type, proto, flags
         return await run_blocking(socket.getaddrinfo, *query, abandon=True)
 
     async def getnameinfo(

@@ -1,6 +1,7 @@
 """The three ways from an asyncio program into trio."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, TypeVar, overload
@@ -8,13 +9,13 @@ from typing import Any, TypeVar, overload
 import trio
 
 import nursery_guard
-from nursery_guard._places.aio.host_loop import hosting
 from nursery_guard._places.aio.trio_thread import client_of_shared_thread, under_shared_thread
-from nursery_guard._places.crossing.asyncio_runner import current_loop
+from nursery_guard._places.crossing.asyncio_runner import FarLoop, current_loop
 from nursery_guard._places.crossing.blocks import Block
 from nursery_guard._places.crossing.call_client import CallClient, current_client
 from nursery_guard._places.crossing.call_server import CallServer, PendingCall, call_at_home
 from nursery_guard._places.crossing.callers import AsyncioCaller
+from nursery_guard._places.crossing.task_tracker import TaskFactory
 from nursery_guard._places.portals.home_calls import SessionServer
 from nursery_guard._places.portals.local import OnAsyncio
 from nursery_guard._places.portals.nested_trees import PortalEnclosure, set_current_portal
@@ -24,6 +25,9 @@ from nursery_guard._util.interrupts import protected_asynccontextmanager, protec
 from nursery_guard.portals import Portal
 
 T = TypeVar("T")
+
+TICK = 0.1
+"""Seconds. ipykernel acts on an interrupt only when something else wakes its loop."""
 
 
 def open_session(*args: Any, **options: Any) -> AbstractAsyncContextManager[Portal]:
@@ -131,7 +135,7 @@ def _way_home() -> Iterator[tuple[CallClient, Callable[[], None]]]:
     """Yield the client to trio, and a function for the request to call once it is there."""
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("nursery_guard.aio is for asyncio code. In trio, do without it")
-    with hosting(asyncio.get_running_loop()) as far_loop:
+    with _hosting(asyncio.get_running_loop()) as far_loop:
         around = far_session.get()
 
         def arrive() -> None:
@@ -146,3 +150,43 @@ def _way_home() -> Iterator[tuple[CallClient, Callable[[], None]]]:
         else:
             with client_of_shared_thread() as client:
                 yield client, arrive
+
+
+# What the host's loop needs while trio works for it. This runs in the loop's thread.
+
+
+class _HostFactory(TaskFactory):
+    """Wraps the loop's own task factory, and so also marks the loop as one that is in use."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop.get_task_factory())
+        self.far_loop = FarLoop(loop)
+        self.users = 0
+        self._ticker: asyncio.TimerHandle | None = None
+        loop.set_task_factory(self)
+        if "ipykernel" in sys.modules:
+            self._tick()
+
+    def _tick(self) -> None:
+        self._ticker = self.far_loop.loop.call_later(TICK, self._tick)
+
+    def remove(self) -> None:
+        if self._ticker is not None:
+            self._ticker.cancel()
+        if self.far_loop.loop.get_task_factory() is self:
+            self.far_loop.loop.set_task_factory(self.inner)
+
+
+@protected_contextmanager
+def _hosting(loop: asyncio.AbstractEventLoop) -> Iterator[FarLoop]:
+    """Make the loop fit to run subagents. The last user to leave puts it back as it was."""
+    factory: object = loop.get_task_factory()
+    if not isinstance(factory, _HostFactory):
+        factory = _HostFactory(loop)
+    factory.users += 1
+    try:
+        yield factory.far_loop
+    finally:
+        factory.users -= 1
+        if not factory.users:
+            factory.remove()

@@ -9,6 +9,6 @@
 The two sides share nothing but `Message`s, in one ordered stream each way.
 """
 
-from nursery_guard._places.crossing.asyncio_runner import current_loop
+from nursery_guard._places.crossing.asyncio_runner import far_loop_for
 
-__all__ = ["current_loop"]
+__all__ = ["far_loop_for"]

@@ -43,6 +43,17 @@ class FarLoop:
         return await remote_run.run()
 
 
+def far_loop_for(user: str) -> FarLoop:
+    """The current loop. If there is none, the error says that `user` needs one."""
+    far_loop = current_loop.get(None)
+    if far_loop is None:
+        raise RuntimeError(
+            f"{user} needs an asyncio loop. From asyncio, use aio.open_session(). "
+            "From trio, it needs a bridge: async with open_bridge(), open_session() as root"
+        )
+    return far_loop
+
+
 class _AsyncioRunner:
     def __init__(
         self,

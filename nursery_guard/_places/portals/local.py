@@ -10,7 +10,7 @@ from typing import Any, TypeVar, TypeVarTuple
 import trio
 
 from nursery_guard import Session
-from nursery_guard._places.crossing.asyncio_runner import current_loop, forget_async_library
+from nursery_guard._places.crossing.asyncio_runner import far_loop_for, forget_async_library
 from nursery_guard._places.crossing.call_client import CallClient, current_client
 from nursery_guard._places.crossing.callers import ThreadCaller
 from nursery_guard._places.crossing.outcomes import Outcome
@@ -90,12 +90,7 @@ class OnAsyncio(Place):
     name = "on_asyncio"
 
     async def run(self, server: SessionServer, fn: Function, args: Arguments) -> Any:
-        far_loop = current_loop.get(None)
-        if far_loop is None:
-            raise RuntimeError(
-                "on_asyncio() needs an asyncio loop. From asyncio, use aio.open_session(). "
-                "From trio, open a bridge: async with open_bridge(), open_session() as root"
-            )
+        far_loop = far_loop_for("on_asyncio()")
 
         def body(client: CallClient) -> Any:
             portal = Portal(client, server.identity)

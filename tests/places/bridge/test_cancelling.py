@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from nursery_guard import Limits, State, SubagentTimeoutError, spawn_subagent, start_subagent
-from nursery_guard._places.bridge import crossings
+from nursery_guard._places.crossing.call_server import CallServer
 from nursery_guard.bridge import to_asyncio, to_trio
 from tests.helpers import sleep
 from tests.places.bridge.helpers import LONG, Flag, Hang, bridged, cancel_at, throw
@@ -236,7 +236,7 @@ async def test_one_calls_end_leaves_anothers_tasks_alone():
 
 
 async def test_a_swallowed_cancel_comes_again_with_a_warning(monkeypatch, log):
-    monkeypatch.setattr(crossings, "PATIENCE", 0.01)
+    monkeypatch.setattr(CallServer, "grace", 0.01)
     started = Flag()
 
     async def stubborn():

@@ -18,6 +18,7 @@ from nursery_guard._metering.provider_failures import (
     error_fields,
 )
 from nursery_guard._metering.quotes import ModelCall, size_of
+from nursery_guard._metering.receiver import LAST_EVENTS, LONGEST_SILENCE, MOST_ERROR_BYTES
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import as_refusal, last_refusal
 from nursery_guard._metering.settings import (
@@ -36,6 +37,9 @@ __all__ = [
     "ATTEMPTS",
     "BAD_REQUEST",
     "CHAT",
+    "LAST_EVENTS",
+    "LONGEST_SILENCE",
+    "MOST_ERROR_BYTES",
     "OUTAGES",
     "REFUSALS",
     "REFUSAL_CODE",

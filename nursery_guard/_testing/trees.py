@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import attrs
+from attrs.validators import in_
 
 from nursery_guard._util.extras import require
 
@@ -25,7 +26,7 @@ class InjectedError(Exception):
 class Fault:
     """Something that goes wrong in one node."""
 
-    kind: FaultKind
+    kind: FaultKind = attrs.field(validator=in_(get_args(FaultKind)))
     """It raises `InjectedError`, is cancelled, is given up on by its caller, or cleans up slowly
     behind a shield."""
     seconds: float = 0
@@ -41,7 +42,7 @@ class Node:
 
     children: tuple[Node, ...] = ()
     """The subagents that it starts."""
-    start: Start = "foreground"
+    start: Start = attrs.field(default="foreground", validator=in_(get_args(Start)))
     """How its parent starts it."""
     parallel: bool = False
     """Start each child from a task of its own, rather than one after the other."""
@@ -56,7 +57,9 @@ class Node:
     fault: Fault | None = None
     """What goes wrong in it. If it is retried, the fault spares the third attempt and later."""
 
-    pattern: Pattern | None = attrs.field(default=None, kw_only=True)
+    pattern: Pattern | None = attrs.field(
+        default=None, kw_only=True, validator=in_((None, *get_args(Pattern)))
+    )
     """Run all the children in one map or race, with the first child's options and attempts."""
     attempts: int = attrs.field(default=1, kw_only=True)
     """Above 1, it is retried, if it is in the foreground."""

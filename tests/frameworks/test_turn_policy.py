@@ -52,8 +52,9 @@ class Says:
 class Server:
     """Gives its replies in turn, and repeats the last."""
 
-    def __init__(self, *replies):
+    def __init__(self, *replies, refuses_streams=None):
         self.replies, self.bodies, self.echoed = replies, [], []
+        self.refuses_streams, self.refusals = refuses_streams, 0
 
     @property
     def told(self):
@@ -100,6 +101,9 @@ class Server:
             body = json.loads(request.content)
             if not body.get("stream"):
                 return httpx2.Response(200, json=self._completion(body))
+            if self.refuses_streams:
+                self.refusals += 1
+                return httpx2.Response(400, json={"error": {"message": self.refuses_streams}})
             event = f"data: {json.dumps(self._completion(body))}\n\n"
             return httpx2.Response(200, text=event, headers={"content-type": "text/event-stream"})
 
@@ -171,6 +175,12 @@ async def test_an_answer_that_was_cut_is_an_error(finish, words, answer):
 
 async def test_a_stream_that_was_dropped_is_asked_for_again(answer):
     assert await answer(Server(Says(HALF, finish=None), Says("Whole."))) == "Whole."
+
+
+async def test_a_remark_before_calls_that_never_came_is_no_answer(answer):
+    assert (
+        await answer(Server(Says("Let me look.", finish="tool_calls"), Says("Whole."))) == "Whole."
+    )
 
 
 async def test_a_call_that_was_cut_is_not_run_and_is_asked_for_again(answer):
@@ -303,6 +313,19 @@ async def test_a_server_that_gives_no_finish_reason_is_asked_without_streams():
     server = Server(*[Says(echo="a", finish=None)] * 2, Says("Done.", finish=None))
     assert await ask(ai.Agent(server.model(), tools=[echo])) == "Done."
     assert [bool(body.get("stream")) for body in server.bodies] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "words", ["Unknown field: stream_options", "You may not stream this model"]
+)
+async def test_a_server_that_refuses_streams_is_asked_without_them(words):
+    async def echo(word: str):
+        return word
+
+    server = Server(Says(echo="a"), Says("Done."), refuses_streams=words)
+    assert await ask(ai.Agent(server.model(), tools=[echo])) == "Done."
+    assert [bool(body.get("stream")) for body in server.bodies] == [False, False]
+    assert server.refusals == 1
 
 
 async def test_a_reply_that_a_lowered_cap_cut_leads_to_the_last_turn(running):

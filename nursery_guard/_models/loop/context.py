@@ -7,7 +7,7 @@ from typing import Literal
 import attrs
 
 from nursery_guard import BudgetExhaustedError
-from nursery_guard._metering import OUTAGES, FailureKind
+from nursery_guard._metering import CHAT, OUTAGES, FailureKind
 from nursery_guard._models.loop.body import CHARACTERS_PER_TOKEN, ChatRequest
 from nursery_guard._models.loop.compaction import Compaction, without_middle
 from nursery_guard._models.loop.conversation import Conversation, ModelTurn
@@ -72,7 +72,8 @@ class ContextFitter:
 
     def _room(self, frame: ChatRequest, context: int) -> int:
         """The characters of conversation that fit a window of that many tokens."""
-        tokens = min(context * _FULL, context - (self.requester.route.max_output or 0))
+        cap = CHAT.cap(self.requester.route.params)
+        tokens = min(context * _FULL, context - (cap or 0))
         tokens = max(tokens, context / 2)  # max_tokens is often set as high as it will go
         return int(tokens * self.requester.characters_per_token) - self._fixed_size(frame)
 

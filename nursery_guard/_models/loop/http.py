@@ -1,7 +1,6 @@
 """Chat completions over HTTP."""
 
 import json
-import math
 import os
 import ssl
 from contextlib import aclosing, suppress
@@ -11,6 +10,9 @@ import httpx2
 import trio
 
 from nursery_guard._metering import (
+    CHAT,
+    LAST_EVENTS,
+    MOST_ERROR_BYTES,
     Attempt,
     Failure,
     FrameSplitter,
@@ -23,10 +25,9 @@ from nursery_guard._models.loop.routes import Receive
 from nursery_guard._util.text import describe
 
 MOST_BYTES = 128 * 2**20
-"""In one response. Each streamed token comes in a few hundred bytes of wrapping."""
+"""In one response, decompressed. Each streamed token comes in a few hundred bytes of wrapping."""
 MOST_BYTES_AT_ONCE = 4 * 2**20
 """In one event, or in a reply that is not streamed."""
-MOST_ERROR_BYTES = 64 * 2**10
 _GRACE = 0.5
 """Seconds to wait after the last event for the body's end, which lets its connection be reused."""
 _MOST_REDIRECTS = 20
@@ -64,7 +65,7 @@ async def post(
             async with aclosing(await client.send(request, stream=True)) as response:
                 attempt.heard(response.status_code, response.headers)
                 if response.next_request is None:
-                    await _read(response, receive)
+                    await _read(response, attempt, receive)
                     return None
                 _check_origin(request.url, response.next_request.url)
                 request = response.next_request
@@ -112,17 +113,21 @@ def _innermost(error: BaseException) -> BaseException:
     return found
 
 
-async def _read(response: httpx2.Response, receive: Receive) -> None:
+async def _read(response: httpx2.Response, attempt: Attempt, receive: Receive) -> None:
     assert isinstance(response.stream, httpx2.AsyncByteStream)
-    response.stream = _BoundedBody(response.stream)
+    response.stream = _ClosableBody(response.stream)
     if not response.is_success:
         receive({"error": await _read_error(response)})
         return
-    splitter, whole = FrameSplitter(), bytearray()
+    splitter, whole, size = FrameSplitter(), bytearray(), 0
     is_json: bool | None = None  # servers get the content type wrong, both ways
+    is_done = False
     with trio.CancelScope() as after_the_last:
         async with aclosing(response.aiter_bytes()) as pieces:
             async for piece in pieces:
+                size += len(piece)
+                if size > MOST_BYTES:
+                    raise _TooLarge("its answer", MOST_BYTES)
                 if is_json is None and piece.strip():
                     is_json = piece.lstrip().startswith(b"{")
                 if is_json:
@@ -131,8 +136,13 @@ async def _read(response: httpx2.Response, receive: Receive) -> None:
                     data = data_of(frame).strip()
                     if data and not data.startswith(b"[DONE]"):
                         receive(_parsed(data))
-                    elif data and after_the_last.deadline == math.inf:
-                        after_the_last.relative_deadline = _GRACE
+                    elif data and not is_done:
+                        is_done, after_the_last.relative_deadline = True, _GRACE
+                # A server may send no [DONE], and hold the connection open after a whole reply.
+                has_finished = not is_done and attempt.reading.ending is not None
+                if has_finished and CHAT.choices(attempt.body) == 1:
+                    deadline = trio.current_time() + LAST_EVENTS
+                    after_the_last.deadline = min(after_the_last.deadline, deadline)
                 if len(whole) + splitter.pending > MOST_BYTES_AT_ONCE:
                     raise _TooLarge("one piece of its answer", MOST_BYTES_AT_ONCE)
     with suppress(ValueError):  # nothing, [DONE], or an event that was cut
@@ -145,7 +155,7 @@ def _parsed(data: bytes | bytearray) -> Any:
 
 async def _read_error(response: httpx2.Response) -> dict[str, Any]:
     data = b""
-    with suppress(httpx2.HTTPError):  # the status says enough
+    with trio.move_on_after(LAST_EVENTS), suppress(httpx2.HTTPError):  # the status says enough
         async with aclosing(response.aiter_bytes()) as pieces:
             async for piece in pieces:
                 data += piece[: MOST_ERROR_BYTES - len(data)]
@@ -164,8 +174,8 @@ def _check_origin(here: httpx2.URL, there: httpx2.URL) -> None:
         )
 
 
-class _BoundedBody(httpx2.AsyncByteStream):
-    """A response's body that ends at `MOST_BYTES`, and that can be left half read.
+class _ClosableBody(httpx2.AsyncByteStream):
+    """A response's body that can be left half read.
 
     httpx2 would abandon one of its async generators then, and trio warns of that. A read that is
     cancelled unwinds them all from the inside.
@@ -174,17 +184,12 @@ class _BoundedBody(httpx2.AsyncByteStream):
     def __init__(self, body: httpx2.AsyncByteStream) -> None:
         self._body = body
         self._pieces = aiter(body)
-        self._bytes = 0
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> bytes:
-        piece = await anext(self._pieces)
-        self._bytes += len(piece)
-        if self._bytes > MOST_BYTES:
-            raise _TooLarge("its answer", MOST_BYTES)
-        return piece
+        return await anext(self._pieces)
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True) as scope, suppress(httpx2.HTTPError):

@@ -78,6 +78,7 @@ class ModelLoop:
     | No connection, or a cut or malformed stream | 5 |
     | Silence past `first_heartbeat` or `stale_after`, or else 600 s | 2 |
     | A refusal of `stream_options`, which is then left out | 2 |
+    | A refusal of a cap that a budget made us add, which is then halved | Down to 256 tokens |
     | Any other status, an empty account, a length limit, a content filter | 1 |
     | A reply past 2 million characters, 500 calls, 4 MiB in one event or 128 MiB in all | 1 |
 

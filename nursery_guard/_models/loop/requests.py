@@ -11,6 +11,7 @@ import trio
 
 from nursery_guard._metering import (
     ATTEMPTS,
+    LONGEST_SILENCE,
     OUTAGES,
     Failure,
     FailureKind,
@@ -25,8 +26,6 @@ from nursery_guard._models.loop.outages import Health
 from nursery_guard._models.loop.routes import Route
 from nursery_guard._models.loop.steering import Steering
 from nursery_guard._util.logs import logger
-
-LONGEST_SILENCE = 600
 
 
 @attrs.define(auto_exc=True)

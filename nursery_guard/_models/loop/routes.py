@@ -1,6 +1,6 @@
 """All that is known of one model before it is asked."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import attrs
@@ -21,7 +21,7 @@ class Route:
     url: str | None
     """None if the user's transport stands in for the network."""
     send: Send
-    params: Mapping[str, Any]
+    params: dict[str, Any]
     context: int | None
     provider: str | None = None
     """Who serves it, if that is known better than the meter could tell from the address."""
@@ -35,8 +35,3 @@ class Route:
         """Equal for the models of one maker at one server, since a gateway serves many makers."""
         maker = self.model.rpartition("/")[0]
         return self.url, maker if maker or self.url else self.model
-
-    @property
-    def max_output(self) -> int | None:
-        limit = self.params.get("max_completion_tokens") or self.params.get("max_tokens")
-        return limit if isinstance(limit, int) and limit > 0 else None

@@ -105,9 +105,9 @@ class Stream:
             return
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):  # with `n` in the params, only the first choice is used
-                self._add_choice(choice)
+                self._add_choice(choice, is_whole=chunk.get("object") == "chat.completion")
 
-    def _add_choice(self, choice: Any) -> None:
+    def _add_choice(self, choice: Any, is_whole: bool) -> None:
         if choice.get("error"):
             self.fault = Failure.reported(choice["error"])
             return
@@ -122,6 +122,9 @@ class Stream:
         has_ended_badly = self._finish_reason and self._finish_reason not in _FINISHED
         if choice.get("finish_reason") and not has_ended_badly:
             self._finish_reason = str(choice["finish_reason"]).lower()
+        elif is_whole and "message" in choice and "delta" not in choice:
+            # Some servers give no reason, and what is not streamed cannot be cut unnoticed.
+            self._finish_reason = self._finish_reason or "stop"
 
     def _add_content(self, content: object) -> None:
         if not isinstance(content, list):

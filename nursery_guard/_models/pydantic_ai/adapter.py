@@ -40,7 +40,8 @@ def as_agent(
 
     Its requests are treated as a `ModelLoop`'s are. They pass the meter, are streamed for
     the sake of heartbeats and partial work, and are retried here in place of in the provider's
-    client. Its own event handlers get a reply's events once that reply is whole.
+    client. A server that refuses streams is asked without them. The agent's own event handlers get
+    a reply's events once that reply is whole.
 
     For rates, pools and prices, a model is called `provider/model`, as in
     `anthropic/claude-sonnet-5-5`. Each member of a `FallbackModel` is gated and charged by its own

@@ -17,7 +17,7 @@ from nursery_guard import Session, SessionLocal
 from nursery_guard._models.loop.steering import Steering
 from nursery_guard._models.loop.stream import failure_of_finish
 from nursery_guard._models.loop.turn_policy import FinishedCall
-from nursery_guard._models.pydantic_ai.gated_model import GatedModel
+from nursery_guard._models.pydantic_ai.gated_model import GatedModel, Unstreamed
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.text import encodable
 from nursery_guard.loop import ProviderError
@@ -64,8 +64,7 @@ class AgentRounds:
     instructions: str
     history: KeptMessages
     steering: Steering
-    unstreamed: set[str] = attrs.Factory(set)
-    """The models that are to be asked without a stream. Only the asyncio loop uses it."""
+    unstreamed: Unstreamed = attrs.Factory(dict)
     _latest_news: str = ""
 
     model_errors = (ProviderError, ai.AgentRunError, ai.FallbackExceptionGroup)

@@ -94,13 +94,18 @@ def _growth(text: str, is_said: bool) -> Chunk:
 
 
 def last_chunk(response: ai.ModelResponse, is_lowered: bool) -> Chunk:
-    """Any bad ending but one at our own cap is left for the agent's own fallbacks to judge."""
-    usage, is_cut = response.usage, is_lowered and response.finish_reason == "length"
+    """A reply that the model or the server cut is left for the agent's own fallbacks to judge."""
+    usage, ending = response.usage, "stop"
+    has_calls = any(isinstance(part, ai.BaseToolCallPart) for part in response.parts)
+    if response.finish_reason == "length" and is_lowered:
+        ending = "length"
+    elif response.finish_reason == "tool_call" and not has_calls:
+        ending = "tool_calls"  # the calls were lost on the way, so the requester asks again
     is_cache_apart = usage.cache_read_tokens > usage.input_tokens
     return {
         "model": response.model_name,
         "service_tier": (response.provider_details or {}).get("service_tier"),
-        "choices": [{"finish_reason": "length" if is_cut else "stop"}],
+        "choices": [{"finish_reason": ending}],
         "usage": {
             "prompt_tokens": usage.input_tokens,
             "completion_tokens": usage.output_tokens,

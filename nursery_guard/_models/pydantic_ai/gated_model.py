@@ -8,9 +8,10 @@ judge each reply just as they do when nothing is streamed.
 """
 
 import copy
-from collections.abc import AsyncGenerator, Callable
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import pydantic_ai as ai
@@ -24,12 +25,12 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from nursery_guard import NurseryGuardError, Session
-from nursery_guard._metering import CHAT, Attempt, FailureKind, Tokens, events_of
+from nursery_guard._metering import BAD_REQUEST, CHAT, Attempt, FailureKind, Tokens, events_of
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.requests import FailedForGood, Requester
 from nursery_guard._models.loop.routes import Receive, Route
 from nursery_guard._models.loop.steering import Steering
-from nursery_guard._models.pydantic_ai import chunks as _chunks
+from nursery_guard._models.pydantic_ai import chunks
 from nursery_guard._models.pydantic_ai.model_facts import (
     can_stream,
     has_fallbacks,
@@ -41,17 +42,25 @@ from nursery_guard._util.exceptions import leaves
 from nursery_guard._util.interrupts import protected
 from nursery_guard.portals import Portal, on_asyncio
 
+Unstreamed = dict[str, Literal["refused", "no finish reason"]]
+"""The models that a run asks without a stream, and why. Only the asyncio loop uses it."""
+
+_ABOUT_STREAMS = re.compile(r"\bstream", re.IGNORECASE)
+
 
 class GatedModel(WrapperModel):
     """Meters its model, or each member of its `FallbackModel`."""
 
     def __init__(
-        self, wrapped: Model, portal: Portal, steering: Steering, unstreamed: set[str]
+        self, wrapped: Model, portal: Portal, steering: Steering, unstreamed: Unstreamed
     ) -> None:
         super().__init__(wrapped)
         self.portal = portal
         self.steering = steering
         self.unstreamed = unstreamed
+
+    def streams(self, member: Model) -> bool:
+        return can_stream(member) and name_of(member) not in self.unstreamed
 
     async def request(
         self,
@@ -72,7 +81,7 @@ class GatedModel(WrapperModel):
             try:
                 return await ask(retries=False)  # the next member may answer with no wait
             except (ai.ModelAPIError, ai.FallbackExceptionGroup) as error:
-                if not _chunks.may_pass_later(error):
+                if not chunks.may_pass_later(error):
                     raise
         return await ask(retries=True)
 
@@ -128,11 +137,11 @@ class _Member(WrapperModel):
             url=model.base_url,
             provider=model.system,
             send=exchange.send,
-            params={"max_tokens": settings.get("max_tokens"), "stream": can_stream(model)},
+            params={"max_tokens": settings.get("max_tokens"), "stream": gated.streams(model)},
             context=None,
-            asked=lambda: _chunks.as_data(name_of(model), messages, settings, exchange.parameters),
+            asked=lambda: chunks.as_data(name_of(model), messages, settings, exchange.parameters),
         )
-        request = _chunks.request_like(
+        request = chunks.request_like(
             messages,
             model_request_parameters,
             overdraw=gated.steering.policy.last_turn_for == "budget",
@@ -170,10 +179,10 @@ class _Exchange:
     async def send(self, attempt: Attempt, receive: Receive) -> None:
         self.response = self.error = None
         if attempt.stored is not None:
-            chunks = events_of(attempt.stored.content, attempt.stored.is_stream)
-            for chunk in chunks:
+            stored = events_of(attempt.stored.content, attempt.stored.is_stream)
+            for chunk in stored:
                 receive(chunk)
-            self.response = _chunks.response_in(chunks)
+            self.response = chunks.response_in(stored)
             return
         lowered_cap = CHAT.cap(attempt.body) if attempt.is_lowered else None
         try:
@@ -182,35 +191,48 @@ class _Exchange:
             if self.response is not None:
                 attempt.reading.counted = Tokens.counted_in(self.response.usage)
         if self.response is not None and attempt.is_recorded:
-            receive(_chunks.chunk_of_response(self.response))
+            receive(chunks.chunk_of_response(self.response))
 
     async def _ask_model(self, portal: Portal, receive: Receive, lowered_cap: int | None) -> None:
-        async def report(chunks: list[_chunks.Chunk]) -> None:
-            for chunk in chunks:
+        async def report(news: list[chunks.Chunk]) -> None:
+            for chunk in news:
                 await portal.call(_pass_on, receive, chunk)
 
         settings = self.settings
         if lowered_cap is not None:
             settings = {**settings, "max_tokens": lowered_cap}
+        try:
+            response = await self._get_reply(settings, report)
+        except ai.ModelAPIError as error:
+            self.error, last = error, chunks.chunk_of_error(error)
+        else:
+            last = chunks.last_chunk(response, is_lowered=lowered_cap is not None)
+        await report([last])
+
+    async def _get_reply(
+        self, settings: ai.ModelSettings, report: Callable[[list[chunks.Chunk]], Awaitable[None]]
+    ) -> ai.ModelResponse:
         model, name, unstreamed = self.model, name_of(self.model), self.gated.unstreamed
         request = (self.messages, settings, self.parameters)
-        try:
-            if can_stream(model) and name not in unstreamed:
+        if self.gated.streams(model):
+            try:
                 async with model.request_stream(*request) as stream:
                     async for event in stream:
-                        await report(_chunks.chunks_of_event(event))
+                        await report(chunks.chunks_of_event(event))
+            except ai.ModelHTTPError as error:
+                is_about_streams = _ABOUT_STREAMS.search(str(error.body))
+                if not (error.status_code in BAD_REQUEST and is_about_streams):
+                    raise
+                unstreamed[name] = "refused"  # the stream was our wish, and not the agent's
+            else:
                 self.response = stream.get()
                 self._check_stream_is_whole(self.response)
-            else:
-                self.response = await model.request(*request)
-                await report(_chunks.chunks_of_parts(self.response.parts))
-                if _has_finish_reason(self.response):
-                    unstreamed.discard(name)
-        except ai.ModelAPIError as error:
-            self.error, last = error, _chunks.chunk_of_error(error)
-        else:
-            last = _chunks.last_chunk(self.response, is_lowered=lowered_cap is not None)
-        await report([last])
+                return self.response
+        self.response = await model.request(*request)
+        await report(chunks.chunks_of_parts(self.response.parts))
+        if unstreamed.get(name) == "no finish reason" and _has_finish_reason(self.response):
+            del unstreamed[name]
+        return self.response
 
     def _check_stream_is_whole(self, response: ai.ModelResponse) -> None:
         """A chat stream with no finish reason was cut, or comes from a server that gives none.
@@ -218,7 +240,7 @@ class _Exchange:
         A reply that is not streamed cannot be cut unnoticed, so the next attempt asks for that.
         """
         if speaks_chat_completions(self.model) and not _has_finish_reason(response):
-            self.gated.unstreamed.add(name_of(self.model))
+            self.gated.unstreamed[name_of(self.model)] = "no finish reason"
         elif response.state != "incomplete":
             return
         raise ai.ModelConnectionError(
@@ -242,5 +264,5 @@ async def _ask(session: Session, requester: Requester, request: ChatRequest) -> 
     await requester.ask(request)
 
 
-def _pass_on(session: Session, receive: Receive, chunk: _chunks.Chunk) -> None:
+def _pass_on(session: Session, receive: Receive, chunk: chunks.Chunk) -> None:
     receive(chunk)

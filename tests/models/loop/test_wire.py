@@ -109,6 +109,7 @@ async def test_a_connection_that_the_server_closed_while_it_was_idle_costs_no_at
 
 
 WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]}
+NO_REASON = {"object": "chat.completion", "choices": [{"message": {"content": "é ok"}}]}
 
 
 @pytest.mark.parametrize(
@@ -123,7 +124,9 @@ WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]
         response(gzip.compress(EVENTS), content_encoding="gzip"),
         response(EVENTS, content_type="application/json"),
         response(b"\n\n", json.dumps(WHOLE, indent=2).encode()),
+        response(json.dumps(NO_REASON).encode()),
         response(EVENTS, endless=b": still here\n\n"),
+        response(b"data: %b\n\n" % OK, endless=b": still here\n\n"),
     ],
     ids=[
         "bytewise",
@@ -135,13 +138,17 @@ WHOLE = {"choices": [{"message": {"content": "é ok"}, "finish_reason": "stop"}]
         "gzip",
         "mislabelled",
         "no stream",
+        "no stream or finish reason",
         "no end",
+        "no end or [DONE]",
     ],
 )
 async def test_a_reply_is_read_however_it_is_framed(reply, monkeypatch):
     monkeypatch.setattr(http, "_GRACE", 0.01)
+    monkeypatch.setattr(http, "LAST_EVENTS", 0.01)
     async with server(reply) as seen:
-        assert await answer(url=seen.url) == "é ok"
+        with trio.fail_after(30):
+            assert await answer(url=seen.url) == "é ok"
     assert len(seen.heads) == 1
 
 
@@ -155,6 +162,10 @@ BLOCK = b"x" * 2**16
         (response(endless=b"data: %b\n" % BLOCK), "one piece of its answer ran past"),
         (response(b'{"choices": "', endless=BLOCK), "one piece of its answer ran past"),
         (response(endless=b": %b\n\n" % BLOCK), "its answer ran past 5,000,000"),
+        (
+            response(gzip.compress(b": %b\n\n" % BLOCK * 80), content_encoding="gzip"),
+            "its answer ran past 5,000,000",
+        ),
         (response(status=400, endless=BLOCK), "HTTP 400: xxx"),
         (response(b'{"error": {"code": 400, "message": "inside"}}'), "HTTP 400: inside"),
         (response(b'error: {"code": 400, "message": "inside"}\n\n'), "HTTP 400: inside"),
@@ -168,6 +179,13 @@ async def test_what_can_never_pass_ends_after_one_request(reply, words, monkeypa
         with pytest.raises(ProviderError, match=words):
             await answer(url=seen.url)
     assert len(seen.heads) == 1
+
+
+async def test_an_error_whose_body_stalls_is_taken_by_its_status(monkeypatch):
+    monkeypatch.setattr(http, "LAST_EVENTS", 0.01)
+    async with server(itertools.islice(response(b"no such", status=404), 2)) as seen:
+        with trio.fail_after(30), pytest.raises(ProviderError, match="HTTP 404"):
+            await answer(url=seen.url)
 
 
 @pytest.mark.parametrize(

@@ -209,3 +209,11 @@ async def test_play_acts_out_each_pattern(pattern, attempts, ends):
     async with open_session(observers=[seen.append]) as root:
         await play(root, Node(children, pattern=pattern))
     assert [each.state for each in of_kind(seen, events.Ended)] == ends.split()
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Fault("timeout"), lambda: Node(start="later"), lambda: Node(pattern="all")]
+)
+def test_a_misspelt_kind_is_refused_and_not_played_as_another(make):
+    with pytest.raises(ValueError, match="must be in"):
+        make()

@@ -229,6 +229,7 @@ class ModelLoop:
                 fields.
             RuntimeError: This loop is already running for the session, or the session belongs to
                 another thread.
+            ValueError: Neither the session nor the loop names a model, or `params` is not valid.
 
         Example:
             ```python

@@ -116,6 +116,7 @@ class Steering:
                 f"this model is already running for session {session.id}: "
                 "give the second prompt a subagent of its own"
             )
+        failures: tuple[type[Exception], ...] = (LoopError, MeterError, *rounds.model_errors)
         is_running.set(session, True)  # from another thread, this raises before any change
         try:
             rounds.begin(prompt)
@@ -123,7 +124,7 @@ class Steering:
                 if not all(budget.hard for budget in session.budgets):
                     self.savings = savings
                 return await self._play_within_limits(rounds)
-        except (LoopError, MeterError, *rounds.model_errors) as error:
+        except failures as error:
             vars(error).update(partial=self.partial.text, usage=self.spent)
             raise
         finally:

@@ -95,6 +95,9 @@ async def run(trio_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         trio_fn: The function. Any `on_asyncio` subagents under it run on this loop.
         *args: Its arguments.
         **kwargs: Its keyword arguments.
+
+    Raises:
+        RuntimeError: This is trio code, which can call the function itself.
     """
     check_callable("trio_fn", trio_fn)
     with _way_home() as (client, arrive):

@@ -17,7 +17,12 @@ from benchmarks.meter import cost_of_requests
 from nursery_guard import open_session
 from nursery_guard._metering.journal.identity import Identity
 from nursery_guard._metering.journal.journal_file import path_of
-from nursery_guard._metering.journal.recording import Sample, StoredReply, open_journal
+from nursery_guard._metering.journal.recording import (
+    JournaledRequest,
+    Sample,
+    StoredReply,
+    open_journal,
+)
 from nursery_guard._metering.prices import Tokens
 
 BATCH = 150
@@ -30,7 +35,9 @@ async def fill(path, url, count):
     async with open_journal(path_of(path), to_write=True) as journal, open_session() as root:
         for number in range(count):
             identity = Identity.of(request(number), f"{url}/chat/completions")
-            await journal.store(identity, root, Sample(), "openai/gpt-4o", reply)
+            await journal.store(
+                JournaledRequest.of(root, Sample(), identity, "openai/gpt-4o"), reply
+            )
 
 
 def main():

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypeVar, overload
 
 import attrs
 
-from nursery_guard import RootSession, Session, current_session
+from nursery_guard import RootSession, Session
 from nursery_guard._delegation.agents import AgentFn
 from nursery_guard._delegation.notices import takes_no_messages
 from nursery_guard._metering import new_meter, set_meter
@@ -173,7 +173,7 @@ def open_host(
     async def opened() -> AsyncIterator[Host]:
         check_in_trio("open_host", "nursery_guard.aio.enter(open_host(...))")
         async with (
-            new_meter(_enclosing_session(), config, None, journal, offline) as meter,
+            new_meter(None, config, None, journal, offline) as meter,
             config.open_session(id=root_id, observers=observers) as root,
         ):
             set_meter(root, meter)
@@ -186,13 +186,6 @@ def open_host(
             yield Host(root, toolset, new_loop() if model else None, recap=id is not None)
 
     return opened()
-
-
-def _enclosing_session() -> Session | None:
-    with suppress(RuntimeError):
-        session = current_session()
-        return session if session.is_in_this_thread and not session.root.state.ended else None
-    return None
 
 
 def _is_program(agent: AgentConfig) -> bool:

@@ -3,7 +3,6 @@
 from nursery_guard._metering.apis import CHAT
 from nursery_guard._metering.connections import Network, Upload, connections_of
 from nursery_guard._metering.frames import FrameSplitter, data_of
-from nursery_guard._metering.journal.replaying import name_sample
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_model import look_up
 from nursery_guard._metering.metered_request import Attempt, MeteredRequest
@@ -25,6 +24,7 @@ from nursery_guard._metering.settings import (
     Meter,
     has_dollar_cap,
     meter_of,
+    name_sample,
     new_meter,
     open_meter,
     set_meter,

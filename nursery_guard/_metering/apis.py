@@ -111,6 +111,12 @@ class Completions(ChatCompletions):
     def _new_cap_field(self, provider: str | None) -> str:
         return "max_tokens"
 
+    def choices(self, body: Json) -> int:
+        prompt = body.get("prompt")
+        is_batch = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        each = max(super().choices(body), _count(body.get("best_of")) or 1)
+        return each * (len(body["prompt"]) if is_batch else 1)
+
 
 class Embeddings(Api):
     maker, flavor = "openai", "embeddings"

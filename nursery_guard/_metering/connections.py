@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import RunVar
 
 from nursery_guard import Session
-from nursery_guard._metering.settings import upward
+from nursery_guard._metering.settings import Meter, upward
 from nursery_guard._util.interrupts import protected
 
 _KEEP_ALIVE = 4
@@ -56,6 +56,22 @@ class Upload(httpx2.AsyncByteStream):
         if not self._left:
             raise StopAsyncIteration
         return self._left.pop()
+
+
+def forwarded(upstream: httpx2.URL, path: bytes, query: bytes) -> httpx2.URL:
+    """Where a relay sends a request that has this path and query after the upstream's name."""
+    path = upstream.raw_path.partition(b"?")[0].rstrip(b"/") + path
+    query = b"&".join(filter(None, [upstream.query, query]))
+    return upstream.copy_with(raw_path=(path or b"/") + (query and b"?" + query))
+
+
+def past_own_relay(meter: Meter, url: str) -> str:
+    """A request that is metered already must skip its tree's relay, which would charge it again."""
+    for address, upstream in meter._relays.items():
+        if url.startswith(address):
+            path, _, query = url.removeprefix(address).encode().partition(b"?")
+            return str(forwarded(httpx2.URL(upstream), path, query))
+    return url
 
 
 @attrs.frozen

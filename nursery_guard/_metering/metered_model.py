@@ -55,6 +55,10 @@ class MeteredModel:
     _probe: trio.Event | None = None
     """Set when the request that will show whether its server reports costs has ended."""
 
+    @property
+    def is_priced(self) -> bool:
+        return self.tariff is not None or self._markup is not None
+
     def price_to_hold(self, input_tokens: int, variant: Variant) -> Price | None:
         """The most that its tokens are expected to cost, or None if nothing is known."""
         if self.tariff is not None:
@@ -93,7 +97,7 @@ class MeteredModel:
         while self._probe is not None:
             with session.throttled("price"):
                 await self._probe.wait()
-        if self.tariff is not None or self._markup is not None:
+        if self.is_priced:
             yield
             return
         if self._is_unpriceable or self.silent_replies >= _MOST_SILENT:

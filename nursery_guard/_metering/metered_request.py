@@ -21,8 +21,9 @@ import trio
 
 from nursery_guard import BudgetExhaustedError, Savings, Session, Usage
 from nursery_guard._metering.apis import Json
-from nursery_guard._metering.journal.recording import StoredReply
-from nursery_guard._metering.journal.replaying import JournaledRequest
+from nursery_guard._metering.far_trees import journal_of, queue_for
+from nursery_guard._metering.journal.identity import Identity
+from nursery_guard._metering.journal.recording import JournaledRequest, StoredReply
 from nursery_guard._metering.metered_model import FEWEST_BYTES_PER_TOKEN
 from nursery_guard._metering.prices import Tokens, listed_price
 from nursery_guard._metering.provider_failures import BAD_REQUEST, Failure
@@ -128,21 +129,16 @@ class MeteredRequest:
         asked: Callable[[], Json] | None = None,
     ) -> None:
         self._session = session
-        self._is_capped = has_dollar_cap(meter, session)
+        self._meter = meter
         self._model = meter._model(call.model, call.url)
         self._label = call.label or self._model.name
-        self._queued = QueuedRequest(
-            session,
-            self._model.name,
-            [quota._gate for quota in meter._quotas.values()],
-            alias=call.model,
-        )
+        self._queued = queue_for(meter, session, self._model.name, call.model)
         self._attempts = 0
         self._highest_added_cap: int | None = None
-        self._journaled = None
-        if meter._journal is not None:
-            body = call.body if asked is None else asked()
-            self._journaled = JournaledRequest(meter, session, body, call.url, self._label)
+        self._journal = journal_of(meter)
+        if self._journal is not None:
+            identity = Identity.of(call.body if asked is None else asked(), call.url)
+            self._journaled = JournaledRequest.of(session, meter._sample, identity, self._label)
 
     @protected_asynccontextmanager
     async def attempt(
@@ -175,17 +171,17 @@ class MeteredRequest:
             return
 
         quote = Quote(call=call, model=model, keeps_last_turn=bool(savings) and not is_last_turn)
-        journaled = self._journaled
-        if journaled is not None and (stored := await journaled.take()):
-            try:
-                replayed = await self._replay(quote, stored, savings, is_last_turn)
-            except BaseException:
-                journaled.put_back(stored)
-                raise
-            yield replayed
-            return
+        journal, is_offline = self._journal, self._meter._is_offline
+        if journal is not None:
+            if stored := await journal.take(self._journaled):
+                yield await self._replay(quote, stored, savings, is_last_turn)
+                return
+            # Paying for a cut reply again leaves the budget as short as it was, so it refuses.
+            if is_offline and (cut := await journal.take(self._journaled, True)):
+                await self._replay(quote, cut, savings, is_last_turn)
 
-        priced = model.priced_or_alone(session, self._label) if self._is_capped else nullcontext()
+        needs_price = not model.is_priced and has_dollar_cap(self._meter, session)
+        priced = model.priced_or_alone(session, self._label) if needs_price else nullcontext()
         async with priced:
             quote.to_hold()
             async with self._queued.attempt(
@@ -197,8 +193,8 @@ class MeteredRequest:
                 overdraw=is_last_turn,
             ):
                 cap = quote.cap_within(self._queued)
-                if journaled is not None:  # only now, since a budget's refusal was never stored
-                    journaled.check_may_send()
+                if journal is not None:  # only now, since a budget's refusal was never stored
+                    await journal.check_may_send(self._journaled, is_offline)
                 is_lowered, body = cap < quote.output, call.body
                 if is_lowered:
                     cap = min(cap, self._highest_added_cap or cap)
@@ -207,7 +203,7 @@ class MeteredRequest:
                     body=body,
                     is_lowered=is_lowered,
                     reading=Reading(call.api, keeps_events=session.wants_content),
-                    is_recorded=journaled is not None,
+                    is_recorded=journal is not None,
                     queued=self._queued,
                     require_whole_cap=lambda: quote.require(self._queued, quote.output),
                     halve_added_cap=lambda: self._halve_added_cap(call, cap),
@@ -233,14 +229,14 @@ class MeteredRequest:
         # The ending is only the last choice's, and some servers call a cut tool call finished.
         ending = attempt.reading.ending
         is_cut = is_lowered and (ending == "length" or attempt.tokens.output >= cap)
-        if journaled is not None and ending and not attempt.error and not is_cut:
+        if journal is not None and ending and (is_cut or not attempt.error):
             reply = StoredReply(
-                content=attempt.content,
+                content=b"" if is_cut else attempt.content,
                 is_stream=attempt.is_stream,
                 tokens=attempt.tokens,
                 usd=attempt.usd,
             )
-            await journaled.store(reply)
+            await journal.store(self._journaled, reply)
 
     def _halve_added_cap(self, call: ModelCall, cap: int) -> bool:
         if call.api.cap(call.body) is not None or cap // 2 < call.api.least_cap(call.body):
@@ -255,12 +251,17 @@ class MeteredRequest:
         session, call, tokens = self._session, quote.call, stored.tokens
         cost = Usage(stored.usd or 0, tokens.input + tokens.output)
         paying = session.expense(cost.usd, cost.tokens, overdraw=is_last_turn, savings=savings)
-        async with paying as expense:
-            expense.require(cost)
-            session.charge(cost.usd, cost.tokens, model=self._label)
-            if savings is not None:
-                quote.to_hold()
-                savings.keep(quote.last_turn(tokens.output))
+        try:
+            async with paying as expense:
+                expense.require(cost)
+                session.charge(cost.usd, cost.tokens, model=self._label)
+                if savings is not None:
+                    quote.to_hold()
+                    savings.keep(quote.last_turn(tokens.output))
+        except BaseException:
+            assert self._journal is not None
+            await self._journal.put_back(self._journaled, stored)
+            raise
         if tokens.input:
             self._model.learn_sizes(call.size, tokens, call.api.choices(call.body))
         if self._model.tariff is None:

@@ -97,10 +97,12 @@ class Receiver:
 
         def take(frame: bytes) -> None:
             event: Any = None
+            data = data_of(frame)
             with suppress(ValueError, RecursionError):
-                event = json.loads(data_of(frame))
+                event = json.loads(data)
                 reading.add(event)
-            if is_single and reading.ending is not None and not reply.is_complete:
+            is_over = reading.ending is not None and (is_single or data.strip() == b"[DONE]")
+            if is_over and not reply.is_complete:
                 reply.is_complete, self.silence.relative_deadline = True, LAST_EVENTS
             if not (hides_usage and _is_only_usage(event)):
                 (self._withheld.append if reply.is_complete else self._pass_on)(frame)

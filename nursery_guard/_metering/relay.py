@@ -21,6 +21,7 @@ import trio
 
 from nursery_guard import NurseryGuardError, Session
 from nursery_guard._metering import refusals, wire
+from nursery_guard._metering.connections import forwarded, past_own_relay
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.replies import Headers, Reply
 from nursery_guard._metering.settings import meter_of
@@ -61,6 +62,8 @@ def open_relay(session: Session) -> AbstractAsyncContextManager[dict[str, str]]:
     secret. It forwards to where `OPENAI_BASE_URL` and `ANTHROPIC_BASE_URL` point now, or else to
     OpenAI and Anthropic. The program sends its own key.
 
+    A metered client of the same tree that is given these addresses is charged only once.
+
     A caller that hangs up ends its request at the provider. Leaving the block, cancelled or not,
     ends the requests that are still open, and charges for them.
 
@@ -85,9 +88,16 @@ def open_relay(session: Session) -> AbstractAsyncContextManager[dict[str, str]]:
 
 @protected_asynccontextmanager
 async def _relay_for(session: Session) -> AsyncIterator[dict[str, str]]:
-    upstreams = usual_upstreams(session, os.environ)
+    meter, usual = meter_of(session), usual_upstreams(session, os.environ)
+    upstreams = {name: past_own_relay(meter, url) for name, url in usual.items()}
     async with serve_relay(upstreams, lambda headers: nullcontext(session)) as relay:
-        yield {name: relay.url(name) for name in upstreams} | without_proxy(os.environ)
+        addresses = {name: relay.url(name) for name in upstreams}
+        meter._relays.update({addresses[name]: url for name, url in upstreams.items()})
+        try:
+            yield addresses | without_proxy(os.environ)
+        finally:
+            for address in addresses.values():
+                del meter._relays[address]
 
 
 def usual_upstreams(session: Session, environment: Mapping[str, str]) -> dict[str, str]:
@@ -211,11 +221,9 @@ class Relay:
         # Codex retries a 402, and shows a 400 at once.
         status = 400 if "thread-id" in headers else refusals.STATUS
         try:
-            query = b"&".join(filter(None, [upstream.query, scope["query_string"]]))
-            path = upstream.raw_path.partition(b"?")[0].rstrip(b"/") + path
             request = wire.WireRequest(
                 method=scope["method"],
-                url=upstream.copy_with(raw_path=(path or b"/") + (query and b"?" + query)),
+                url=forwarded(upstream, path, scope["query_string"]),
                 headers=headers,
                 content=content,
                 timeout={"connect": _CONNECT_TIME},

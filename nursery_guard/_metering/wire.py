@@ -17,14 +17,14 @@ import trio
 
 from nursery_guard import NurseryGuardError, Session, SessionClosedError
 from nursery_guard._metering import apis, refusals
-from nursery_guard._metering.connections import Network, Upload, connections_of
+from nursery_guard._metering.connections import Network, Upload, connections_of, past_own_relay
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_request import MeteredRequest
 from nursery_guard._metering.provider_failures import Failure, FailureKind
 from nursery_guard._metering.quotes import ModelCall, size_of
 from nursery_guard._metering.receiver import LONGEST_SILENCE, Overrun, Receiver
 from nursery_guard._metering.replies import Headers, Reply
-from nursery_guard._metering.settings import has_dollar_cap, meter_of
+from nursery_guard._metering.settings import Meter, has_dollar_cap, meter_of
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import describe, one_line
@@ -55,6 +55,13 @@ class WireRequest:
 
     is_ready: bool = False
     """Whether an httpx2 client made its headers, so that they fit its content and our decoders."""
+
+    def sent_to(self, address: str) -> "WireRequest":
+        if address == str(self.url):
+            return self
+        url, headers = httpx2.URL(address), self.headers.copy()
+        headers["host"] = url.netloc.decode()
+        return attrs.evolve(self, url=url, headers=headers)
 
     def header(self, name: bytes) -> bytes | None:
         return next((value for key, value in self.headers.raw if key.lower() == name), None)
@@ -102,13 +109,16 @@ async def send(session: Session, request: WireRequest, *, in_helper: bool = Fals
     try:
         if session.state.ended:
             raise SessionClosedError(f"Session {session.id} has ended, so it cannot pay.")
-        call = _model_call(session, request)
+        meter = meter_of(session)
+        if meter._relays:
+            request = request.sent_to(past_own_relay(meter, str(request.url)))
+        call = _model_call(meter, session, request)
     except NurseryGuardError as refusal:
         _refuse(session, reply, refusal)
         reply.end()
         return reply
 
-    exchange = _Exchange(session, request, reply)
+    exchange = _Exchange(meter, session, request, reply)
     if call is None:  # no helper, since the session would wait for ever for an unread download
         reply.is_download = True
         trio.lowlevel.spawn_system_task(exchange.run, call, context=contextvars.copy_context())
@@ -133,9 +143,9 @@ def _refuse(session: Session, reply: Reply, refusal: NurseryGuardError) -> Excep
     return None
 
 
-def _model_call(session: Session, request: WireRequest) -> ModelCall | None:
+def _model_call(meter: Meter, session: Session, request: WireRequest) -> ModelCall | None:
     """What the request asks of a model, or None if it is to pass through as it is."""
-    url, path, meter = request.url, request.url.path, meter_of(session)
+    url, path = request.url, request.url.path
     api = apis.api_at(path) if request.method == "POST" else None
     content, body = request.content, None
     if api is not None:
@@ -182,6 +192,7 @@ def _decompressed(request: WireRequest) -> bytes:
 @protected
 @attrs.define
 class _Exchange:
+    meter: Meter
     session: Session
     request: WireRequest
     reply: Reply
@@ -239,7 +250,7 @@ class _Exchange:
     async def _meter(self, call: ModelCall) -> None:
         session, asked = self.session, call.body
         metered = MeteredRequest(
-            meter_of(session), session, call, lambda: asked | self.request.outside_the_body()
+            self.meter, session, call, lambda: asked | self.request.outside_the_body()
         )
         call = attrs.evolve(call, body=call.api.asking_for_usage(asked))
         patience = max(LONGEST_SILENCE, self.request.timeout.get("read") or 0)

@@ -373,3 +373,24 @@ async def test_a_deployment_with_the_name_of_a_free_call_is_charged():
         http = async_client(transport=provider.transport)
         await post(http, "/deployments/conversations/chat/completions")
     assert root.statistics().own.usd == pytest.approx(provider.usd)
+
+
+@pytest.mark.parametrize(
+    ("fields", "replies"),
+    [
+        ({"prompt": ["a", "b", "c"], "n": 2}, 6),
+        ({"prompt": [[1, 2], [3]], "best_of": 4}, 8),
+        ({"prompt": [1, 2, 3]}, 1),
+    ],
+)
+@scheduled(count=1)
+async def test_a_batch_of_completions_holds_each_of_its_replies(fields, replies):
+    def answer(request):
+        held.append(budget.held.tokens)
+        return httpx2.Response(500)
+
+    held, budget = [], Budget(tokens=100_000)
+    async with open_session(budget=budget):
+        http = async_client(transport=httpx2.MockTransport(answer))
+        await post(http, "/v1/completions", max_tokens=1000, **fields)
+    assert [tokens // 1000 for tokens in held] == [replies]

@@ -23,7 +23,7 @@ from nursery_guard.meter import async_client, client, open_meter
 from nursery_guard.portals import in_process, in_thread, on_asyncio
 from tests.helpers import forever, scheduled, sleep
 from tests.metering import far_code
-from tests.metering.helpers import HELLO, URL, gpt_on, post
+from tests.metering.helpers import HELLO, URL, config_of, gpt_on, post
 from tests.metering.provider import Provider
 
 
@@ -159,6 +159,25 @@ async def test_no_subagent_outlives_its_meter():
             async with open_meter(root):
                 child = start_subagent(root, forever)
         assert (child.state, older.state) == ("cancelled", "running")
+
+
+@scheduled(count=1)
+async def test_two_tasks_may_leave_their_meters_in_any_order(tmp_path):
+    async def hold(config, begin, end):
+        await trio.sleep(begin)
+        async with open_meter(root, config):
+            await trio.sleep_until(end)
+
+    dear = config_of(tmp_path, "[prices.gpt-4o]\ninput = 0\noutput = 1000")
+    provider, costs = Provider(), []
+    async with open_session() as root:
+        root.start_soon(hold, dear, 0, 2)
+        root.start_soon(hold, dear, 1, 4)
+        for time in (3, 5):
+            await trio.sleep_until(time)
+            await post(async_client(transport=provider.transport))
+            costs.append(root.statistics().own.usd)
+    assert costs == pytest.approx([0.1, 0.1 + provider.usd / 2])
 
 
 async def test_bad_arguments_are_named():

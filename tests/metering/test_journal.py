@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import json
 import shutil
 import sqlite3
 import stat
@@ -176,6 +177,48 @@ async def test_a_lowered_cap_is_no_part_of_a_request_and_a_rerun_meets_the_same_
 
     async with run_with(path, budget=Budget(tokens=300)) as (root, http):
         assert [(await post(http)).status_code for _ in range(2)] == [200, 402]
+
+
+@once
+async def test_offline_a_reply_that_our_cap_cut_costs_the_same_and_its_budget_refuses_it(path):
+    provider = Provider(output=5000)
+    async with run_with(path, provider, budget=Budget(usd=0.01)) as (_, http):
+        assert '"length"' in (await post(http)).text
+    for usd, words in [(0.01, "Budget limit reached"), (1, "cut short to fit a budget")]:
+        async with run_with(path, budget=Budget(usd=usd)) as (root, http):
+            assert words in (await post(http)).text
+        assert root.statistics().own.usd == pytest.approx(provider.usd)
+
+    async with run_with(path, provider) as (_, http):
+        whole = (await post(http)).text
+    async with run_with(path) as (_, http):
+        assert (await post(http)).text == whole
+    assert [entry.reply for entry in read_journal(path)] == ["word" * 5000]
+
+
+@once
+async def test_a_stream_of_two_choices_is_stored_although_its_caller_leaves_at_the_end(path):
+    class Lingering(httpx2.AsyncByteStream):
+        async def __aiter__(self):
+            for index in (0, 1):
+                choice = {"index": index, "delta": {"content": "word"}, "finish_reason": "stop"}
+                yield f"data: {json.dumps({'choices': [choice]})}\n\n".encode()
+            yield b"data: [DONE]\n\n"
+            await trio.sleep(1)
+
+    def answer(request):
+        headers = {"content-type": "text/event-stream"}
+        return httpx2.Response(200, headers=headers, stream=Lingering())
+
+    http, body = async_client(transport=httpx2.MockTransport(answer)), {"model": "m", "n": 2}
+    async with run_with(path, Provider()):
+        url = f"{URL}/chat/completions"
+        async with http.stream("POST", url, json=body | {"stream": True}) as reply:
+            pieces = reply.aiter_raw()
+            while b"[DONE]" not in await anext(pieces):
+                pass
+        await pieces.aclose()
+    assert [entry.reply for entry in read_journal(path)] == ["word"]
 
 
 @once

@@ -10,7 +10,7 @@ import trio
 
 from nursery_guard import Budget, Usage, open_session
 from nursery_guard._metering import relay, wire
-from nursery_guard.meter import MeterError, open_relay
+from nursery_guard.meter import MeterError, async_client, open_relay
 from tests.metering.helpers import HELLO
 from tests.metering.provider import Provider
 
@@ -78,6 +78,17 @@ async def test_a_request_passes_with_its_key_and_is_charged(provider, http, stre
     assert (reply.status_code, reply.text.count("word")) == (200, 100)
     assert provider.headers[0]["Authorization"] == "Bearer made-up"
     assert provider.headers[0]["Host"] == httpx2.URL(os.environ["OPENAI_BASE_URL"]).netloc.decode()
+
+
+async def test_a_metered_client_at_its_own_trees_relay_is_charged_once(provider, monkeypatch):
+    upstream = httpx2.URL(os.environ["OPENAI_BASE_URL"])
+    async with open_session() as root, open_relay(root) as outer:
+        monkeypatch.setenv("OPENAI_BASE_URL", outer["OPENAI_BASE_URL"])
+        async with open_relay(root) as inner:
+            for environment in (outer, inner):
+                await async_client().post(chat_url(environment), json=ASKED)
+    assert [headers["Host"] for headers in provider.headers] == [upstream.netloc.decode()] * 2
+    assert root.statistics().subtree.usd == pytest.approx(provider.usd)
 
 
 @pytest.mark.parametrize(("headers", "status"), [({}, 402), ({"thread-id": "t"}, 400)])

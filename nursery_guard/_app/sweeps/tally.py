@@ -14,7 +14,8 @@ class Row(NamedTuple):
     """How one item of a sweep went. `pandas.DataFrame(rows)` makes a table of these.
 
     The costs and counts are those of the item's whole tree, with any tree or host that was opened
-    inside it. A replayed request counts as it did when it was paid for.
+    inside it. Of a tree in another thread or process, only the dollars and tokens count. A replayed
+    request counts as it did when it was paid for.
     """
 
     item: Any

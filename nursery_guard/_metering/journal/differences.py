@@ -36,6 +36,9 @@ def first_difference(database: sqlite3.Connection, identity: Identity) -> str:
 
     nearest = min(candidates, key=lambda theirs: len(differing(theirs)))
     if not differing(nearest):
+        query = "SELECT 1 FROM requests WHERE digest = ? AND length(reply) = 0"
+        if database.execute(query, [identity.digest]).fetchone():
+            return "Its reply was cut short to fit a budget, and so was not stored."
         return "Each stored reply is used once in a run, and none is left for this request."
     name = differing(nearest)[0]
     return _compare(f"the field {name!r}", _shown(ours, name), [_shown(nearest, name)])

@@ -67,7 +67,8 @@ def read_journal(path: str | os.PathLike[str]) -> Iterator[Entry]:
     file, last = path_of(path), 0
     query = (
         "SELECT id, session, run, model, messages, fields, reply, is_stream, usd, "
-        "input_tokens + output_tokens, time FROM requests WHERE id > ? ORDER BY id LIMIT 1"
+        "input_tokens + output_tokens, time FROM requests "
+        "WHERE id > ? AND length(reply) > 0 ORDER BY id LIMIT 1"
     )
     with contextlib.closing(connect(file, to_write=False, patience=PATIENCE)) as database:
         while True:

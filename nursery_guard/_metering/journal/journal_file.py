@@ -40,7 +40,7 @@ _TABLES = [
         cached_tokens INTEGER NOT NULL,
         output_tokens INTEGER NOT NULL,
         is_stream INTEGER NOT NULL,
-        reply BLOB NOT NULL           -- the response's body, compressed with zlib
+        reply BLOB NOT NULL           -- the response's body, compressed with zlib, or empty if cut
     )""",
     "CREATE INDEX requests_by_digest ON requests (digest)",
 ]

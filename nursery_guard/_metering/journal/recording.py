@@ -3,6 +3,7 @@
 Invariants:
 
 - A stored reply is taken at most once in a run, and one that the run itself stored is never taken.
+- A reply that was cut to fit a budget is never stored. A row with no reply keeps what it cost.
 - Once a write has failed, nothing more is sent, since its reply would be paid for and lost.
 """
 
@@ -53,9 +54,35 @@ class Sample:
 
 
 @attrs.frozen(kw_only=True)
+class JournaledRequest:
+    """A request and who makes it, as plain data, which can come from another process."""
+
+    identity: Identity
+    model: str
+    session_id: str
+    run: int
+    position: str
+    """As `position_of` gives it."""
+    sample: Sample
+
+    @classmethod
+    def of(
+        cls, session: Session, sample: Sample, identity: Identity, model: str
+    ) -> "JournaledRequest":
+        return cls(
+            identity=identity,
+            model=model,
+            session_id=session.id,
+            run=session.run,
+            position=position_of(session),
+            sample=sample,
+        )
+
+
+@attrs.frozen(kw_only=True)
 class StoredReply:
     content: bytes
-    """The body of the response, as its caller got it."""
+    """The body of the response, as its caller got it. It is empty if the reply was cut."""
     is_stream: bool
     """Whether that is server-sent events, and not one JSON value."""
     tokens: Tokens
@@ -70,26 +97,32 @@ class Journal:
     path: Path
     _database: sqlite3.Connection
     _inode: int
-    _unused: dict[bytes, _Unused] = attrs.Factory(dict)
-    """Read at the first request with each digest, and so before this run stores any."""
+    _unused: dict[tuple[bytes, bool], _Unused] = attrs.Factory(dict)
+    """By digest, and by whether they were cut. Each is read before this run stores any."""
     _failure: str | None = None
     is_closed: bool = False
 
-    async def take(
-        self, identity: Identity, session: Session, sample: Sample
-    ) -> StoredReply | None:
-        """A stored reply that this run has not used: the asker's own, if it had one before."""
-        return await _patiently(self.path, lambda: self._take(identity, session, sample))
+    async def take(self, request: JournaledRequest, cut: bool = False) -> StoredReply | None:
+        """A stored reply that this run has not used: the asker's own, if it had one before.
 
-    def _take(self, identity: Identity, session: Session, sample: Sample) -> StoredReply | None:
-        digest = identity.digest
-        if digest not in self._unused:
+        With `cut`, it is the record of a reply that was cut to fit a budget.
+        """
+        if self.is_closed:  # the run is over, for an older subagent that has outlasted it
+            return None
+        return await _patiently(self.path, lambda: self._take(request, cut))
+
+    def _take(self, request: JournaledRequest, cut: bool) -> StoredReply | None:
+        digest, sample = request.identity.digest, request.sample
+        if (digest, cut) not in self._unused:
             found: _Unused = {}
-            query = "SELECT id, sample, position FROM requests WHERE digest = ? ORDER BY id"
-            for id, name, position in self._database.execute(query, [digest]):
+            query = (
+                "SELECT id, sample, position FROM requests "
+                "WHERE digest = ? AND (length(reply) = 0) = ? ORDER BY id"
+            )
+            for id, name, position in self._database.execute(query, [digest, cut]):
                 found.setdefault(name, {}).setdefault(position, deque()).append(id)
-            self._unused[digest] = found
-        unused, name, position = self._unused[digest], sample.name, _position_of(session)
+            self._unused[digest, cut] = found
+        unused, name, position = self._unused[digest, cut], sample.name, request.position
         if name not in unused:
             name = next((other for other in unused if other not in sample.others), name)
         if name not in unused:
@@ -105,7 +138,7 @@ class Journal:
         ).fetchone()
         counts = {"input_tokens": read, "cache_read_tokens": cached, "output_tokens": written}
         stored = StoredReply(
-            content=zlib.decompress(reply),
+            content=reply and zlib.decompress(reply),
             is_stream=is_stream,
             tokens=Tokens(counts),
             usd=usd,
@@ -118,37 +151,37 @@ class Journal:
             del unused[name]
         return stored
 
-    def put_back(self, identity: Identity, session: Session, sample: Sample, number: int) -> None:
-        by_position = self._unused[identity.digest].setdefault(sample.name, {})
-        by_position.setdefault(_position_of(session), deque()).appendleft(number)
+    async def put_back(self, request: JournaledRequest, reply: StoredReply) -> None:
+        """Its caller never got it, so the next equal request is to have it."""
+        assert reply.number is not None
+        unused = self._unused[request.identity.digest, not reply.content]
+        by_position = unused.setdefault(request.sample.name, {})
+        by_position.setdefault(request.position, deque()).appendleft(reply.number)
 
-    def check_writable(self) -> None:
+    async def check_may_send(self, request: JournaledRequest, is_offline: bool) -> None:
+        if is_offline:
+            with explained(self.path):
+                why = "" if self.is_closed else first_difference(self._database, request.identity)
+            raise JournalError(
+                f"This run is offline, and the journal {self.path} has no reply to this request "
+                f"to {request.model}. {why}"
+            )
         if self._failure is not None:
             raise JournalError(f"The request was not sent, because {self._failure}")
 
-    def not_stored(self, identity: Identity, model: str) -> JournalError:
-        with explained(self.path):
-            difference = first_difference(self._database, identity)
-        return JournalError(
-            f"This run is offline, and the journal {self.path} has no reply to this request to "
-            f"{model}. {difference}"
-        )
-
-    async def store(
-        self, identity: Identity, session: Session, sample: Sample, model: str, reply: StoredReply
-    ) -> None:
+    async def store(self, request: JournaledRequest, reply: StoredReply) -> None:
         """Once this returns, a kill cannot lose the reply."""
         if self.is_closed:  # an older subagent's request has outlasted the meter's block
             async with open_journal(self.path, to_write=True) as journal:
-                return await journal.store(identity, session, sample, model, reply)
+                return await journal.store(request, reply)
         hide = Keys().hide
         content = hide(reply.content.decode("latin-1")).encode("latin-1")
-        tokens = reply.tokens
+        identity, tokens = request.identity, reply.tokens
         row = [
-            *map(encodable, (hide(sample.name), _position_of(session), session.id)),
-            *(session.run, encodable(model), time.time()),
+            *map(encodable, (hide(request.sample.name), request.position, request.session_id)),
+            *(request.run, encodable(request.model), time.time()),
             *(reply.usd, tokens.input, tokens.cached, tokens.output),
-            *(reply.is_stream, zlib.compress(content, 1)),
+            *(reply.is_stream, content and zlib.compress(content, 1)),
         ]
 
         def write() -> None:
@@ -205,5 +238,6 @@ async def _patiently(path: Path, work: Callable[[], T]) -> T:
         await run_blocking(time.sleep, _RETRY)  # the other process is on the real clock
 
 
-def _position_of(session: Session) -> str:
+def position_of(session: Session) -> str:
+    """Its place in its tree, which unlike its id is the same in a rerun."""
     return session.id.removeprefix(session.root.id)

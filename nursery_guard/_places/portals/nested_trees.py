@@ -30,7 +30,7 @@ from nursery_guard._places.crossing.callers import ThreadCaller, TrioCaller
 from nursery_guard._places.crossing.remote_run import RemoteRun
 from nursery_guard._places.crossing.wire_messages import Kind, Message
 from nursery_guard._places.portals import home_calls
-from nursery_guard._places.portals.blocking_portal import BlockingPortal, Driven, drive
+from nursery_guard._places.portals.blocking_portal import BlockingPortal, Driven, as_async, drive
 from nursery_guard._places.portals.portal import Portal
 from nursery_guard._places.portals.references import AtHome
 from nursery_guard._util.enclosure import Room, far_session
@@ -61,6 +61,7 @@ class PortalEnclosure:
     def __init__(self, portal: Portal | BlockingPortal, client: CallClient) -> None:
         self.portal = portal
         self.session_id = portal.id
+        self._identity = as_async(portal)._identity
         self.shares_memory = client.shares_memory
         self._callers_client = client
         self._client = client.without_context()  # the far tree's context means nothing at home
@@ -95,6 +96,14 @@ class PortalEnclosure:
         options = {"overdraw": overdraw}
         request = functools.partial(home_calls.enter, _expense, (usd, tokens), options)
         return self._client.enter(TrioCaller, request)
+
+    @property
+    def way_home(self) -> Portal:
+        """A portal for a service in the far tree, whose calls carry none of that tree's context."""
+        return Portal(self._client, self._identity)
+
+    def call_blocking(self, fn: Callable[[Session], Any]) -> Any:
+        return self._ask(functools.partial(home_calls.call, fn, (), {}))
 
     def _ask(self, request: Callable[[PendingCall], Any]) -> Any:
         return drive(self._client.call(ThreadCaller(), request))

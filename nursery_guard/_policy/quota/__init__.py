@@ -1,7 +1,9 @@
 """The code behind `nursery_guard.quota`, and what other wings need of it."""
 
+from nursery_guard._policy.quota.estimates import Estimate
 from nursery_guard._policy.quota.pools import gate_of, unlimited
 from nursery_guard._policy.quota.quota import store_at
+from nursery_guard._policy.quota.quota_gate import CapRoom
 from nursery_guard._policy.quota.quota_request import QueuedRequest
 from nursery_guard._policy.quota.rules import (
     FORMAT,
@@ -14,6 +16,8 @@ from nursery_guard._policy.quota.rules import (
 __all__ = [
     "FORMAT",
     "PER_USD",
+    "CapRoom",
+    "Estimate",
     "ProcessUsage",
     "QueuedRequest",
     "QuotaState",

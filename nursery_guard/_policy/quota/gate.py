@@ -92,10 +92,6 @@ class Gate(abc.ABC):
     def _settle(self, ticket: LeaseTicket) -> None:  # noqa: B027 (only a quota has books to keep)
         """A lease has ended."""
 
-    def has_room(self, ticket: LeaseTicket, usd: float) -> bool:
-        """Whether a held lease may spend this much."""
-        return True
-
     def pace_of(self, provider: str) -> Pace:
         if provider not in self.paces:
             # Trio's real clock has a random offset, and a virtual one has none. So the jitter

@@ -14,7 +14,7 @@ from typing import cast
 import attrs
 import trio
 
-from nursery_guard import BudgetExhaustedError
+from nursery_guard import BudgetExhaustedError, Session
 from nursery_guard._policy.quota import rules
 from nursery_guard._policy.quota.gate import Gate, LeaseTicket, paced_as
 from nursery_guard._policy.quota.rate import Rate
@@ -53,6 +53,30 @@ class Exchange:
 
     message: ProcessReport
     tickets: list[LeaseTicket]
+
+
+@attrs.frozen(kw_only=True)
+class CapRoom:
+    """What a request may spend under one quota's cap. It can be sent to another process."""
+
+    left: int
+    """In billionths of a dollar."""
+    quota: str
+    spent: float
+    cap: float
+
+    def fits(self, usd: float) -> bool:
+        return billionths(usd) <= self.left
+
+    def refusal(self, session: Session, wanted: float | None = None) -> BudgetExhaustedError:
+        return BudgetExhaustedError(
+            spawner_id=session.id,
+            unit="usd",
+            used=self.spent,
+            limit=self.cap,
+            wanted=wanted,
+            quota=self.quota,
+        )
 
 
 class QuotaGate(Gate):
@@ -98,13 +122,14 @@ class QuotaGate(Gate):
         line = self.line_for(model)
         return (line, self.rates[line]) if line in self.rates else None
 
-    def has_room(self, ticket: LeaseTicket, usd: float) -> bool:
+    def room_of(self, ticket: LeaseTicket) -> CapRoom:
         """A lease that did not fit under the cap was granted only because no other was held."""
-        if "cap" not in self.settings:
-            return True
-        return billionths(usd) <= min(
-            self._bills[ticket].held, self.settings["cap"] - self._total()
-        )
+        return self._room(self._bills[ticket].held)
+
+    def _room(self, held: int) -> CapRoom:
+        cap = self.settings["cap"]
+        left = min(held, cap - self._total())
+        return CapRoom(left=left, quota=self.name, spent=self.spent, cap=cap / PER_USD)
 
     def check_usable(self) -> None:
         check_thread(self.thread, "A quota")
@@ -212,20 +237,10 @@ class QuotaGate(Gate):
         if self.closed:
             self.turn_away(lambda ticket: self._closed_error())
         elif self._total() >= self.settings.get("cap", math.inf):
-            self.turn_away(self.refusal)
+            self.turn_away(lambda ticket: self._room(0).refusal(ticket.session))
 
     def _closed_error(self) -> RuntimeError:
         return RuntimeError(f"the quota {self.name!r} is closed: use it inside open_quota()")
-
-    def refusal(self, ticket: LeaseTicket, wanted: float | None = None) -> BudgetExhaustedError:
-        return BudgetExhaustedError(
-            spawner_id=ticket.session.id,
-            unit="usd",
-            used=self.spent,
-            limit=self.settings["cap"] / PER_USD,
-            wanted=wanted,
-            quota=self.name,
-        )
 
     def _settle(self, ticket: LeaseTicket) -> None:
         self._book(ticket)

@@ -12,7 +12,7 @@ from nursery_guard._policy.quota.estimates import Estimate
 from nursery_guard._policy.quota.gate import Gate, LeaseTicket, paced_as
 from nursery_guard._policy.quota.learned import LearnedLimits
 from nursery_guard._policy.quota.pools import gate_of
-from nursery_guard._policy.quota.quota_gate import QuotaGate
+from nursery_guard._policy.quota.quota_gate import CapRoom, QuotaGate
 from nursery_guard._policy.quota.rate import Rate
 from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
 from nursery_guard.events import LeaseChanged, Paused, Refused
@@ -69,11 +69,12 @@ class QueuedRequest:
         self._order = next(_orders)
         self._first_round = self._pace.round
         self._refusals = 0
-        self._tickets: list[LeaseTicket] = []
+        self._last_ticket: LeaseTicket
         self._expense: Expense
+        self.rooms: list[CapRoom] = []
+        """What the latest attempt may spend under each quota that has a cap."""
 
-    @protected_asynccontextmanager
-    async def attempt(
+    def attempt(
         self,
         hold: Callable[[], Usage] | None = None,
         *,
@@ -82,7 +83,7 @@ class QueuedRequest:
         max_output: int | None = None,
         savings: Savings | None = None,
         overdraw: bool = False,
-    ) -> AsyncIterator[None]:
+    ) -> AbstractAsyncContextManager[None]:
         """Sit out any pause without the permit, and then hold a lease for one attempt.
 
         Args:
@@ -93,10 +94,6 @@ class QueuedRequest:
             savings: For `Session.expense`.
             overdraw: Likewise.
         """
-        while (until := self._paused_until()) > trio.current_time():
-            self._report_pause(until - trio.current_time(), None)
-            async with self._session.waiting():
-                await trio.sleep_until(until)
         estimate = Estimate(
             self._gates[-1].costs[self._model],
             input_tokens=input_tokens,
@@ -106,34 +103,32 @@ class QueuedRequest:
         expense = self._session.expense(
             estimate=lambda: _sum(estimate.to_hold(), keep()), overdraw=overdraw, savings=savings
         )
-        async with self._lease(estimate, expense):
-            yield
+        return self._pay_and_lease(estimate, expense, sits_out_pauses=True)
 
     def attempt_costing(
         self, usd: float | None, tokens: int | None
     ) -> AbstractAsyncContextManager[None]:
         """Hold a lease for one attempt, with the caller's own estimates where there are any."""
         estimate = Estimate(self._gates[-1].costs[self._model], usd=usd, tokens=tokens)
-        return self._lease(estimate, self._session.expense(estimate=estimate.to_hold))
+        return self._pay_and_lease(estimate, self._session.expense(estimate=estimate.to_hold))
 
     # For use inside an attempt's block
 
     def has_room(self, cost: Usage, kept: Usage) -> bool:
         """Whether the budgets and the caps can pay `cost`, and the budgets still keep `kept`."""
-        leases = zip(self._gates, self._tickets, strict=True)
-        under_caps = all(gate.has_room(ticket, cost.usd) for gate, ticket in leases)
+        under_caps = all(room.fits(cost.usd) for room in self.rooms)
         return under_caps and self._expense.has_room(_sum(cost, kept))
 
     def require(self, cost: Usage, kept: Usage) -> None:
         """Raise `BudgetExhaustedError` where `has_room` would say no."""
-        for gate, ticket in zip(self._gates, self._tickets, strict=True):
-            if isinstance(gate, QuotaGate) and not gate.has_room(ticket, cost.usd):
-                raise _reported(self._session, gate.refusal(ticket, cost.usd))
+        for room in self.rooms:
+            if not room.fits(cost.usd):
+                raise _reported(self._session, room.refusal(self._session, cost.usd))
         self._expense.require(_sum(cost, kept))
 
     def learn_limits(self, headers: Mapping[str, str]) -> None:
         """Take in the headers of a reply. A configured rate wins over what they say."""
-        ticket = self._tickets[-1]
+        ticket = self._last_ticket
         assert ticket.sending is not None
         if self._learns and ticket.learned.learn(ticket.sending, headers, trio.current_time()):
             self._gates[-1].serve()
@@ -141,19 +136,24 @@ class QueuedRequest:
     def rate_limited(self, retry_after: float | None) -> bool:
         """Report a 429. Returns whether to ask again."""
         self._refusals += 1
-        ticket, now = self._tickets[-1], trio.current_time()
+        ticket, now = self._last_ticket, trio.current_time()
         ticket.learned.smooth()
         seconds = self._pace.refuse(ticket, self._first_round, retry_after, now)
         if seconds is None or self._refusals >= MOST_REFUSALS:
             return False
         if seconds > 0:
-            capacity, provider = self._session.capacity, paced_as(self._model)
-            if capacity is not None and "/" not in provider:
-                capacity.pause(provider, seconds)  # so that no subagent takes a permit to wait in
-            self._gates[-1].pause(provider, seconds)
+            self.pause(seconds)
             asked = f"asked for a wait of {retry_after:g} s" if retry_after else "gave no delay"
             self._report_pause(seconds, f"it refused a request with a 429, and {asked}")
         return True
+
+    def pause(self, seconds: float) -> None:
+        """Pause its provider for all who share its tree's capacity, or any of its quotas."""
+        capacity, provider = self._session.capacity, paced_as(self._model)
+        if capacity is not None and "/" not in provider:
+            capacity.pause(provider, seconds)  # so that no subagent takes a permit to wait in
+        for gate in self._quotas or self._gates[-1:]:
+            gate.pause(provider, seconds)
 
     def _report_pause(self, seconds: float, reason: str | None) -> None:
         session = self._session
@@ -173,27 +173,43 @@ class QueuedRequest:
         return until if capacity is None else max(until, capacity.paused_until(provider))
 
     @protected_asynccontextmanager
-    async def _lease(
-        self, estimate: Estimate, expense: AbstractAsyncContextManager[Expense]
+    async def _pay_and_lease(
+        self,
+        estimate: Estimate,
+        expense: AbstractAsyncContextManager[Expense],
+        sits_out_pauses: bool = False,
     ) -> AsyncIterator[None]:
-        async with expense as opened:
+        while sits_out_pauses and (until := self._paused_until()) > trio.current_time():
+            self._report_pause(until - trio.current_time(), None)
+            async with self._session.waiting():
+                await trio.sleep_until(until)
+        async with expense as opened, self.lease(estimate, lambda: opened.charged):
             self._expense = opened
-            tickets = self._tickets = [
-                self._ticket(gate, estimate, lambda: opened.charged) for gate in self._gates
+            yield
+
+    @protected_asynccontextmanager
+    async def lease(self, estimate: Estimate, charged: Callable[[], Usage]) -> AsyncIterator[None]:
+        """Hold a lease at each gate, which is settled by what `charged` gives at the end."""
+        leases = [(gate, self._ticket(gate, estimate, charged)) for gate in self._gates]
+        _, self._last_ticket = leases[-1]
+        report = _Report(*leases[0], self._quotas)
+        answered = False
+        try:
+            for gate, ticket in leases:
+                await _pass(gate, ticket, report)
+            self.rooms = [
+                gate.room_of(ticket)
+                for gate, ticket in leases
+                if isinstance(gate, QuotaGate) and gate.usd is not None
             ]
-            report = _Report(self._gates[0], tickets[0], self._quotas)
-            answered = False
-            try:
-                for gate, ticket in zip(self._gates, tickets, strict=True):
-                    await _pass(gate, ticket, report)
-                report.emit("held")
-                yield
-                answered = True
-                estimate.learn(opened.charged)
-            finally:
-                for gate, ticket in zip(self._gates, tickets, strict=True):
-                    gate.leave(ticket, answered)
-                report.emit("free")
+            report.emit("held")
+            yield
+            answered = True
+            estimate.learn(charged())
+        finally:
+            for gate, ticket in leases:
+                gate.leave(ticket, answered)
+            report.emit("free")
 
     def _ticket(self, gate: Gate, estimate: Estimate, charged: Callable[[], Usage]) -> LeaseTicket:
         is_paced_here = gate is self._gates[-1] and self._learns

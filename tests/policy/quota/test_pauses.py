@@ -183,3 +183,12 @@ async def test_a_429_pauses_the_capacity_and_the_quota(with_quota):
             assert place.rate_limited(86_400)
         assert capacity.paused_until("acme") == 120
         assert ("acme" in quota.statistics().paused) == with_quota
+
+
+@scheduled(count=1)
+async def test_a_429_pauses_every_quota_over_its_request():
+    async with open_quota() as inner, open_quota() as outer, open_session() as root:
+        place = QueuedRequest(root, "acme/big", [inner._gate, outer._gate])
+        async with place.attempt():
+            place.rate_limited(10)
+        assert inner.statistics().paused == outer.statistics().paused == {"acme"}

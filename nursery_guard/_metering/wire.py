@@ -252,7 +252,8 @@ class _Exchange:
         metered = MeteredRequest(
             self.meter, session, call, lambda: asked | self.request.outside_the_body()
         )
-        call = attrs.evolve(call, body=call.api.asking_for_usage(asked))
+        if call.streams:
+            call = attrs.evolve(call, body=call.api.asking_for_usage(asked))
         patience = max(LONGEST_SILENCE, self.request.timeout.get("read") or 0)
         again: ModelCall | None = call
         while again is not None:

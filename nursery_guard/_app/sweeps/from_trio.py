@@ -1,19 +1,34 @@
-"""The code behind `nursery_guard.sweeps.sweep`: its arguments, and the tree around the items."""
+"""The code behind `nursery_guard.sweeps.sweep`.
 
+A sweep is a map, in which each subagent opens the tree of one item. The map's own root has the
+meter, and the cap on the whole sweep.
+"""
+
+import inspect
+import json
 import os
-from collections.abc import Awaitable, Callable, Iterable
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Set
 from contextlib import nullcontext
 from typing import TypeVar
 
+import trio
+
 from nursery_guard import Budget, Limits, Session, open_session
+from nursery_guard._app.sweeps.pacing import Pacer
 from nursery_guard._app.sweeps.progress import showing_progress
-from nursery_guard._app.sweeps.running import SweepRun
 from nursery_guard._app.sweeps.tally import Row, Tally
+from nursery_guard._metering import as_refusal, name_sample
+from nursery_guard._policy.config import within_depth_left
 from nursery_guard._util.checks import check_callable, check_int, check_quantity, check_type
 from nursery_guard._util.extras import check_in_trio
+from nursery_guard._util.ids import digest
+from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard.config import Config
 from nursery_guard.events import Event
 from nursery_guard.meter import open_meter
+from nursery_guard.patterns import map_subagents
 
 Item = TypeVar("Item")
 
@@ -81,15 +96,40 @@ async def sweep(
     total = None if usd is None else Budget(usd)
     tallies = [Tally(Row(item), total.usd if total else None) for item in items]
     limits = config.limits if limits is None else limits
-    run = SweepRun(
-        fn=fn,
-        tallies=tallies,
-        limits=[limits(it.row.item) if callable(limits) else limits for it in tallies],
-        config=config,
-        usd_each=usd_each,
-    )
-    for each in run.limits:
+    limits_of = [limits(it.row.item) if callable(limits) else limits for it in tallies]
+    for each in limits_of:
         check_type("limits", each, Limits)
+    given = config.budget() or Budget()  # even with no limit, it shows what an item holds
+    usd_each = given.usd if usd_each is None else usd_each
+    names = list(_sample_names(tallies))
+    all_names = set(names)
+
+    @protected
+    async def take_turn(_: Session, index: int) -> None:
+        tally = tallies[index]
+        if not await pacer.begin(index, tally):
+            return
+        began, value, error = trio.current_time(), None, None
+        try:
+            async with open_session(
+                within_depth_left(limits_of[index]),
+                id=f"{top.id}-{index}",
+                capacity=config.capacity(),
+                budget=Budget(usd_each, given.tokens, given.hard),
+                observers=[tally.count],
+                stale_after=config.stale_after,
+                first_heartbeat=config.first_heartbeat,
+                stop_grace=config.stop_grace,
+            ) as root:
+                tally.root = root
+                root.observe_nested(tally.count)
+                name_sample(root, names[index], all_names)
+                value = await await_user(_call, fn, root, tally.row.item)
+        except Exception as raised:
+            error = as_refusal(tally.root or top, raised)
+        finally:
+            tally.end(value, error, trio.current_time() - began)
+            pacer.end(tally)
 
     async with (
         open_session(Limits(tree=None, breadth=parallel), budget=total) as top,
@@ -98,6 +138,34 @@ async def sweep(
         for observer in observers:
             check_callable("each of observers", observer)
             top.observe_nested(observer)
+        pacer = Pacer(top.budgets, usd_each)
         with showing_progress(top, tallies) if progress else nullcontext():
-            await run.run(top)
+            # A budget that is used up refuses the map too, which leaves those items not started.
+            await map_subagents(top, take_turn, range(len(tallies)), return_exceptions=True)
     return [tally.row for tally in tallies]
+
+
+async def _call(fn: Callable[..., object], *args: object) -> object:
+    awaitable = fn(*args)
+    if not inspect.isawaitable(awaitable):
+        raise TypeError(f"fn must be an async function, or in_thread(fn), but it is {fn!r}")
+    return await awaitable
+
+
+def _sample_names(tallies: list[Tally]) -> Iterator[str]:
+    """Names that stay the same in a rerun, even if items have been added or moved."""
+    seen = Counter[str]()
+    for tally in tallies:
+        try:
+            text = json.dumps(tally.row.item, default=_describe)
+        except (TypeError, ValueError):  # it has a key that JSON lacks, or contains itself
+            text = _describe(tally.row.item)
+        seen[text] += 1
+        yield digest(text, seen[text])
+
+
+def _describe(value: object) -> str:
+    """Without a set's order or an object's address, which differ between processes."""
+    if isinstance(value, Set):
+        return repr(sorted(map(_describe, value)))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))

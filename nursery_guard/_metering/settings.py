@@ -218,7 +218,7 @@ def open_meter(
         quota: An open quota, to use in place of the config's.
         journal: A file that keeps each finished reply. A request that equals a stored one gets
             that reply at once, and is charged to the budgets but not to the quota. Each stored
-            reply is used once in the block.
+            reply is used once in the block, or in all the blocks that overlap it.
         offline: Whether to send nothing. A request that is not stored is then refused.
 
     Returns:

@@ -114,6 +114,21 @@ async def test_equal_requests_stay_samples_and_changed_code_pays_for_its_changes
 
 
 @once
+async def test_meters_that_overlap_are_one_run_and_keep_their_samples_apart(path):
+    async def ask(replies):
+        async with run_with(path, provider) as (_, http):
+            replies.add((await post(http)).text)
+            await trio.sleep(1)
+
+    provider, first, again = counting(), set(), set()
+    for replies in (first, again):
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(ask, replies)
+    assert (again, len(again), len(provider.bodies)) == (first, 3, 3)
+
+
+@once
 async def test_the_order_of_a_schema_and_the_server_are_part_of_a_request(path):
     provider = Provider()
     for host, schema in [("a", {"x": 1, "y": 2}), ("a", {"y": 2, "x": 1}), ("b", {"x": 1, "y": 2})]:

@@ -3,6 +3,7 @@
 Invariants:
 
 - A stored reply is taken at most once in a run, and one that the run itself stored is never taken.
+- Openings of one file that overlap in a trio thread are one run, so their samples stay apart.
 - A reply that was cut to fit a budget is never stored. A row with no reply keeps what it cost.
 - Once a write has failed, nothing more is sent, since its reply would be paid for and lost.
 """
@@ -12,11 +13,11 @@ import time
 import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Container
-from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
 import attrs
+from trio.lowlevel import RunVar
 
 from nursery_guard import Session
 from nursery_guard._metering.journal.differences import first_difference
@@ -100,7 +101,11 @@ class Journal:
     _unused: dict[tuple[bytes, bool], _Unused] = attrs.Factory(dict)
     """By digest, and by whether they were cut. Each is read before this run stores any."""
     _failure: str | None = None
-    is_closed: bool = False
+    openings: int = 0
+
+    @property
+    def is_closed(self) -> bool:
+        return not self.openings
 
     async def take(self, request: JournaledRequest, cut: bool = False) -> StoredReply | None:
         """A stored reply that this run has not used: the asker's own, if it had one before.
@@ -214,15 +219,28 @@ class Journal:
         return parent
 
 
+_open_journals = RunVar[dict[tuple[Path, bool], Journal]]("open journals")
+
+
 @protected_asynccontextmanager
 async def open_journal(path: Path, *, to_write: bool) -> AsyncIterator[Journal]:
-    database = await _patiently(path, lambda: connect(path, to_write=to_write))
-    with closing(database):
-        journal = Journal(path, database, path.stat().st_ino)  # noqa: ASYNC240 (it was just opened)
-        try:
-            yield journal
-        finally:
-            journal.is_closed = True
+    journals = _open_journals.get({})
+    _open_journals.set(journals)
+
+    def find_or_connect() -> Journal:
+        if (path, to_write) not in journals:
+            database = connect(path, to_write=to_write)
+            journals[path, to_write] = Journal(path, database, path.stat().st_ino)
+        return journals[path, to_write]
+
+    journal = await _patiently(path, find_or_connect)
+    journal.openings += 1
+    try:
+        yield journal
+    finally:
+        journal.openings -= 1
+        if journal.is_closed:
+            journals.pop((path, to_write))._database.close()
 
 
 async def _patiently(path: Path, work: Callable[[], T]) -> T:

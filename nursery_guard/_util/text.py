@@ -6,6 +6,7 @@ import re
 import traceback
 
 from nursery_guard._util.exceptions import cause_of, leaves
+from nursery_guard._util.keys import Keys
 
 CAUSED_BY = "caused by "
 _MOST_CAUSES = 3
@@ -67,6 +68,17 @@ def one_line(text: str, width: int) -> str:
     words = text.split(maxsplit=width)
     line = printable(" ".join(words)[: width + 1])
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def safe_line(text: str, width: int) -> str:
+    """Do as `one_line` does, but hide secrets first, since a cut could halve one."""
+    return one_line(Keys().hide(text), width)
+
+
+def safe_text(text: str) -> str:
+    """Make it printable and hide its secrets, but keep its line breaks and tabs."""
+    text = Keys().hide(text).replace("\r\n", "\n")
+    return re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text)
 
 
 def encodable(text: str) -> str:

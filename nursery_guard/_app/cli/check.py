@@ -34,9 +34,8 @@ def main(args: argparse.Namespace) -> int:
     if args.file is None and not args.agents:
         raise UsageError("there is nothing to check: give a config file, or --agents")
     tables, found = (Tables(), ConfigFindings()) if args.file is None else load_tables(args.file)
-    Keys(
-        filter(None, (each.api_key_env for each in tables.providers.values()))
-    )  # to hide these too
+    # Naming a variable as a key's hides its value in all later output.
+    Keys(filter(None, (each.api_key_env for each in tables.providers.values())))
     warn(found.warnings)
     agents, agent_files = agents_from(args, tables)
     sources = found.sources | agent_files

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import math
 import os
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TextIO
@@ -21,7 +20,7 @@ from nursery_guard._policy.config import (
     without_secrets,
 )
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import printable
+from nursery_guard._util.text import printable, safe_text
 from nursery_guard.config import AgentConfig, Config, load_config
 from nursery_guard.store import Store, find_stores
 
@@ -49,12 +48,10 @@ def print_result(text: str) -> None:
 
     Only the environment's secrets are hidden. A URL with a password may be a model's own example.
     """
-    text = Keys().hide(text)
     if sys.stdout.isatty():
-        text = text.replace("\r\n", "\n").removesuffix("\n")
-        print(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text))
+        print(safe_text(text).removesuffix("\n"))
     else:
-        sys.stdout.buffer.write(text.encode("utf-8", "surrogatepass"))
+        sys.stdout.buffer.write(Keys().hide(text).encode("utf-8", "surrogatepass"))
 
 
 def warn(warnings: Iterable[str]) -> None:

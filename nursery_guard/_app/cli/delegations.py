@@ -9,7 +9,7 @@ import attrs
 from nursery_guard._app.cli.common import UsageError, print_result, stores_in, warn
 from nursery_guard._delegation.store import cited_id, timestamp
 from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import one_line, printable
+from nursery_guard._util.text import printable, safe_line
 from nursery_guard.store import Delegation, Store, UnknownDelegationError
 
 
@@ -48,23 +48,23 @@ def _list(folder: str | None, as_json: bool) -> None:
 
 
 def _table(store: Store, delegations: tuple[Delegation, ...]) -> str:
-    hide = Keys().hide  # another program may have written the file, with no secret hidden
+    """Another program may have written the files, with no secret hidden."""
     rows = [("ID", "Status", "Unread", "Agent", "Started (UTC)", "Title", "Summary")]
     rows += [
         (
             each.id,
             f"{each.status} (partial)" if each.partial else each.status,
             "yes" if each.unread else "no",
-            one_line(hide(each.agent), 30),
+            safe_line(each.agent, 30),
             f"{each.started:%Y-%m-%d %H:%M}",
-            one_line(hide(each.title), 30),
-            one_line(hide(each.description), 150),
+            safe_line(each.title, 30),
+            safe_line(each.description, 150),
         )
         for each in delegations
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([printable(hide(str(store.path))), *lines])
+    return "\n".join([printable(Keys().hide(str(store.path))), *lines])
 
 
 def _read(id: str, folder: str | None, as_json: bool) -> None:
@@ -78,7 +78,7 @@ def _read(id: str, folder: str | None, as_json: bool) -> None:
     body = Keys().hide_in_unfinished(body) if delegation.partial else Keys().hide(body)
     if delegation.partial or delegation.status != "complete":
         what = "partial work" if delegation.partial else "not a finished result"
-        why = f": {one_line(delegation.error, 1000)}" if delegation.error else ""
+        why = f": {safe_line(delegation.error, 1000)}" if delegation.error else ""
         warn([f"this is {what} ({delegation.status}{why})"])
     if as_json:
         print(json.dumps(_record(stores[0], delegation) | {"result": body}, indent=2))

@@ -8,7 +8,6 @@ from typing import Literal, TextIO
 
 import trio
 
-from nursery_guard import host
 from nursery_guard._app.cli.common import (
     UsageError,
     add_agents_option,
@@ -22,6 +21,7 @@ from nursery_guard._app.cli.watching import add_trace_options, open_observers
 from nursery_guard._util.checks import url_fault
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.events import Event
+from nursery_guard.host import Host, open_host
 
 
 def add_hosting_options(
@@ -57,15 +57,15 @@ def add_hosting_options(
 
 
 @protected_asynccontextmanager
-async def open_host(
+async def open_host_from(
     args: argparse.Namespace, shown_on: TextIO | None = None
-) -> AsyncIterator[host.Host]:
+) -> AsyncIterator[Host]:
     """SIGTERM and SIGHUP cancel the root, which ends the block quietly."""
     config = config_from(args)
     _check_options(args)
     observers: list[Callable[[Event], object]] = []
     # This checks the rest. It comes first, so that a bad option leaves an old trace as it is.
-    opening = host.open_host(
+    opening = open_host(
         config,
         model=args.model,
         base_url=args.base_url,

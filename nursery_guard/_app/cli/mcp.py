@@ -12,7 +12,7 @@ import trio
 from nursery_guard import RootSession
 from nursery_guard._app.cli.client_entries import REPLY_WITHIN, client_entry
 from nursery_guard._app.cli.common import UsageError
-from nursery_guard._app.cli.hosting import add_hosting_options, open_host
+from nursery_guard._app.cli.hosting import add_hosting_options, open_host_from
 from nursery_guard._policy.config import DEPTH_LEFT
 from nursery_guard._programs.commands import depth_left_by_guardian, hurry_commands
 from nursery_guard._util.extras import require
@@ -60,7 +60,7 @@ def _restore_depth_left() -> None:
 async def _print_entry(args: argparse.Namespace) -> None:
     """Opening the host shows any fault now, and not later in the client's log."""
     no_trace = {"trace": None, "trace_content": False, "trace_append": False}
-    async with open_host(argparse.Namespace(**vars(args) | no_trace)) as host:
+    async with open_host_from(argparse.Namespace(**vars(args) | no_trace)) as host:
         entry = client_entry(args.print_config, args, host.toolset.config)
     print(entry)
 
@@ -68,7 +68,7 @@ async def _print_entry(args: argparse.Namespace) -> None:
 @protected
 async def _serve(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as until_ended:  # a second Ctrl-C must not cut the cleanup short
-        async with open_host(args) as host:
+        async with open_host_from(args) as host:
             # This is slow, so any fault in the options comes first.
             from nursery_guard._app.mcp import serve_stdio
 

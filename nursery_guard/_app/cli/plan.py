@@ -8,8 +8,7 @@ import attrs
 from nursery_guard._app.cli.common import UsageError, stores_in, warn
 from nursery_guard._delegation.plan import MAX_LENGTH, capped
 from nursery_guard._util.files import read_text
-from nursery_guard._util.keys import Keys
-from nursery_guard._util.text import one_line, printable
+from nursery_guard._util.text import printable, safe_line
 from nursery_guard.plan import Plan, PlanError, parse_plan
 from nursery_guard.store import Store
 
@@ -53,5 +52,5 @@ def _summary(plan: Plan) -> str:
     done = sum(task.checked for task in plan.tasks)
     text = f"Valid: {plan.status}, phase {plan.phase}, {done}/{len(plan.tasks)} tasks done"
     if task := plan.current:
-        text += f"\nCurrent: {task.id} {one_line(Keys().hide(task.content), 200)}"
+        text += f"\nCurrent: {task.id} {safe_line(task.content, 200)}"
     return text

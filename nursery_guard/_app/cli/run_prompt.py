@@ -6,7 +6,7 @@ import sys
 import trio
 
 from nursery_guard._app.cli.common import UsageError, add_journal_options, limit_flags, print_result
-from nursery_guard._app.cli.hosting import add_hosting_options, open_host
+from nursery_guard._app.cli.hosting import add_hosting_options, open_host_from
 from nursery_guard._util.files import read_stream
 from nursery_guard.approval import apply_requested_limits, set_approver, terminal_approver
 from nursery_guard.host import Host
@@ -53,7 +53,7 @@ async def _run(args: argparse.Namespace, prompt: str) -> str | None:
     """The model's answer, or None if a signal ended the tree first."""
     host = answer = None
     try:
-        async with open_host(args, sys.stderr) as host:
+        async with open_host_from(args, sys.stderr) as host:
             _let_the_person_raise_limits(host, args)
             answer = await host.run(prompt)
     finally:

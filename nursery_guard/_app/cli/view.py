@@ -13,20 +13,20 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show, warn
-from nursery_guard._observe.trace import Parser, read_entries
+from nursery_guard._observe.trace import Parser, read_rows
 from nursery_guard._observe.views import (
     REDRAW_EVERY,
     History,
     Screen,
-    Sweep,
+    TracedTrees,
     add_conversations,
     as_data,
     chain_lines,
+    comparison_lines,
     critical_chain,
     has_ended,
     render,
     summary_lines,
-    sweep_lines,
     tree_lines,
 )
 from nursery_guard._util.keys import Keys
@@ -66,14 +66,14 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(paths: Sequence[str]) -> Sweep:
+def _read(paths: Sequence[str]) -> TracedTrees:
     """A file that is named twice, as overlapping patterns do, counts once."""
     distinct = {os.path.realpath(path): path for path in paths}.values()
-    sweep = Sweep()
+    traced = TracedTrees()
     for path in distinct:
-        sweep.begin_file(path if len(distinct) > 1 else "")
-        sweep.take(read_entries(path))
-    return sweep
+        traced.begin_file(path if len(distinct) > 1 else "")
+        traced.take(read_rows(path))
+    return traced
 
 
 @contextlib.contextmanager
@@ -88,14 +88,14 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _present(sweep: Sweep, args: argparse.Namespace) -> None:
-    sweep.finish()
-    trees = [tree for tree in sweep.trees if tree.roots]
-    warnings = sweep.warnings()
+def _present(traced: TracedTrees, args: argparse.Namespace) -> None:
+    traced.finish()
+    trees = [tree for tree in traced.trees if tree.roots]
+    warnings = traced.warnings()
     if args.journal is not None and not add_conversations(trees, read_journal(args.journal)):
         warnings.append(f"{printable(args.journal)} has none of this trace's requests")
     if args.json:
-        print(Keys().hide(json.dumps(as_data(trees, sweep.lost))))
+        print(Keys().hide(json.dumps(as_data(trees, traced.lost))))
     elif args.html is not None:
         first, *others = args.traces
         title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")
@@ -107,7 +107,7 @@ def _present(sweep: Sweep, args: argparse.Namespace) -> None:
 
 def _lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
     if len(trees) > 1:
-        yield from sweep_lines(trees)
+        yield from comparison_lines(trees)
     if len(trees) > _MOST_DRAWN:
         yield Text("Use --html or --json to see inside each of so many trees.", "dim")
         return
@@ -129,33 +129,33 @@ def _write_privately(path: str, page: str) -> None:
         file.write(page)
 
 
-def _follow(path: str) -> Sweep:
+def _follow(path: str) -> TracedTrees:
     if not os.path.exists(path) and os.path.isdir(os.path.dirname(path) or "."):
         warn([f"waiting for {printable(path)} to be written"])
         while not os.path.exists(path):
             time.sleep(REDRAW_EVERY)
-    screen, sweep = Screen(sys.stderr), None
+    screen, traced = Screen(sys.stderr), None
     try:
-        while sweep is None:
-            sweep = _follow_until_replaced(path, screen)
+        while traced is None:
+            traced = _follow_until_replaced(path, screen)
     finally:
         screen.clear()
-    return sweep
+    return traced
 
 
-def _follow_until_replaced(path: str, screen: Screen) -> Sweep | None:
+def _follow_until_replaced(path: str, screen: Screen) -> TracedTrees | None:
     """Read until the newest tree ends. None means that a new run has replaced the file."""
-    sweep, parser, head = Sweep(), Parser(path), b""
+    traced, parser, head = TracedTrees(), Parser(path), b""
     with open(path, "rb", buffering=0) as file:
         while not _replaced(path, file.fileno(), head):
             data = file.read(_CHUNK)
             head += data[: 512 - len(head)]
-            sweep.take(parser.parse(data))
+            traced.take(parser.parse(data))
             if len(data) == _CHUNK:
                 continue
-            newest = sweep.trees[-1] if sweep.trees else History()
+            newest = traced.trees[-1] if traced.trees else History()
             if has_ended(newest):
-                return sweep
+                return traced
             silence = max(0, time.time() - os.fstat(file.fileno()).st_mtime)
             screen.draw(newest, newest.now + silence)
             time.sleep(REDRAW_EVERY)

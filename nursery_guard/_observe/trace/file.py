@@ -6,13 +6,18 @@ import os
 import select
 import stat
 import sys
+from typing import BinaryIO
 
-from nursery_guard._observe.trace.appending import prepare_to_append
+from nursery_guard._observe.trace.schema import MAX_LINE
+from nursery_guard._observe.trace.trace_reading import TraceError, is_cut_off
+from nursery_guard._util.files import encoding_of
 
 _FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 if sys.platform == "win32":
     _FLAGS |= os.O_BINARY
 else:
+    import fcntl
+
     _FLAGS |= os.O_NONBLOCK | os.O_NOCTTY  # else opening a FIFO would wait for a reader
 
 
@@ -57,7 +62,7 @@ def _open(path: str, append: bool) -> int:
     try:
         if stat.S_ISREG(os.fstat(fd).st_mode):
             if append:
-                prepare_to_append(path, fd)
+                _prepare_to_append(path, fd)
             else:
                 os.ftruncate(fd, 0)
             with contextlib.suppress(PermissionError):  # not every file system has modes
@@ -66,3 +71,52 @@ def _open(path: str, append: bool) -> int:
         os.close(fd)
         raise
     return fd
+
+
+def _prepare_to_append(path: str, fd: int) -> None:
+    """Make the regular file end with a whole line. `fd` has it open for appending.
+
+    Every appender holds a shared lock until it closes the file. While one is at work, half a row
+    at the end is a write that is under way, and must be left alone.
+    """
+    with open(path, "rb") as file:
+        _check_start(path, file.read(1024))
+        if _lock(fd, alone=True):
+            _mend_last_line(file, fd)
+    _lock(fd, alone=False)
+
+
+def _check_start(path: str, head: bytes) -> None:
+    head = head.rstrip(b"\0")
+    encoding = encoding_of(head)
+    start = head.decode(encoding, "replace").lstrip()
+    if not encoding.startswith("utf-8") or start[:1] not in ("", "{"):
+        raise TraceError(path, 1, "not a trace in UTF-8, so nothing can be added to it")
+
+
+def _lock(fd: int, *, alone: bool) -> bool:
+    """False if it was asked to be alone, and another appender has the file."""
+    try:
+        if sys.platform != "win32":
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # not every file system has locks
+    return True
+
+
+def _mend_last_line(file: BinaryIO, fd: int) -> None:
+    """Remove just what a reader would skip: half a row, or the NULs that a crash can leave."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - 1))
+    if file.read(1) in (b"", b"\n"):
+        return
+    file.seek(max(0, size - MAX_LINE))
+    last_line = file.read().rpartition(b"\n")[2]
+    kept = last_line.rstrip(b"\0")
+    if is_cut_off(kept):
+        kept = b""
+    os.ftruncate(fd, size - len(last_line) + len(kept))
+    if kept:
+        os.write(fd, b"\n")

@@ -66,11 +66,11 @@ def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
         spent = sum(each.usd for each in read_trace("run.jsonl") if isinstance(each, Charged))
         ```
     """
-    for entry in read_entries(path):
-        yield entry.event
+    for row in read_rows(path):
+        yield row.event
 
 
-def read_entries(path: str | os.PathLike[str]) -> Iterator[TraceRow]:
+def read_rows(path: str | os.PathLike[str]) -> Iterator[TraceRow]:
     """Like `read_trace`, with the root's id beside each event."""
     parser = Parser(path)
     with open(path, "rb", buffering=0) as file:
@@ -98,8 +98,8 @@ class Parser:
             self._unfinished.clear()
         self._unfinished += rest
         for line in lines:
-            if line and (entry := self._entry(line)):
-                yield entry
+            if line and (row := self._parse_line(line)):
+                yield row
             self._line += 1
         if len(self._unfinished) > MAX_LINE:
             raise self._too_long()
@@ -111,9 +111,9 @@ class Parser:
             self._start_decoding(head)
             yield from self.parse(head)
         line = bytes(self._unfinished).rstrip(b"\0")
-        entry = None if is_cut_off(line) else self._entry(line)
-        if entry is not None:
-            yield entry
+        row = None if is_cut_off(line) else self._parse_line(line)
+        if row is not None:
+            yield row
 
     def _as_utf8(self, data: bytes) -> bytes:
         if self._head is not None:
@@ -130,16 +130,16 @@ class Parser:
             # A bad byte becomes \xNN, which is not JSON, and so is an error of its line.
             self._decoder = codecs.getincrementaldecoder(encoding)("backslashreplace")
 
-    def _entry(self, line: bytes) -> TraceRow | None:
+    def _parse_line(self, line: bytes) -> TraceRow | None:
         if len(line) > MAX_LINE:
             raise self._too_long()
         try:
             text = line.decode().strip(_SPACE)
             if not text:
                 return None
-            row = load(text)
-            event = decode(row)
-            return None if event is None else TraceRow(event, root_id_in(row))
+            columns = load(text)
+            event = decode(columns)
+            return None if event is None else TraceRow(event, root_id_in(columns))
         except UnicodeDecodeError:
             cause = "not UTF-8 text"
         except json.JSONDecodeError as error:

@@ -3,11 +3,11 @@
 from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.journaled import add_conversations
-from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_lines
+from nursery_guard._observe.views.report import chain_lines, comparison_lines, summary_lines
 from nursery_guard._observe.views.screen import REDRAW_EVERY, Screen
 from nursery_guard._observe.views.summary import as_data
-from nursery_guard._observe.views.sweep import Sweep, has_ended
 from nursery_guard._observe.views.timeline import render
+from nursery_guard._observe.views.traced_trees import TracedTrees, has_ended
 from nursery_guard._observe.views.tree_drawing import tree_lines
 from nursery_guard._observe.views.words import dollars, duration, spending
 
@@ -15,10 +15,11 @@ __all__ = [
     "REDRAW_EVERY",
     "History",
     "Screen",
-    "Sweep",
+    "TracedTrees",
     "add_conversations",
     "as_data",
     "chain_lines",
+    "comparison_lines",
     "critical_chain",
     "dollars",
     "duration",
@@ -26,6 +27,5 @@ __all__ = [
     "render",
     "spending",
     "summary_lines",
-    "sweep_lines",
     "tree_lines",
 ]

@@ -17,11 +17,11 @@ from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.rows import (
     FOR_BUDGET,
     FOR_PERSON,
-    PROMPT,
+    SOON,
     Activity,
     Moment,
-    Row,
-    Stretch,
+    RunPhase,
+    RunRow,
 )
 
 BRIEF = 0.01
@@ -31,32 +31,32 @@ _AFTER_ALL = 2**63
 
 @attrs.frozen
 class Segment:
-    row: Row
+    row: RunRow
     start: float
     end: float
-    phase: Stretch
+    phase: RunPhase
 
 
 @attrs.frozen
 class Blocking:
     """`waiter` was in `phase` because of another run, which had what it needed."""
 
-    waiter: Row
-    phase: Stretch
+    waiter: RunRow
+    phase: RunPhase
 
 
 @attrs.define
 class Chain:
     segments: list[Segment] = attrs.Factory(list)
     """In order of time, each starting where the last one ends."""
-    blockers: dict[Row, Blocking] = attrs.Factory(dict)
-    inferred: set[Row] = attrs.Factory(set)
+    blockers: dict[RunRow, Blocking] = attrs.Factory(dict)
+    inferred: set[RunRow] = attrs.Factory(set)
     """The runs that were taken to be waited for, from the order of events alone."""
-    seconds: dict[Row, float] = attrs.Factory(dict)
+    seconds: dict[RunRow, float] = attrs.Factory(dict)
     """The time that each run and its descendants have on the chain. Parents come first."""
 
     @property
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[RunRow]:
         """The runs that have a segment, and their ancestors."""
         return list(self.seconds)
 
@@ -74,14 +74,14 @@ class _Walk:
     def __init__(self, now: float) -> None:
         self._now = now
         self._chain = Chain()
-        self._ended: dict[Row, list[Row]] = {}
+        self._ended: dict[RunRow, list[RunRow]] = {}
         """Each run's ended children, in the order of their ends."""
-        self._cancelled: dict[Row, list[Row]] = {}
+        self._cancelled: dict[RunRow, list[RunRow]] = {}
         """Each run's cancelled subagents, in the order in which they were told to stop."""
-        self._last_left: Row | None = None
+        self._last_left: RunRow | None = None
         """The run that the walk has just left by its admission, if it has."""
 
-    def back_from(self, root: Row) -> Chain:
+    def back_from(self, root: RunRow) -> Chain:
         at: Moment | None = Moment(root, _AFTER_ALL, root.until(self._now))
         while at is not None:
             phase = at.row.phase_before(at.step)
@@ -94,7 +94,7 @@ class _Walk:
         self._chain.segments.reverse()
         return self._chain
 
-    def _cause_of_start(self, phase: Stretch, row: Row) -> Moment | None:
+    def _cause_of_start(self, phase: RunPhase, row: RunRow) -> Moment | None:
         """A spawner begins a run's first phase, and whoever cancels it begins its last."""
         if phase is row.phases[0]:
             return None if row.parent is None else Moment(row.parent, phase.step, phase.start)
@@ -105,7 +105,7 @@ class _Walk:
                 return Moment(row.parent, phase.step, phase.start)
         return Moment(row, phase.step, phase.start)
 
-    def _cause_of_end(self, phase: Stretch, at: Moment) -> Moment | None:
+    def _cause_of_end(self, phase: RunPhase, at: Moment) -> Moment | None:
         """What the run waited for in this phase, up to `at`. With None, the time is its own."""
         recorded = phase.released_by
         if recorded and not _within(recorded, phase, at):
@@ -116,7 +116,7 @@ class _Walk:
             return None
         if recorded and not _mattered(recorded.row):
             recorded = None
-        if recorded and at.time - recorded.time <= PROMPT:
+        if recorded and at.time - recorded.time <= SOON:
             return recorded
         child = self._awaited_child(phase, at)
         if child is None:
@@ -127,7 +127,7 @@ class _Walk:
             self._chain.inferred.add(child)
         return Moment(child, child.end_step or _AFTER_ALL, child.until(self._now))
 
-    def _blocker(self, phase: Stretch, at: Moment, recorded: Moment | None) -> Moment | None:
+    def _blocker(self, phase: RunPhase, at: Moment, recorded: Moment | None) -> Moment | None:
         if recorded is None or recorded.time - phase.start < BRIEF:
             return None
         self._chain.blockers[recorded.row] = Blocking(at.row, phase)
@@ -135,14 +135,14 @@ class _Walk:
             self._chain.inferred.add(recorded.row)
         return recorded
 
-    def _awaited_child(self, phase: Stretch, at: Moment) -> Row | None:
+    def _awaited_child(self, phase: RunPhase, at: Moment) -> RunRow | None:
         if at.step == _AFTER_ALL and at.row.end is None:  # the trace stops in mid-wait
             oldest = next((child for child in at.row.alive if not child.is_monitor), None)
             if oldest is not None:
                 return oldest
         # A retry follows its back-off, unless it then had to wait for another child's slot.
         attempt = self._failed_attempt(phase)
-        soon = PROMPT if attempt is None else BRIEF
+        soon = SOON if attempt is None else BRIEF
         for child in self._ended_within(phase, at):
             if at.time - child.until(self._now) > soon:
                 break
@@ -150,7 +150,7 @@ class _Walk:
                 return child
         return attempt
 
-    def _given_up_on(self, phase: Stretch, at: Moment) -> Moment | None:
+    def _given_up_on(self, phase: RunPhase, at: Moment) -> Moment | None:
         """No end explains this wait. Go to the oldest child that was cancelled as it ended."""
         if phase.activity is not Activity.WAITING or at.time - phase.start < BRIEF:
             return None
@@ -158,9 +158,9 @@ class _Walk:
             children = filter(_is_cancelled_subagent, at.row.children)
             self._cancelled[at.row] = sorted(children, key=_stop_time)
         cancelled = self._cancelled[at.row]
-        earliest = max(phase.start + BRIEF, at.time - PROMPT)
+        earliest = max(phase.start + BRIEF, at.time - SOON)
         first = bisect.bisect_left(cancelled, earliest, key=_stop_time)
-        after = bisect.bisect_right(cancelled, at.time + PROMPT, key=_stop_time)
+        after = bisect.bisect_right(cancelled, at.time + SOON, key=_stop_time)
         awaited = (child for child in cancelled[first:after] if child.phases[0].step < at.step)
         oldest = min(awaited, key=lambda child: child.phases[0].step, default=None)
         if oldest is None:
@@ -170,14 +170,14 @@ class _Walk:
         stop = oldest.phases[-1]
         return Moment(oldest, min(stop.step, at.step), min(stop.start, at.time))
 
-    def _failed_attempt(self, phase: Stretch) -> Row | None:
+    def _failed_attempt(self, phase: RunPhase) -> RunRow | None:
         """If the walk has just left a retry: the attempt before, if that ended in this phase."""
         retry = self._last_left
         if retry is None or retry.earlier is None or retry.earlier.state not in _WORTH_A_RETRY:
             return None
         return retry.earlier if phase.step < retry.earlier.end_step < retry.phases[0].step else None
 
-    def _ended_within(self, phase: Stretch, at: Moment) -> Iterator[Row]:
+    def _ended_within(self, phase: RunPhase, at: Moment) -> Iterator[RunRow]:
         """The children that ended in this phase and before `at`, the latest first."""
         if at.row not in self._ended:
             children = (child for child in at.row.children if child.end is not None)
@@ -191,24 +191,24 @@ class _Walk:
 _WORTH_A_RETRY = State.FAILED, State.TIMED_OUT
 
 
-def _end_step(row: Row) -> int:
+def _end_step(row: RunRow) -> int:
     return row.end_step
 
 
-def _is_cancelled_subagent(row: Row) -> bool:
+def _is_cancelled_subagent(row: RunRow) -> bool:
     has_stopped = row.phases[-1].activity is Activity.STOPPING
     return has_stopped and row.state is State.CANCELLED and not row.is_monitor
 
 
-def _stop_time(cancelled: Row) -> float:
+def _stop_time(cancelled: RunRow) -> float:
     return cancelled.phases[-1].start
 
 
-def _within(moment: Moment, phase: Stretch, at: Moment) -> bool:
+def _within(moment: Moment, phase: RunPhase, at: Moment) -> bool:
     return phase.step < moment.step <= at.step and phase.start <= moment.time <= at.time
 
 
-def _mattered(ended: Row) -> bool:
+def _mattered(ended: RunRow) -> bool:
     """A cancelled run holds up its waiter only by the time that its cleanup takes."""
     if ended.state is not State.CANCELLED or ended.end is None:
         return True
@@ -221,12 +221,12 @@ def _must_outlast(at: Moment) -> bool:
     return at.row.end is not None and at.step >= at.row.end_step
 
 
-def _seconds_by_subtree(root: Row, segments: list[Segment]) -> dict[Row, float]:
+def _seconds_by_subtree(root: RunRow, segments: list[Segment]) -> dict[RunRow, float]:
     """Each run before its children, and those in the order in which they joined the chain."""
-    seconds: dict[Row, float] = {root: 0}
-    children: defaultdict[Row | None, list[Row]] = defaultdict(list, {None: [root]})
+    seconds: dict[RunRow, float] = {root: 0}
+    children: defaultdict[RunRow | None, list[RunRow]] = defaultdict(list, {None: [root]})
     for segment in segments:
-        row: Row | None = segment.row
+        row: RunRow | None = segment.row
         while row is not None:
             if row not in seconds:
                 seconds[row] = 0
@@ -234,7 +234,7 @@ def _seconds_by_subtree(root: Row, segments: list[Segment]) -> dict[Row, float]:
             seconds[row] += segment.end - segment.start
             row = row.parent
 
-    def below(parent: Row | None) -> Iterator[Row]:
+    def below(parent: RunRow | None) -> Iterator[RunRow]:
         for child in children[parent]:
             yield child
             yield from below(child)

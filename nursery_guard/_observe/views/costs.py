@@ -42,7 +42,7 @@ def total(costs: Iterable[Cost]) -> Cost:
 
 
 @attrs.define(eq=False)
-class Pool:
+class BudgetUse:
     """One budget, and what a tree spent from it."""
 
     usd: float | None

@@ -13,18 +13,17 @@ import attrs
 
 from nursery_guard import Limits, State, events
 from nursery_guard._observe.trace.schema import KINDS
-from nursery_guard._observe.views.costs import Cost, Pool
+from nursery_guard._observe.views.costs import BudgetUse, Cost
 from nursery_guard._observe.views.rows import (
     FOR_BACK_OFF,
     FOR_BUDGET,
-    PROMPT,
+    SOON,
     Activity,
     Holdups,
     Moment,
-    Row,
+    RunRow,
 )
-from nursery_guard._observe.views.safe_text import safe_line
-from nursery_guard._util.text import CAUSED_BY
+from nursery_guard._util.text import CAUSED_BY, safe_line
 from nursery_guard.approval import Answered, Asked
 
 Key = tuple[str, int]
@@ -66,11 +65,11 @@ class History:
     whole: bool = True
     root_id: str = ""
     label: str = ""
-    """What tells it from the other trees of a sweep."""
+    """What tells it from the other trees that are shown with it."""
     records_waits: bool = True
     """False for a trace without root ids, which does not say what a session waited for."""
     enclosing_id: str | None = None
-    enclosing: tuple[History, Row] | None = None
+    enclosing: tuple[History, RunRow] | None = None
     """The run around it, if one observer heard both trees, and so heard its charges only here."""
     is_counted_elsewhere: bool = False
     """Whether the trace of an enclosing tree, which has its charges too, is shown with it."""
@@ -78,7 +77,7 @@ class History:
     start: float | None = None
     now: float = 0
     """The latest time of any event, so time never runs backwards here."""
-    roots: list[Row] = attrs.Factory(list)
+    roots: list[RunRow] = attrs.Factory(list)
     faults: dict[Key, str] = attrs.Factory(dict)
 
     limits: Limits = attrs.Factory(Limits)
@@ -91,7 +90,7 @@ class History:
     first_refusal: dict[str, str] = attrs.Factory(dict)
     answers: Counter[str] = attrs.Factory(Counter)
     usage: Cost = attrs.Factory(Cost)
-    pools: dict[int | str, Pool] = attrs.Factory(dict)
+    budgets: dict[int | str, BudgetUse] = attrs.Factory(dict)
     """The subagents' budgets, by their numbers, or by their ids in a trace without those."""
     pauses: dict[str, list[Pause]] = attrs.Factory(dict)
     """By provider."""
@@ -101,31 +100,31 @@ class History:
     # What the charts are drawn from, each with its time.
     limit_changes: list[tuple[float, Limits]] = attrs.Factory(list)
     started_changes: list[tuple[float, int]] = attrs.Factory(list)
-    usage_changes: list[tuple[float, Row, Cost]] = attrs.Factory(list)
+    usage_changes: list[tuple[float, RunRow, Cost]] = attrs.Factory(list)
     permit_changes: list[tuple[float, events.PermitChanged]] = attrs.Factory(list)
     lease_changes: list[tuple[float, events.LeaseChanged]] = attrs.Factory(list)
 
     _step: int = 0
-    _rows: dict[Key, Row] = attrs.Factory(dict)
-    _lines: dict[str, list[Row]] = attrs.Factory(dict)
+    _rows: dict[Key, RunRow] = attrs.Factory(dict)
+    _live_runs: dict[str, list[RunRow]] = attrs.Factory(dict)
     """By id: the live runs, which take turns."""
-    _holders: dict[str, Row] = attrs.Factory(dict)
+    _holders: dict[str, RunRow] = attrs.Factory(dict)
     """By id: the run to blame for a permit or a lease that comes from that session."""
     _last_release: Moment | None = None
     """When a run last let go of a permit that it had used."""
     _last_payment: Moment | None = None
     """When a run was last charged or ended a request, either of which can free room in a budget."""
-    _missing_parent: dict[Row, Key] = attrs.Factory(dict)
+    _missing_parent: dict[RunRow, Key] = attrs.Factory(dict)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[RunRow]:
         for root in self.roots:
             yield from root.walk()
 
-    def find(self, id: str, run: int = 1) -> Row | None:
+    def find(self, id: str, run: int = 1) -> RunRow | None:
         return self._rows.get((id, run))
 
-    def live_run(self, id: str) -> Row | None:
-        return self._lines[id][0] if id in self._lines else None
+    def live_run(self, id: str) -> RunRow | None:
+        return self._live_runs[id][0] if id in self._live_runs else None
 
     @property
     def seconds(self) -> float:
@@ -197,17 +196,17 @@ class History:
         self.live = self.started = self.monitors = 0
         self._reach("depth", 1)
         root = self._add(event, "root", State.RUNNING, None)
-        root.pool = _pool(event)
+        root.budget = _budget_use(event)
 
     def _admit(self, event: events.Admitted) -> None:
         parent = self._parent_of(event)
         row = self._add(event, event.name, State.QUEUED, parent)
         row.admitted, row.model, row.is_monitor = True, event.model, event.is_monitor
-        row.pool = _pool(event)
-        if row.pool is not None and self.whole:
+        row.budget = _budget_use(event)
+        if row.budget is not None and self.whole:
             key = row.id if event.budget_number is None else event.budget_number
-            row.pool = self.pools.setdefault(key, row.pool)
-            row.pool.holders[row.id] = row.name
+            row.budget = self.budgets.setdefault(key, row.budget)
+            row.budget.holders[row.id] = row.name
         if parent is None and self.whole:
             self._missing_parent[row] = event.parent_id, event.parent_run
         earlier = self._rows.get((row.id, row.run - 1))
@@ -226,10 +225,10 @@ class History:
             self._reach("breadth", event.running)
             self._reach("live", event.live)
 
-    def _add(self, event: events.Event, name: str, state: State, parent: Row | None) -> Row:
-        line = self._lines.setdefault(event.session_id, [])
+    def _add(self, event: events.Event, name: str, state: State, parent: RunRow | None) -> RunRow:
+        line = self._live_runs.setdefault(event.session_id, [])
         holdups = Holdups(earlier_run=bool(line))
-        row = Row(event.session_id, event.run, name, self.now, state, [], holdups, parent=parent)
+        row = RunRow(event.session_id, event.run, name, self.now, state, [], holdups, parent=parent)
         self._update_phase(row)
         line.append(row)
         self._rows[row.id, row.run] = row
@@ -250,7 +249,7 @@ class History:
             causes = (line for line in event.error_lines.split("\n") if line.startswith(CAUSED_BY))
             row.error = "; ".join([event.error, *causes])
         row.end, row.end_step = self.now, self._step
-        self._leave_line(row)
+        self._pass_turn(row)
         if row.parent is not None:
             del row.parent.alive[row]
         if not self.whole:
@@ -260,11 +259,11 @@ class History:
             else:
                 _forget(row, row.parent)
 
-    def _leave_line(self, row: Row) -> None:
-        line = self._lines[row.id]
+    def _pass_turn(self, row: RunRow) -> None:
+        line = self._live_runs[row.id]
         line.remove(row)
         if not line:
-            del self._lines[row.id]
+            del self._live_runs[row.id]
             return
         following = line[0]
         if following.holdups is not None and following.holdups.earlier_run:
@@ -275,12 +274,12 @@ class History:
 
     # What a run is doing
 
-    def _update_phase(self, row: Row) -> None:
+    def _update_phase(self, row: RunRow) -> None:
         row.update_phase(self._step, self.now)
         if not self.whole:
             del row.phases[:-1]
 
-    def _live(self, event: events.Event) -> tuple[Row, Holdups] | None:
+    def _live(self, event: events.Event) -> tuple[RunRow, Holdups] | None:
         """The event's run, unless that has ended or was never seen."""
         row = self._rows.get((event.session_id, event.run))
         return None if row is None or row.holdups is None else (row, row.holdups)
@@ -310,7 +309,7 @@ class History:
             holdups.permit = event.permit == "queued"
             self._update_phase(row)
 
-    def _note_release(self, row: Row) -> None:
+    def _note_release(self, row: RunRow) -> None:
         """A run that is cancelled just as its turn comes only passes on another's permit."""
         release = self._if_recent(self._last_release)
         if self._holders.get(row.id) is row:
@@ -319,7 +318,7 @@ class History:
             self._holders[row.id] = release.row
 
     def _if_recent(self, moment: Moment | None) -> Moment | None:
-        return moment if moment is not None and self.now - moment.time <= PROMPT else None
+        return moment if moment is not None and self.now - moment.time <= SOON else None
 
     def _change_lease(self, event: events.LeaseChanged) -> None:
         if self.whole:
@@ -335,7 +334,7 @@ class History:
                 self._hand_over(row, event.taken_from, Activity.THROTTLED)
             self._update_phase(row)
 
-    def _hand_over(self, row: Row, taken_from: str | None, held_up_as: Activity) -> None:
+    def _hand_over(self, row: RunRow, taken_from: str | None, held_up_as: Activity) -> None:
         """`row` has got a permit or a lease. One from another tree has no holder here."""
         if not self.whole:
             return
@@ -367,13 +366,13 @@ class History:
         if event.reason is not None:
             row.incidents.append(event)
 
-    def _explain_budget_wait(self, row: Row) -> None:
+    def _explain_budget_wait(self, row: RunRow) -> None:
         """No event says who made room in a budget, so it is taken to be the last run to pay."""
         phase, payment = row.phases[-1], self._if_recent(self._last_payment)
         if phase.reason == FOR_BUDGET and payment is not None and payment.row is not row:
             phase.released_by = payment
 
-    def _note_payment(self, row: Row) -> None:
+    def _note_payment(self, row: RunRow) -> None:
         if self.whole and row.end is None:
             self._last_payment = Moment(row, self._step, self.now)
 
@@ -389,7 +388,7 @@ class History:
         while (event.session_id, run) in self._rows:
             self._rows[event.session_id, run].task_id = event.task_id
             run += 1
-        for row in self._lines.get(event.session_id, ()):
+        for row in self._live_runs.get(event.session_id, ()):
             row.task_id = event.task_id
 
     # Counts
@@ -419,7 +418,7 @@ class History:
         self._note_payment(row)
         if self.whole:
             self.models[event.model].usage.add(cost)
-        payer: tuple[History, Row] | None = self, row
+        payer: tuple[History, RunRow] | None = self, row
         levels = 0
         while payer is not None and levels < 2 * DEEPEST:
             tree, row = payer
@@ -456,7 +455,7 @@ class History:
 
     # Faults
 
-    def _row(self, event: events.Event) -> Row:
+    def _row(self, event: events.Event) -> RunRow:
         key = event.session_id, event.run
         row = self._rows.get(key)
         if row is None:
@@ -464,7 +463,7 @@ class History:
             row = self._add(event, event.session_id, State.RUNNING, None)
         return row
 
-    def _parent_of(self, event: events.Admitted) -> Row | None:
+    def _parent_of(self, event: events.Admitted) -> RunRow | None:
         key, parent_key = (event.session_id, event.run), (event.parent_id, event.parent_run)
         parent = self._rows.get(parent_key)
         if key == parent_key or (parent is not None and self._closes_cycle(key, parent)):
@@ -477,7 +476,7 @@ class History:
             return parent
         return None
 
-    def _closes_cycle(self, key: Key, parent: Row) -> bool:
+    def _closes_cycle(self, key: Key, parent: RunRow) -> bool:
         while self._missing_parent and parent.parent is not None:
             parent = parent.parent
         return self._missing_parent.get(parent) == key
@@ -487,14 +486,14 @@ class History:
             self.faults[key] = f"session {safe_line(key[0], 60)!r} {what}"
 
 
-def _pool(event: events.Opened | events.Admitted) -> Pool | None:
+def _budget_use(event: events.Opened | events.Admitted) -> BudgetUse | None:
     has_budget = event.budget_usd is not None or event.budget_tokens is not None
     name = event.name if isinstance(event, events.Admitted) else "root"
     holders = {event.session_id: name}
-    return Pool(event.budget_usd, event.budget_tokens, holders) if has_budget else None
+    return BudgetUse(event.budget_usd, event.budget_tokens, holders) if has_budget else None
 
 
-def _forget(row: Row, parent: Row) -> None:
+def _forget(row: RunRow, parent: RunRow) -> None:
     """Fold the subtree that has just ended, and thin out its ended siblings now and then."""
     row.forgotten, row.children = row.forgotten + len(row.children), []
     if len(parent.children) > 2 * (len(parent.alive) + ENDED_KEPT):

@@ -1,4 +1,4 @@
-"""What a tree or a sweep adds up to, as lines of text."""
+"""What one tree or several add up to, as lines of text."""
 
 import heapq
 from collections import Counter, defaultdict
@@ -11,8 +11,7 @@ from rich.text import Text
 from nursery_guard import State
 from nursery_guard._observe.views.chain import Chain
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.rows import FOR_PERMIT, FOR_PERMIT_BACK, Row
-from nursery_guard._observe.views.safe_text import safe_line
+from nursery_guard._observe.views.rows import FOR_PERMIT, FOR_PERMIT_BACK, RunRow
 from nursery_guard._observe.views.summary import budgets, by_model, counts, peaks, total_usage
 from nursery_guard._observe.views.tree_drawing import STYLES
 from nursery_guard._observe.views.words import (
@@ -26,6 +25,7 @@ from nursery_guard._observe.views.words import (
     spending,
 )
 from nursery_guard._util.status import shown_limit
+from nursery_guard._util.text import safe_line
 
 _MOST_LINKS = 12
 _MOST_LISTED = 20
@@ -47,8 +47,8 @@ def summary_lines(history: History) -> Iterator[Text]:
         yield Text(f"  {gate:<9}{count}, such as: {safe_line(history.first_refusal[gate], 300)}")
     if history.answers:
         yield Text.assemble(("Approvals: ", "bold"), _counts(history.answers))
-    pools = (f"{holders(pool)}: {budget(pool)}" for pool in budgets(history))
-    yield from _listed("Budgets", chained(_quota_lines(history), pools))
+    uses = (f"{holders(use)}: {budget(use)}" for use in budgets(history))
+    yield from _listed("Budgets", chained(_quota_lines(history), uses))
     yield from _listed("Pauses", _pause_lines(history))
     yield from _listed("By model", _model_lines([history]))
 
@@ -79,7 +79,7 @@ def _pause_lines(history: History) -> Iterator[str]:
         yield f"{safe_line(provider, 60)}: {times}, because {safe_line(reason, 300)}"
 
 
-def sweep_lines(trees: Sequence[History]) -> Iterator[Text]:
+def comparison_lines(trees: Sequence[History]) -> Iterator[Text]:
     """One line for each tree, and their sums."""
     yield Text.assemble((f"All {len(trees):,} trees: ", "bold"), spending(total_usage(trees)))
     for tree in trees:
@@ -92,10 +92,10 @@ def sweep_lines(trees: Sequence[History]) -> Iterator[Text]:
         if root.error is not None:
             line.append(f" {safe_line(root.error, 200)}", "red")
         yield line
-    yield from sweep_model_lines(trees)
+    yield from compared_model_lines(trees)
 
 
-def sweep_model_lines(trees: Sequence[History]) -> Iterator[Text]:
+def compared_model_lines(trees: Sequence[History]) -> Iterator[Text]:
     return _listed("By model, in all trees", _model_lines(trees))
 
 
@@ -145,7 +145,7 @@ def _seconds_behind_permits(chain: Chain) -> float:
     return sum(each.end - each.start for each in chain.segments if each.row in in_the_way)
 
 
-def _link_line(row: Row, chain: Chain, now: float) -> Text:
+def _link_line(row: RunRow, chain: Chain, now: float) -> Text:
     total, share = duration(row.until(now) - row.start), duration(chain.seconds[row])
     notes = [_times(row.seconds(now).items())]
     if share != total:

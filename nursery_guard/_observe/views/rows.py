@@ -17,9 +17,9 @@ from typing import NamedTuple
 import attrs
 
 from nursery_guard import State, events
-from nursery_guard._observe.views.costs import Cost, Pool
+from nursery_guard._observe.views.costs import BudgetUse, Cost
 
-PROMPT = 0.25
+SOON = 0.25
 """Seconds. Where no cause is recorded, what happened this soon before may be taken for it."""
 _CLOCK_SLACK = 0.001
 """Seconds. Two readings of the clock for one instant may differ by this much."""
@@ -57,13 +57,13 @@ _THROTTLES: dict[str, tuple[Activity, str | None]] = {
 class Moment(NamedTuple):
     """A point in the life of a row."""
 
-    row: Row
+    row: RunRow
     step: int
     time: float
 
 
 @attrs.define(eq=False)
-class Stretch:
+class RunPhase:
     """A stretch of one activity, which lasts until the row's next phase or its end."""
 
     step: int
@@ -108,7 +108,7 @@ class Holdups:
 
 
 @attrs.define(eq=False)
-class Row:
+class RunRow:
     """One run."""
 
     id: str
@@ -116,7 +116,7 @@ class Row:
     name: str
     start: float
     state: State
-    phases: list[Stretch] = attrs.Factory(list)
+    phases: list[RunPhase] = attrs.Factory(list)
     holdups: Holdups | None = attrs.Factory(Holdups)
     """None once it has ended."""
     admitted: bool = False
@@ -129,12 +129,12 @@ class Row:
     end_step: int = 0
     error: str | None = None
 
-    parent: Row | None = None
-    earlier: Row | None = None
+    parent: RunRow | None = None
+    earlier: RunRow | None = None
     """The run that it resumes."""
     level: int = 1
-    children: list[Row] = attrs.Factory(list)
-    alive: dict[Row, None] = attrs.Factory(dict)
+    children: list[RunRow] = attrs.Factory(list)
+    alive: dict[RunRow, None] = attrs.Factory(dict)
     """The children that have not ended."""
     forgotten: int = 0
     """Children that are no longer in the list."""
@@ -143,7 +143,7 @@ class Row:
     subtree: Cost = attrs.Factory(Cost)
     all_runs: Cost | None = None
     """If its id has several runs: the sum of their subtrees, which they share."""
-    pool: Pool | None = None
+    budget: BudgetUse | None = None
     """The budget that it was given."""
     requests: int = 0
     last_request_ended: float | None = None
@@ -174,7 +174,7 @@ class Row:
             return
         doing = self.holdups.explain(self.state)
         if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
-            self.phases.append(Stretch(step, now, *doing))
+            self.phases.append(RunPhase(step, now, *doing))
 
     def explain_waits(self, since: float, now: float, reason: str) -> None:
         """A request was held up from `since`. So what looked like a wait was a pause before it."""
@@ -186,12 +186,12 @@ class Row:
                 phase.activity, phase.reason = Activity.THROTTLED, reason
             end = phase.start
 
-    def phase_before(self, step: int) -> Stretch:
+    def phase_before(self, step: int) -> RunPhase:
         """The phase that it was in just before that step."""
         later = bisect.bisect_left(self.phases, step, key=lambda phase: phase.step)
         return self.phases[max(0, later - 1)]
 
-    def spans(self, now: float) -> Iterator[tuple[float, float, Stretch]]:
+    def spans(self, now: float) -> Iterator[tuple[float, float, RunPhase]]:
         """From when to when it was in each phase."""
         ends = [*(phase.start for phase in self.phases[1:]), self.until(now)]
         for phase, end in zip(self.phases, ends, strict=True):
@@ -206,23 +206,23 @@ class Row:
 
     def spend(self, cost: Cost) -> None:
         """Count it for this run's subtree, and for all that lies above."""
-        row: Row | None = self
+        row: RunRow | None = self
         while row is not None:
             row.subtree.add(cost)
             if row.all_runs is not None:
                 row.all_runs.add(cost)
-            if row.pool is not None:
-                row.pool.spent.add(cost)
+            if row.budget is not None:
+                row.budget.spent.add(cost)
             row = row.parent
 
-    def follow(self, earlier: Row) -> None:
+    def follow(self, earlier: RunRow) -> None:
         """Make this the next run of an id."""
         self.task_id, self.description = earlier.task_id, earlier.description
         if earlier.all_runs is None:
             earlier.all_runs = attrs.evolve(earlier.subtree)
         self.all_runs = earlier.all_runs
 
-    def walk(self) -> Iterator[Row]:
+    def walk(self) -> Iterator[RunRow]:
         """Itself and its descendants, each before its own."""
         todo = [self]
         while todo:

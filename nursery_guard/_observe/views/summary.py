@@ -8,9 +8,9 @@ import attrs
 
 from nursery_guard import State
 from nursery_guard._observe.views.chain import Chain, critical_chain
-from nursery_guard._observe.views.costs import Cost, Pool, total
+from nursery_guard._observe.views.costs import BudgetUse, Cost, total
 from nursery_guard._observe.views.history import History, ModelTotals
-from nursery_guard._observe.views.rows import Activity, Row
+from nursery_guard._observe.views.rows import Activity, RunRow
 from nursery_guard.events import Said
 
 Peaks = dict[str, tuple[int, int | None]]
@@ -53,14 +53,14 @@ def total_usage(trees: Sequence[History]) -> Cost:
     return total(totals.usage for totals in by_model(trees).values())
 
 
-def budgets(tree: History) -> list[Pool]:
+def budgets(tree: History) -> list[BudgetUse]:
     """The root's, and then the subagents', with the fullest first."""
-    pools = sorted(tree.pools.values(), key=lambda pool: -pool.share_used)
-    return pools if tree.roots[0].pool is None else [tree.roots[0].pool, *pools]
+    uses = sorted(tree.budgets.values(), key=lambda use: -use.share_used)
+    return uses if tree.roots[0].budget is None else [tree.roots[0].budget, *uses]
 
 
 def counts(tree: History) -> dict[str, int]:
-    """What the trees of a sweep are compared by, besides time and cost."""
+    """What trees are compared by, besides time and cost."""
     runs = [row for row in tree.rows() if row.admitted and not row.is_monitor]
     return {
         "subagents": len({row.id for row in runs}),
@@ -115,7 +115,7 @@ def _tree(tree: History, chain: Chain) -> dict[str, Any]:
         **_usage(tree.usage),
         "peaks": _peaks([tree]),
         "enclosing_id": tree.enclosing_id,
-        "budgets": [_budget(pool) for pool in budgets(tree)],
+        "budgets": [_budget(use) for use in budgets(tree)],
         "pauses": [
             {
                 "provider": provider,
@@ -142,7 +142,7 @@ def _tree(tree: History, chain: Chain) -> dict[str, Any]:
     }
 
 
-def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
+def _session(row: RunRow, tree: History, number: int) -> dict[str, Any]:
     zero = tree.start or 0
     return {
         "id": row.id,
@@ -173,9 +173,9 @@ def _session(row: Row, tree: History, number: int) -> dict[str, Any]:
     }
 
 
-def _budget(pool: Pool) -> dict[str, Any]:
-    limits = {"usd": pool.usd, "tokens": pool.tokens}
-    return {**limits, "sessions": list(pool.holders), "spent": _usage(pool.spent)}
+def _budget(use: BudgetUse) -> dict[str, Any]:
+    limits = {"usd": use.usd, "tokens": use.tokens}
+    return {**limits, "sessions": list(use.holders), "spent": _usage(use.spent)}
 
 
 def _usage(cost: Cost) -> dict[str, float | None]:

@@ -7,10 +7,10 @@ from itertools import islice
 from rich.text import Text
 
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.rows import Row
-from nursery_guard._observe.views.safe_text import safe_line
+from nursery_guard._observe.views.rows import RunRow
 from nursery_guard._observe.views.words import duration, name_of, spending
 from nursery_guard._util.status import status_words
+from nursery_guard._util.text import safe_line
 
 STYLES = {
     "queued": "yellow",
@@ -30,7 +30,7 @@ def tree_lines(history: History, room: int, now: float | None = None) -> Iterato
     now = history.now if now is None else now
     roots = history.roots[: max(1, room // 2)]
     room -= len(roots) + (len(roots) < len(history.roots))
-    shown: dict[Row, list[Row]] = {root: [] for root in roots}
+    shown: dict[RunRow, list[RunRow]] = {root: [] for root in roots}
     shares = max(3, room // 4), room  # so that at first one wide parent leaves room for the others
     for pick in (lambda row: row.alive), _ended:
         for most in shares:
@@ -49,7 +49,7 @@ def tree_lines(history: History, room: int, now: float | None = None) -> Iterato
         yield Text(f"(+{len(history.roots) - len(roots)} more without a parent)", "dim")
 
 
-def _ended(row: Row) -> Iterator[Row]:
+def _ended(row: RunRow) -> Iterator[RunRow]:
     """The ended children, newest first, with those that went wrong before the rest."""
     yield from (child for child in reversed(row.children) if child.error is not None)
     yield from (
@@ -58,7 +58,7 @@ def _ended(row: Row) -> Iterator[Row]:
 
 
 def _branch(
-    row: Row, shown: dict[Row, list[Row]], now: float, lead: str, indent: str
+    row: RunRow, shown: dict[RunRow, list[RunRow]], now: float, lead: str, indent: str
 ) -> Iterator[Text]:
     line = Text.assemble((lead, "dim"), name_of(row), " ")
     if row.task_id is not None:

@@ -4,9 +4,9 @@ import math
 
 from nursery_guard import events
 from nursery_guard._observe.views.chain import Blocking
-from nursery_guard._observe.views.costs import Cost, Pool
-from nursery_guard._observe.views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, Row
-from nursery_guard._observe.views.safe_text import safe_line
+from nursery_guard._observe.views.costs import BudgetUse, Cost
+from nursery_guard._observe.views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, RunRow
+from nursery_guard._util.text import safe_line
 
 
 def duration(seconds: float) -> str:
@@ -46,25 +46,25 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def budget(pool: Pool) -> str:
+def budget(use: BudgetUse) -> str:
     """How much of it is used, and by how many."""
-    spent, parts = pool.spent, []
-    if pool.usd is not None:
+    spent, parts = use.spent, []
+    if use.usd is not None:
         used = dollars(spent.usd) if spent.usd or not spent.unpriced else "an unknown part"
         at_least = "at least " * bool(spent.usd and spent.unpriced)
-        parts.append(f"{at_least}{used} of {dollars(pool.usd)}")
-    if pool.tokens is not None:
-        parts.append(f"{spent.tokens:,} of {pool.tokens:,} tokens")
-    if len(pool.holders) > 1:
-        parts.append(f"shared by {len(pool.holders):,} subagents")
-    if round(pool.share_used, 9) > 1:
+        parts.append(f"{at_least}{used} of {dollars(use.usd)}")
+    if use.tokens is not None:
+        parts.append(f"{spent.tokens:,} of {use.tokens:,} tokens")
+    if len(use.holders) > 1:
+        parts.append(f"shared by {len(use.holders):,} subagents")
+    if round(use.share_used, 9) > 1:
         parts.append("overspent")
     return ", ".join(parts)
 
 
-def holders(pool: Pool) -> str:
-    id, name = next(iter(pool.holders.items()))
-    others = f" and {len(pool.holders) - 1:,} more" * (len(pool.holders) > 1)
+def holders(use: BudgetUse) -> str:
+    id, name = next(iter(use.holders.items()))
+    others = f" and {len(use.holders) - 1:,} more" * (len(use.holders) > 1)
     return f"{safe_line(name, 40)} ({safe_line(id, 60)}){others}"
 
 
@@ -75,14 +75,14 @@ def turn(request: events.Requested) -> str:
     return ", ".join([request.model, f"{tokens:,} tokens", cost, *notes])
 
 
-def name_of(row: Row) -> str:
+def name_of(row: RunRow) -> str:
     marks = " (monitor)" * row.is_monitor + f" (run {row.run})" * (row.run > 1)
     if row.description:
         return f"{safe_line(row.description, 60)} [{safe_line(row.name, 40)}]{marks}"
     return safe_line(row.name, 40) + marks
 
 
-def blocked(row: Row, blocking: Blocking) -> str:
+def blocked(row: RunRow, blocking: Blocking) -> str:
     """Why `row`, which was in the way, is on the chain."""
     waiter = name_of(blocking.waiter)
     if waiter == name_of(row):

@@ -99,7 +99,7 @@ def test_labels_keep_what_differs_and_many_trees_are_only_compared(tmp_path, cap
 
 
 def test_more_trees_than_the_limit_are_refused(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("nursery_guard._observe.views.sweep.MOST_TREES", 1)
+    monkeypatch.setattr("nursery_guard._observe.views.traced_trees.MOST_TREES", 1)
     record(tmp_path / "t", "a", 1)
     record(tmp_path / "t", "b", 1)
     assert "more trees than the limit of 1" in view(capsys, tmp_path / "t", status=1).err

@@ -16,14 +16,13 @@ from nursery_guard import (
     start_monitor,
     start_subagent,
 )
-from nursery_guard._observe.views.timeline.gate_charts import gate_charts
-from nursery_guard._observe.views.timeline.resource_charts import resource_charts
+from nursery_guard._observe.views.timeline import charts
 from tests.helpers import sleep
 from tests.observe.views import history_of
 
 
 def charts_of(history):
-    return {chart.label: chart for chart in gate_charts(history) + resource_charts(history)}
+    return {chart.label: chart for chart in charts.charts_of(history)}
 
 
 @pytest.mark.parametrize("seed", range(5))

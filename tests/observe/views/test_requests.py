@@ -5,13 +5,13 @@ import pytest
 import trio
 
 from nursery_guard import Capacity, open_session, spawn_subagent, start_subagent
-from nursery_guard._observe.trace.trace_reading import read_entries
+from nursery_guard._observe.trace.trace_reading import read_rows
 from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.report import chain_lines, summary_lines
 from nursery_guard._observe.views.summary import as_data
-from nursery_guard._observe.views.sweep import Sweep
 from nursery_guard._observe.views.timeline.data import page_data
+from nursery_guard._observe.views.traced_trees import TracedTrees
 from nursery_guard._observe.views.tree_drawing import tree_lines
 from nursery_guard.agents import Agent
 from nursery_guard.config import Config, Price
@@ -113,9 +113,9 @@ async def test_a_sweep_sums_requests_by_the_model_that_was_really_called(tmp_pat
     for _ in range(2):
         async with open_trace(tmp_path / "t", append=True) as trace:
             await falls_back(trace)
-    sweep = Sweep()
-    sweep.take(read_entries(tmp_path / "t"))
-    data = as_data(sweep.trees, 0)
+    traced = TracedTrees()
+    traced.take(read_rows(tmp_path / "t"))
+    data = as_data(traced.trees, 0)
     columns = "runs", "requests", "rate_limited", "retries", "tokens", "usd"
     assert {each["model"]: [each[name] for name in columns] for each in data["models"]} == {
         "acme/lead": [0, 4, 0, 0, 60, 0.006],
@@ -125,7 +125,7 @@ async def test_a_sweep_sums_requests_by_the_model_that_was_really_called(tmp_pat
     rows = pandas.read_json(tmp_path / "t", lines=True, dtype=False)
     costs = rows[rows.kind == "requested"].groupby(["root_id", "model"]).usd.sum()
     assert costs["root", "acme/lead"] == pytest.approx(0.006)
-    tree = sweep.trees[0]
+    tree = traced.trees[0]
     assert plain(summary_lines(tree))[-2] == (
         "  other/small: requests 1, 429s 0, retries 0, at the gate 0ms, 15 tokens, $0.000015"
     )
@@ -180,9 +180,9 @@ async def test_a_model_is_told_the_real_cause_in_an_exception_group_as_the_views
 async def test_a_real_loops_rows_have_their_descriptions_and_what_they_said(tmp_path):
     async with open_trace(tmp_path / "t", content=True) as trace:
         await falls_back(trace)
-    sweep = Sweep()
-    sweep.take(read_entries(tmp_path / "t"))
-    lead, worker = page_data(sweep.trees, [])["trees"][0]["rows"]
+    traced = TracedTrees()
+    traced.take(read_rows(tmp_path / "t"))
+    lead, worker = page_data(traced.trees, [])["trees"][0]["rows"]
     assert (worker["name"], worker["agent"]) == ("a job", "worker")
     assert [heading.partition(":")[0] for heading, _ in lead["transcript"]][-6:] == [
         *("Prompt", "Turn 1", "Tool call", "Tool result", "Turn 2", "Answer")

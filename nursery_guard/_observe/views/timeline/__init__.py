@@ -8,16 +8,15 @@ from importlib import resources
 from string import Template
 
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.safe_text import safe_line
 from nursery_guard._observe.views.timeline.data import page_data
-from nursery_guard._util.text import escape
+from nursery_guard._util.text import escape, safe_line
 
 __all__ = ["render"]
 
 # They are joined into one module, in this order, and share its scope.
 _SCRIPTS = (
     *("words", "paint", "axis", "outline", "rows", "charts", "details", "header"),
-    *("comparison", "main", "pointer", "keyboard"),
+    *("main", "pointer", "keyboard"),
 )
 
 

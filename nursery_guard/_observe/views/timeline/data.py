@@ -11,13 +11,11 @@ from nursery_guard._observe.views import words
 from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.costs import Cost
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.report import chain_lines, summary_lines, sweep_model_lines
-from nursery_guard._observe.views.rows import Row
-from nursery_guard._observe.views.safe_text import safe_line, safe_text
+from nursery_guard._observe.views.report import chain_lines, compared_model_lines, summary_lines
+from nursery_guard._observe.views.rows import RunRow
 from nursery_guard._observe.views.summary import counts, total_usage
-from nursery_guard._observe.views.timeline.charts import Chart
-from nursery_guard._observe.views.timeline.gate_charts import gate_charts
-from nursery_guard._observe.views.timeline.resource_charts import resource_charts
+from nursery_guard._observe.views.timeline.charts import Chart, charts_of
+from nursery_guard._util.text import safe_line, safe_text
 from nursery_guard.events import Said
 
 _NAME_WIDTH = 200
@@ -38,7 +36,7 @@ def page_data(trees: Sequence[History], notes: Sequence[str]) -> dict[str, Any]:
         "seconds": round(max((tree.seconds for tree in trees), default=0), 6),
         "usage": _usage(total_usage(trees)),
         "notes": [safe_line(note, _MESSAGE_WIDTH) for note in notes],
-        "summary": _plain(sweep_model_lines(trees)) if len(trees) > 1 else [],
+        "summary": _plain(compared_model_lines(trees)) if len(trees) > 1 else [],
         "trees": [_TreeData(tree, messages).whole() for tree in trees],
         "messages": [safe_line(message, _MESSAGE_WIDTH) for message in messages],
     }
@@ -49,15 +47,13 @@ class _TreeData:
         self._tree = tree
         self._messages = messages
         self._chain = critical_chain(tree)
-        self._on_chain: defaultdict[Row, list[tuple[float, float]]] = defaultdict(list)
+        self._on_chain: defaultdict[RunRow, list[tuple[float, float]]] = defaultdict(list)
         for segment in self._chain.segments:
             stretch = self._since(segment.start), self._since(segment.end)
             self._on_chain[segment.row].append(stretch)
 
     def whole(self) -> dict[str, Any]:
         tree = self._tree
-        # Money comes first, since the page has room for only some charts at once.
-        charts = sorted(gate_charts(tree) + resource_charts(tree), key=lambda c: not c.in_dollars)
         return {
             "label": tree.label or _name(tree.root_id),
             "seconds": self._since(tree.now),
@@ -65,20 +61,20 @@ class _TreeData:
             "usage": _usage(tree.usage),
             "summary": _plain([*chain_lines(tree, self._chain), *summary_lines(tree)]),
             "rows": [self._row(row) for row in tree.rows()],
-            "charts": [self._chart(chart) for chart in charts],
+            "charts": [self._chart(chart) for chart in charts_of(tree)],
         }
 
     def _since(self, time: float) -> float:
         return round(time - (self._tree.start or 0), 6)
 
-    def _within(self, row: Row, time: float) -> float:
+    def _within(self, row: RunRow, time: float) -> float:
         return self._since(min(max(time, row.start), self._tree.now))
 
     def _numbered(self, message: str) -> int:
         """Messages are listed once, since a spawner that retries gets one again and again."""
         return self._messages.setdefault(message, len(self._messages))
 
-    def _row(self, row: Row) -> dict[str, Any]:
+    def _row(self, row: RunRow) -> dict[str, Any]:
         now, chain = self._tree.now, self._chain
         return {
             "name": _name(row.description or row.name),
@@ -96,7 +92,7 @@ class _TreeData:
             "own": _usage(row.own),
             "subtree": _usage(row.subtree),
             "allRuns": _usage(row.all_runs) if row.all_runs else None,
-            "budget": row.pool and words.budget(row.pool),
+            "budget": row.budget and words.budget(row.budget),
             "transcript": _transcript(row) if row.has_content else (),
             "requests": row.requests,
             "critical": row in chain.seconds,
@@ -138,7 +134,7 @@ def _name(text: str | None) -> str | None:
     return text and safe_line(text, _NAME_WIDTH)
 
 
-def _kind(row: Row) -> str:
+def _kind(row: RunRow) -> str:
     if row.is_monitor:
         return "monitor"
     return "subagent" if row.admitted else "root"
@@ -152,7 +148,7 @@ def _usage(cost: Cost) -> dict[str, Any]:
     return {"usd": cost.usd, "tokens": cost.tokens, "unpriced": cost.unpriced, "money": money}
 
 
-def _transcript(row: Row) -> list[tuple[str, str]]:
+def _transcript(row: RunRow) -> list[tuple[str, str]]:
     """Each part's heading and text. A turn is a heading alone."""
     parts, turns = [], 0
     for event in row.transcript:

@@ -12,8 +12,8 @@ from nursery_guard import NurseryGuardError
 from nursery_guard._observe.trace.roots import RootIds
 from nursery_guard._observe.trace.trace_reading import TraceRow
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.safe_text import safe_line
 from nursery_guard._util.keys import Keys
+from nursery_guard._util.text import safe_line
 from nursery_guard.events import Admitted, Closed, Opened
 from nursery_guard.trace import EventsLost
 
@@ -28,7 +28,7 @@ OLD_TRACE = (
 
 
 @attrs.define
-class Sweep:
+class TracedTrees:
     trees: list[History] = attrs.Factory(list)
     lost: int = 0
     """How many events the writers had to drop."""
@@ -38,7 +38,7 @@ class Sweep:
     _root_ids: RootIds = attrs.Factory(RootIds)
     _files: list[str] = attrs.Factory(list)
     """The name of each tree's file, or nothing if there is only one file."""
-    _homes: dict[str, History] = attrs.Factory(dict)
+    _tree_of: dict[str, History] = attrs.Factory(dict)
     """By session id: the tree that it was last in."""
     _mixed: dict[str, None] = attrs.Factory(dict)
     """The ids that two trees had at the same time."""
@@ -47,8 +47,8 @@ class Sweep:
         """What follows belongs to none of the trees so far. The name goes into their labels."""
         self._file, self._latest, self._root_ids = name, {}, RootIds()
 
-    def take(self, entries: Iterable[TraceRow]) -> None:
-        for event, root_id in entries:
+    def take(self, rows: Iterable[TraceRow]) -> None:
+        for event, root_id in rows:
             if isinstance(event, EventsLost):
                 self.lost += event.count
                 continue
@@ -64,7 +64,7 @@ class Sweep:
             if isinstance(event, Opened):
                 self._find_enclosing(tree)
             if isinstance(event, Opened | Admitted):
-                self._homes[event.session_id] = tree
+                self._tree_of[event.session_id] = tree
 
     def _add_tree(self, root_id: str, records_waits: bool) -> History:
         if len(self.trees) >= MOST_TREES:
@@ -77,7 +77,7 @@ class Sweep:
         return tree
 
     def _find_enclosing(self, tree: History) -> None:
-        outer = self._homes.get(tree.enclosing_id or "")
+        outer = self._tree_of.get(tree.enclosing_id or "")
         if outer is not None and self._latest.get(outer.root_id) is outer:
             row = outer.live_run(tree.enclosing_id or "")
             tree.enclosing = None if row is None else (outer, row)
@@ -92,7 +92,7 @@ class Sweep:
             tree.label = label if seen[label] == 1 else f"{label} #{seen[label]}"
             if tree.enclosing is None:
                 tree.is_counted_elsewhere = (
-                    self._homes.get(tree.enclosing_id or "", tree) is not tree
+                    self._tree_of.get(tree.enclosing_id or "", tree) is not tree
                 )
             else:
                 tree.is_counted_elsewhere = tree.enclosing[0].is_counted_elsewhere

@@ -65,6 +65,8 @@ def _describe_one(error: BaseException) -> str:
 
 def one_line(text: str, width: int) -> str:
     """Make it one printable line of at most `width` characters, with an ellipsis if it is cut."""
+    if len(text) <= width and " " not in text and text.isprintable():
+        return text  # as nearly every id is, of which a view has thousands
     words = text.split(maxsplit=width)
     line = printable(" ".join(words)[: width + 1])
     return line if len(line) <= width else line[: width - 1] + "…"

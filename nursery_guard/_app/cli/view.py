@@ -10,8 +10,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from rich.text import Text
-
 from nursery_guard._app.cli.common import UsageError, refuse_to_overwrite, show, warn
 from nursery_guard._observe.trace import Parser, read_rows
 from nursery_guard._observe.views import (
@@ -21,13 +19,8 @@ from nursery_guard._observe.views import (
     TracedTrees,
     add_conversations,
     as_data,
-    chain_lines,
-    comparison_lines,
-    critical_chain,
-    has_ended,
     render,
-    summary_lines,
-    tree_lines,
+    report_lines,
 )
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
@@ -35,8 +28,6 @@ from nursery_guard.journal import read_journal
 
 _CHUNK = 1 << 20
 _PRIVATE = 0o600
-_MOST_DRAWN = 10
-"""With more trees than this, the text has only their comparison."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -101,22 +92,8 @@ def _present(traced: TracedTrees, args: argparse.Namespace) -> None:
         title = os.path.basename(first) + (f" and {len(others):,} more" if others else "")
         _write_privately(args.html, render(trees, title, warnings))
     elif trees:
-        show(_lines(trees, args.rows))
+        show(report_lines(trees, args.rows))
     warn(warnings)
-
-
-def _lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
-    if len(trees) > 1:
-        yield from comparison_lines(trees)
-    if len(trees) > _MOST_DRAWN:
-        yield Text("Use --html or --json to see inside each of so many trees.", "dim")
-        return
-    for tree in trees:
-        if len(trees) > 1:
-            yield Text.assemble("\n", (f"Tree {tree.label}", "bold underline"))
-        yield from tree_lines(tree, rows)
-        yield from summary_lines(tree)
-        yield from chain_lines(tree, critical_chain(tree))
 
 
 def _write_privately(path: str, page: str) -> None:
@@ -144,7 +121,7 @@ def _follow(path: str) -> TracedTrees:
 
 
 def _follow_until_replaced(path: str, screen: Screen) -> TracedTrees | None:
-    """Read until the newest tree ends. None means that a new run has replaced the file."""
+    """Read until the newest run ends. None means that a new run has replaced the file."""
     traced, parser, head = TracedTrees(), Parser(path), b""
     with open(path, "rb", buffering=0) as file:
         while not _replaced(path, file.fileno(), head):
@@ -153,9 +130,11 @@ def _follow_until_replaced(path: str, screen: Screen) -> TracedTrees | None:
             traced.take(parser.parse(data))
             if len(data) == _CHUNK:
                 continue
-            newest = traced.trees[-1] if traced.trees else History()
-            if has_ended(newest):
+            if not traced.is_under_way():
                 return traced
+            newest = next(
+                (tree for tree in reversed(traced.trees) if not tree.has_ended), History()
+            )
             silence = max(0, time.time() - os.fstat(file.fileno()).st_mtime)
             screen.draw(newest, newest.now + silence)
             time.sleep(REDRAW_EVERY)

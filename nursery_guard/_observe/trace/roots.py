@@ -4,6 +4,7 @@ import contextlib
 import re
 
 from nursery_guard import current_session
+from nursery_guard._observe.trace.schema import DEEPEST
 from nursery_guard._util.ids import is_below, parent_id
 from nursery_guard.events import Admitted, Event, Opened
 
@@ -22,9 +23,11 @@ class RootIds:
             self._known.discard(event.session_id)  # an earlier tree's root may have had this id
             self._known.add(event.session_id.rsplit(".", event.depth - 1)[0])
         ancestor = event.session_id
-        while ancestor and ancestor not in self._known:
+        for _ in range(DEEPEST):
+            if ancestor and ancestor in self._known:
+                return ancestor
             ancestor = parent_id(ancestor)
-        return ancestor or _unannounced_root(event.session_id)
+        return _unannounced_root(event.session_id)
 
 
 def _unannounced_root(session_id: str) -> str:
@@ -33,4 +36,4 @@ def _unannounced_root(session_id: str) -> str:
         root_id = current_session().root.id
         if session_id == root_id or is_below(session_id, root_id):
             return root_id
-    return re.sub(r"(\.\d+)+$", "", session_id)
+    return re.sub(rf"(\.\d+){{1,{DEEPEST}}}$", "", session_id)

@@ -13,6 +13,8 @@ VERSION = 1
 MAX_LINE = 16 << 20
 """In bytes of UTF-8."""
 MAX_NESTING = 100
+DEEPEST = 32
+"""How many levels of a tree a reader follows. No real tree has so many."""
 MAX_NUMBER = 2**63 - 1
 """pandas refuses a whole file for one integer that does not fit in 64 bits."""
 

@@ -1,7 +1,5 @@
 """What was spent, as the views add it up."""
 
-from collections.abc import Iterable
-
 import attrs
 
 
@@ -32,13 +30,6 @@ class Cost:
             self.unpriced += more.unpriced
             self.replayed += more.replayed
             self.replayed_usd += more.replayed_usd
-
-
-def total(costs: Iterable[Cost]) -> Cost:
-    result = Cost()
-    for cost in costs:
-        result.add(cost)
-    return result
 
 
 @attrs.define(eq=False)

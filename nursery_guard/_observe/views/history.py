@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import attrs
 
 from nursery_guard import Limits, State, events
-from nursery_guard._observe.trace.schema import KINDS
+from nursery_guard._observe.trace.schema import DEEPEST, KINDS
 from nursery_guard._observe.views.costs import BudgetUse, Cost
 from nursery_guard._observe.views.rows import (
     FOR_BACK_OFF,
@@ -27,9 +27,10 @@ from nursery_guard._util.text import CAUSED_BY, safe_line
 from nursery_guard.approval import Answered, Asked
 
 Key = tuple[str, int]
-DEEPEST = 32
 ENDED_KEPT = 100
 """How many of a parent's ended children a history that is not `whole` keeps."""
+LONGEST_LABEL = 1000
+"""Characters. One label can be shown for every run or phase, so its length has a bound."""
 _OURS = frozenset(KINDS.values())
 
 
@@ -78,6 +79,8 @@ class History:
     now: float = 0
     """The latest time of any event, so time never runs backwards here."""
     roots: list[RunRow] = attrs.Factory(list)
+    subagent_runs: list[RunRow] = attrs.Factory(list)
+    monitor_runs: list[RunRow] = attrs.Factory(list)
     faults: dict[Key, str] = attrs.Factory(dict)
 
     limits: Limits = attrs.Factory(Limits)
@@ -106,7 +109,7 @@ class History:
 
     _step: int = 0
     _rows: dict[Key, RunRow] = attrs.Factory(dict)
-    _live_runs: dict[str, list[RunRow]] = attrs.Factory(dict)
+    _live_runs: dict[str, dict[RunRow, None]] = attrs.Factory(dict)
     """By id: the live runs, which take turns."""
     _holders: dict[str, RunRow] = attrs.Factory(dict)
     """By id: the run to blame for a permit or a lease that comes from that session."""
@@ -117,18 +120,27 @@ class History:
     _missing_parent: dict[RunRow, Key] = attrs.Factory(dict)
 
     def rows(self) -> Iterator[RunRow]:
-        for root in self.roots:
-            yield from root.walk()
+        """Each before its descendants."""
+        todo = self.roots[::-1]
+        while todo:
+            row = todo.pop()
+            yield row
+            todo += row.children[::-1]
 
     def find(self, id: str, run: int = 1) -> RunRow | None:
         return self._rows.get((id, run))
 
     def live_run(self, id: str) -> RunRow | None:
-        return self._live_runs[id][0] if id in self._live_runs else None
+        return next(iter(self._live_runs.get(id, ())), None)
 
     @property
     def seconds(self) -> float:
         return self.now - (self.start or 0)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its root has closed, even if the trace lacks the root's start."""
+        return any(root.id == self.root_id and root.end is not None for root in self.roots)
 
     def __call__(self, event: events.Event) -> None:
         if type(event) not in _OURS:  # a user's event may hold anything, even as its time
@@ -169,7 +181,7 @@ class History:
                 self._pause(event)
             case events.Described():
                 if row := self.find(event.session_id, event.run):
-                    row.description = event.description
+                    row.description = _cut(event.description)
             case events.Named():
                 self._name(event)
             case events.Refused():
@@ -200,8 +212,10 @@ class History:
 
     def _admit(self, event: events.Admitted) -> None:
         parent = self._parent_of(event)
-        row = self._add(event, event.name, State.QUEUED, parent)
-        row.admitted, row.model, row.is_monitor = True, event.model, event.is_monitor
+        row = self._add(event, _cut(event.name), State.QUEUED, parent)
+        row.kind, row.model = "monitor" if event.is_monitor else "subagent", event.model
+        if self.whole:
+            (self.monitor_runs if event.is_monitor else self.subagent_runs).append(row)
         row.budget = _budget_use(event)
         if row.budget is not None and self.whole:
             key = row.id if event.budget_number is None else event.budget_number
@@ -226,11 +240,11 @@ class History:
             self._reach("live", event.live)
 
     def _add(self, event: events.Event, name: str, state: State, parent: RunRow | None) -> RunRow:
-        line = self._live_runs.setdefault(event.session_id, [])
-        holdups = Holdups(earlier_run=bool(line))
+        runs = self._live_runs.setdefault(event.session_id, {})
+        holdups = Holdups(earlier_run=bool(runs))
         row = RunRow(event.session_id, event.run, name, self.now, state, [], holdups, parent=parent)
         self._update_phase(row)
-        line.append(row)
+        runs[row] = None
         self._rows[row.id, row.run] = row
         if parent is None:
             self.roots.append(row)
@@ -260,12 +274,11 @@ class History:
                 _forget(row, row.parent)
 
     def _pass_turn(self, row: RunRow) -> None:
-        line = self._live_runs[row.id]
-        line.remove(row)
-        if not line:
+        del self._live_runs[row.id][row]
+        following = self.live_run(row.id)
+        if following is None:
             del self._live_runs[row.id]
             return
-        following = line[0]
         if following.holdups is not None and following.holdups.earlier_run:
             following.holdups.earlier_run = False
             if self.whole and following.state is State.QUEUED:
@@ -288,7 +301,7 @@ class History:
         row = self._row(event)
         if row.holdups is None:
             return
-        waker = self._rows.get((event.woken_by or "", event.woken_by_run or 1))
+        waker = self.find(event.woken_by or "", event.woken_by_run or 1)
         if waker is not None and waker.end is not None:
             for phase in row.phases[-2:]:  # it may have queued for its permit since
                 if phase.activity is Activity.WAITING:
@@ -325,12 +338,12 @@ class History:
             self.lease_changes.append((self.now, event))
         if live := self._live(event):
             row, holdups = live
-            holdups.queued_leases -= {event.number}
-            holdups.held_leases -= {event.number}
+            holdups.queued_leases.discard(event.number)
+            holdups.held_leases.discard(event.number)
             if event.lease == "queued":
-                holdups.queued_leases |= {event.number}
+                holdups.queued_leases.add(event.number)
             elif event.lease == "held":
-                holdups.held_leases |= {event.number}
+                holdups.held_leases.add(event.number)
                 self._hand_over(row, event.taken_from, Activity.THROTTLED)
             self._update_phase(row)
 
@@ -346,13 +359,14 @@ class History:
     def _throttle(self, event: events.Throttled) -> None:
         if live := self._live(event):
             row, holdups = live
-            reasons = list(holdups.throttles)
+            reason, blocks = _cut(event.reason), holdups.throttles
             if event.active:
-                reasons.append(event.reason)
-            elif event.reason in reasons:
-                reasons.remove(event.reason)
+                blocks[reason] = blocks.pop(reason, 0) + 1
+            elif reason in blocks:
+                blocks[reason] -= 1
+                if not blocks[reason]:
+                    del blocks[reason]
                 self._explain_budget_wait(row)
-            holdups.throttles = tuple(reasons)
             self._update_phase(row)
 
     def _pause(self, event: events.Paused) -> None:
@@ -362,7 +376,7 @@ class History:
         else:
             pauses.append(Pause(self.now, end, event.reason))
         row = self._row(event)
-        row.last_pause = event.provider
+        row.last_pause = _cut(event.provider)
         if event.reason is not None:
             row.incidents.append(event)
 
@@ -384,12 +398,13 @@ class History:
 
     def _name(self, event: events.Named) -> None:
         """An id is named once, for that run and those after it."""
-        run = event.run
-        while (event.session_id, run) in self._rows:
-            self._rows[event.session_id, run].task_id = event.task_id
+        run, task_id = event.run, _cut(event.task_id)
+        while (row := self.find(event.session_id, run)) and row.task_id is None:
+            row.task_id = task_id
             run += 1
-        for row in self._live_runs.get(event.session_id, ()):
-            row.task_id = event.task_id
+        if not self.whole:  # the run that was named may have ended, and been forgotten
+            for row in self._live_runs.get(event.session_id, ()):
+                row.task_id = task_id
 
     # Counts
 
@@ -419,10 +434,8 @@ class History:
         if self.whole:
             self.models[event.model].usage.add(cost)
         payer: tuple[History, RunRow] | None = self, row
-        levels = 0
-        while payer is not None and levels < 2 * DEEPEST:
+        while payer is not None:
             tree, row = payer
-            levels += row.level
             tree.usage.add(cost)
             row.spend(cost)
             if self.whole:
@@ -484,6 +497,10 @@ class History:
     def _fault(self, key: Key, what: str) -> None:
         if self.whole:
             self.faults[key] = f"session {safe_line(key[0], 60)!r} {what}"
+
+
+def _cut(label: str) -> str:
+    return label if len(label) <= LONGEST_LABEL else safe_line(label, LONGEST_LABEL)
 
 
 def _budget_use(event: events.Opened | events.Admitted) -> BudgetUse | None:

@@ -9,11 +9,11 @@ from itertools import islice
 from rich.text import Text
 
 from nursery_guard import State
-from nursery_guard._observe.views.chain import Chain
+from nursery_guard._observe.views.chain import Chain, critical_chain
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.rows import FOR_PERMIT, FOR_PERMIT_BACK, RunRow
 from nursery_guard._observe.views.summary import budgets, by_model, counts, peaks, total_usage
-from nursery_guard._observe.views.tree_drawing import STYLES
+from nursery_guard._observe.views.tree_drawing import STYLES, tree_lines
 from nursery_guard._observe.views.words import (
     blocked,
     budget,
@@ -30,13 +30,29 @@ from nursery_guard._util.text import safe_line
 _MOST_LINKS = 12
 _MOST_LISTED = 20
 """Of budgets, of paused providers and of models. The JSON has them all."""
+_MOST_DRAWN = 10
+"""With more trees than this, the text has only their comparison."""
+
+
+def report_lines(trees: Sequence[History], rows: int) -> Iterator[Text]:
+    """All that `view` prints, with each tree folded to `rows` lines."""
+    if len(trees) > 1:
+        yield from _comparison_lines(trees)
+    if len(trees) > _MOST_DRAWN:
+        yield Text("Use --html or --json to see inside each of so many trees.", "dim")
+        return
+    for tree in trees:
+        if len(trees) > 1:
+            yield Text.assemble("\n", (f"Tree {tree.label}", "bold underline"))
+        yield from tree_lines(tree, rows)
+        yield from summary_lines(tree)
+        yield from chain_lines(tree, critical_chain(tree))
 
 
 def summary_lines(history: History) -> Iterator[Text]:
-    runs = [row for row in history.rows() if row.admitted]
-    ends = {row.id: row.state for row in runs if not row.is_monitor}  # each one's last
-    resumes = sum(not row.is_monitor for row in runs) - len(ends)
-    besides = (resumes, "resume"), (sum(row.is_monitor for row in runs), "monitor")
+    ends = {row.id: row.state for row in history.subagent_runs}  # each one's last
+    resumes = len(history.subagent_runs) - len(ends)
+    besides = (resumes, "resume"), (len(history.monitor_runs), "monitor")
     others = "".join(f" · {counted(count, noun)}" for count, noun in besides if count)
     yield Text.assemble(("Subagents: ", "bold"), _counts(Counter(ends.values())), others)
     yield Text("Peaks against the limits", "bold")
@@ -79,7 +95,7 @@ def _pause_lines(history: History) -> Iterator[str]:
         yield f"{safe_line(provider, 60)}: {times}, because {safe_line(reason, 300)}"
 
 
-def comparison_lines(trees: Sequence[History]) -> Iterator[Text]:
+def _comparison_lines(trees: Sequence[History]) -> Iterator[Text]:
     """One line for each tree, and their sums."""
     yield Text.assemble((f"All {len(trees):,} trees: ", "bold"), spending(total_usage(trees)))
     for tree in trees:

@@ -12,7 +12,8 @@ from __future__ import annotations
 import bisect
 import enum
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice, pairwise
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -23,6 +24,8 @@ SOON = 0.25
 """Seconds. Where no cause is recorded, what happened this soon before may be taken for it."""
 _CLOCK_SLACK = 0.001
 """Seconds. Two readings of the clock for one instant may differ by this much."""
+_MOST_EXPLAINED = 100
+"""Phases. Without a bound, each of many long requests would go through all of them."""
 
 FOR_PERMIT = "for a permit"
 FOR_PERMIT_BACK = "for its permit back"
@@ -82,9 +85,10 @@ class Holdups:
     permit: bool = False
     """It has had to queue, and has not gone on since."""
     questions: int = 0
-    throttles: tuple[str, ...] = ()
-    queued_leases: frozenset[int] = frozenset()
-    held_leases: frozenset[int] = frozenset()
+    throttles: dict[str, int] = attrs.Factory(dict)
+    """How many `throttled` blocks are open for each reason. The latest reason is last."""
+    queued_leases: set[int] = attrs.Factory(set)
+    held_leases: set[int] = attrs.Factory(set)
 
     def explain(self, state: State) -> tuple[Activity, str | None]:
         """What a run in that state is really doing, and why."""
@@ -102,7 +106,7 @@ class Holdups:
             # While another of its requests is under way, the run is still getting on.
             return (Activity.RUNNING, None) if self.held_leases else (Activity.THROTTLED, AT_GATE)
         if self.throttles:
-            reason = self.throttles[-1]
+            reason = next(reversed(self.throttles))
             return _THROTTLES.get(reason, (Activity.THROTTLED, f"({reason})"))
         return Activity.RUNNING, None
 
@@ -119,12 +123,11 @@ class RunRow:
     phases: list[RunPhase] = attrs.Factory(list)
     holdups: Holdups | None = attrs.Factory(Holdups)
     """None once it has ended."""
-    admitted: bool = False
-    """False for a root, and for a row whose start is missing."""
+    kind: Literal["root", "subagent", "monitor"] = "root"
+    """A row whose start is missing passes for a root."""
     model: str | None = None
     task_id: str | None = None
     description: str | None = None
-    is_monitor: bool = False
     end: float | None = None
     end_step: int = 0
     error: str | None = None
@@ -157,6 +160,10 @@ class RunRow:
     """Its requests, and what was said in them if that is known."""
 
     @property
+    def is_monitor(self) -> bool:
+        return self.kind == "monitor"
+
+    @property
     def status(self) -> State | Activity:
         """How it ended, or else what it is doing."""
         return self.state if self.state.ended else self.phases[-1].activity
@@ -172,14 +179,15 @@ class RunRow:
         """Begin a new phase, if its state or its holdups have changed what it is doing."""
         if self.holdups is None:
             return
-        doing = self.holdups.explain(self.state)
-        if not self.phases or doing != (self.phases[-1].activity, self.phases[-1].reason):
-            self.phases.append(RunPhase(step, now, *doing))
+        activity, reason = self.holdups.explain(self.state)
+        last = self.phases[-1] if self.phases else None
+        if last is None or activity is not last.activity or reason != last.reason:
+            self.phases.append(RunPhase(step, now, activity, reason))
 
     def explain_waits(self, since: float, now: float, reason: str) -> None:
         """A request was held up from `since`. So what looked like a wait was a pause before it."""
         end = now
-        for phase in reversed(self.phases):
+        for phase in islice(reversed(self.phases), _MOST_EXPLAINED):
             if end <= since + _CLOCK_SLACK:
                 break
             if (phase.activity, phase.reason, phase.released_by) == (Activity.WAITING, None, None):
@@ -193,9 +201,9 @@ class RunRow:
 
     def spans(self, now: float) -> Iterator[tuple[float, float, RunPhase]]:
         """From when to when it was in each phase."""
-        ends = [*(phase.start for phase in self.phases[1:]), self.until(now)]
-        for phase, end in zip(self.phases, ends, strict=True):
-            yield phase.start, end, phase
+        for phase, following in pairwise(self.phases):
+            yield phase.start, following.start, phase
+        yield self.phases[-1].start, self.until(now), self.phases[-1]
 
     def seconds(self, now: float) -> dict[Activity, float]:
         """How long it spent on each activity."""
@@ -221,14 +229,6 @@ class RunRow:
         if earlier.all_runs is None:
             earlier.all_runs = attrs.evolve(earlier.subtree)
         self.all_runs = earlier.all_runs
-
-    def walk(self) -> Iterator[RunRow]:
-        """Itself and its descendants, each before its own."""
-        todo = [self]
-        while todo:
-            row = todo.pop()
-            yield row
-            todo.extend(reversed(row.children))
 
 
 _ACTIVITIES = tuple(Activity)  # going through an enum is slow

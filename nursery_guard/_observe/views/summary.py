@@ -6,9 +6,9 @@ from typing import Any
 
 import attrs
 
-from nursery_guard import State
+from nursery_guard import Limits, State
 from nursery_guard._observe.views.chain import Chain, critical_chain
-from nursery_guard._observe.views.costs import BudgetUse, Cost, total
+from nursery_guard._observe.views.costs import BudgetUse, Cost
 from nursery_guard._observe.views.history import History, ModelTotals
 from nursery_guard._observe.views.rows import Activity, RunRow
 from nursery_guard.events import Said
@@ -20,8 +20,8 @@ def peaks(trees: Iterable[History]) -> Peaks:
     """For every gate: its highest count in any tree, and its limit at that time."""
     highest: Peaks = {}
     for tree in trees:
-        for gate, limit in attrs.asdict(tree.limits).items():
-            peak = tree.peaks.get(gate, (0, limit))
+        for gate in attrs.fields_dict(Limits):
+            peak = tree.peaks.get(gate) or (0, getattr(tree.limits, gate))
             if gate not in highest or peak[0] > highest[gate][0]:
                 highest[gate] = peak
     return highest
@@ -31,26 +31,32 @@ def by_model(trees: Sequence[History]) -> dict[str | None, ModelTotals]:
     """After a fallback, a run counts for one model, and its later requests for another."""
     totals: defaultdict[str | None, ModelTotals] = defaultdict(ModelTotals)
     for tree in trees:
-        for row in tree.rows():
-            if row.admitted and not row.is_monitor:
-                totals[row.model].runs += 1
-                totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
+        for row in tree.subagent_runs:
+            totals[row.model].runs += 1
+            totals[row.model].queued += row.seconds(tree.now)[Activity.QUEUED]
         for model, more in tree.models.items():
             sums = totals[model]
             sums.requests += more.requests
             sums.rate_limited += more.rate_limited
             sums.retries += more.retries
             sums.gate_seconds += more.gate_seconds
-            if tree.is_counted_elsewhere and len(trees) > 1:
-                sums.usage.add(attrs.evolve(more.usage, usd=0, tokens=0))
-            else:
-                sums.usage.add(more.usage)
+            sums.usage.add(_counted_once(more.usage, tree, trees))
     return dict(totals)
 
 
 def total_usage(trees: Sequence[History]) -> Cost:
     """Each charge counts once, although a tree's own sum includes the trees inside it."""
-    return total(totals.usage for totals in by_model(trees).values())
+    total = Cost()
+    for tree in trees:
+        for totals in tree.models.values():
+            total.add(_counted_once(totals.usage, tree, trees))
+    return total
+
+
+def _counted_once(cost: Cost, tree: History, among: Sequence[History]) -> Cost:
+    """An enclosing tree's trace has the charges too, but not which were unpriced or replayed."""
+    is_repeated = tree.is_counted_elsewhere and len(among) > 1
+    return attrs.evolve(cost, usd=0, tokens=0) if is_repeated else cost
 
 
 def budgets(tree: History) -> list[BudgetUse]:
@@ -61,7 +67,7 @@ def budgets(tree: History) -> list[BudgetUse]:
 
 def counts(tree: History) -> dict[str, int]:
     """What trees are compared by, besides time and cost."""
-    runs = [row for row in tree.rows() if row.admitted and not row.is_monitor]
+    runs = tree.subagent_runs
     return {
         "subagents": len({row.id for row in runs}),
         "failed": sum(row.state in (State.FAILED, State.TIMED_OUT) for row in runs),
@@ -78,8 +84,8 @@ def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
         "seconds": max((tree.seconds for tree in trees), default=0),
         **_usage(total_usage(trees)),
         "peaks": _peaks(trees or [History()]),
-        "refusals": dict(sum((tree.refusals for tree in trees), Counter())),
-        "approvals": dict(sum((tree.answers for tree in trees), Counter())),
+        "refusals": _added(tree.refusals for tree in trees),
+        "approvals": _added(tree.answers for tree in trees),
         "models": [_model(model, totals) for model, totals in by_model(trees).items()],
         "critical_chain": [
             {"id": row.id, "run": row.run, "tree": number}
@@ -93,6 +99,13 @@ def as_data(trees: Sequence[History], lost: int) -> dict[str, Any]:
             _session(row, tree, number) for number, tree in enumerate(trees) for row in tree.rows()
         ],
     }
+
+
+def _added(counters: Iterable[Counter[str]]) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for counter in counters:
+        total.update(counter)
+    return total
 
 
 def _peaks(trees: Sequence[History]) -> dict[str, Any]:
@@ -160,7 +173,7 @@ def _session(row: RunRow, tree: History, number: int) -> dict[str, Any]:
         "error": row.error,
         "start": row.start - zero,
         "end": None if row.end is None else row.end - zero,
-        **{activity.value: seconds for activity, seconds in row.seconds(tree.now).items()},
+        **row.seconds(tree.now),
         "requests": row.requests,
         "own": _usage(row.own),
         "subtree": _usage(row.subtree),

@@ -12,12 +12,16 @@ from nursery_guard import NurseryGuardError
 from nursery_guard._observe.trace.roots import RootIds
 from nursery_guard._observe.trace.trace_reading import TraceRow
 from nursery_guard._observe.views.history import History
+from nursery_guard._util.ids import parent_id
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import safe_line
 from nursery_guard.events import Admitted, Closed, Opened
 from nursery_guard.trace import EventsLost
 
 MOST_TREES = 10_000
+MOST_NESTED = 16
+MOST_NESTED_LEVELS = 64
+"""A charge counts at every level of every tree around it, so those two have bounds."""
 MOST_FAULTS = 20
 _SHARED = 16
 """How many characters all labels may have in common at either end."""
@@ -58,12 +62,12 @@ class TracedTrees:
             tree = self._latest.get(root_id)
             if tree is None or isinstance(event, Opened):
                 tree = self._add_tree(root_id, records_waits=not is_old)
-            elif isinstance(event, Closed) and has_ended(tree):
+            elif isinstance(event, Closed) and tree.has_ended:
                 self._mixed[root_id] = None
             tree(event)
             if isinstance(event, Opened):
                 self._find_enclosing(tree)
-            if isinstance(event, Opened | Admitted):
+            if isinstance(event, (Opened, Admitted)):
                 self._tree_of[event.session_id] = tree
 
     def _add_tree(self, root_id: str, records_waits: bool) -> History:
@@ -81,6 +85,26 @@ class TracedTrees:
         if outer is not None and self._latest.get(outer.root_id) is outer:
             row = outer.live_run(tree.enclosing_id or "")
             tree.enclosing = None if row is None else (outer, row)
+            _check_nesting(tree)
+
+    def is_under_way(self) -> bool:
+        """Whether the newest run goes on. An earlier one that never ended has crashed.
+
+        The newest tree alone does not tell, since it may be inside another, or one of a sweep.
+        """
+        outermost = [tree for tree in self.trees if tree.enclosing is None]
+        if not outermost:
+            return True
+        newest = outermost[-1]
+        if newest.enclosing_id is None:
+            return not newest.has_ended
+        # Each tree of a sweep is inside a subagent of one session, which the trace need not have.
+        sweep = parent_id(newest.enclosing_id)
+        return any(
+            not tree.has_ended and parent_id(tree.enclosing_id) == sweep
+            for tree in outermost
+            if tree.enclosing_id is not None
+        )
 
     def finish(self) -> None:
         """Work out what depends on all the trees."""
@@ -112,13 +136,25 @@ class TracedTrees:
             warnings.append(f"{self.lost:,} events were lost while this trace was written")
         if not any(tree.roots for tree in self.trees):
             warnings.append("the trace has no events")
-        unfinished = [tree.label for tree in self.trees if tree.roots and not has_ended(tree)]
+        unfinished = [tree.label for tree in self.trees if tree.roots and not tree.has_ended]
         if unfinished:
             which = f": {', '.join(unfinished[:MOST_FAULTS])}" if len(self.trees) > 1 else ""
             warnings.append(f"the trace ends before its tree does{which}")
         if not all(tree.records_waits for tree in self.trees):
             warnings.append(OLD_TRACE)
         return warnings
+
+
+def _check_nesting(tree: History) -> None:
+    trees, levels = 1, 0
+    while tree.enclosing is not None:
+        tree, row = tree.enclosing
+        trees, levels = trees + 1, levels + row.level
+    if trees > MOST_NESTED or levels > MOST_NESTED_LEVELS:
+        raise NurseryGuardError(
+            f"trees are nested deeper than the limit of {MOST_NESTED}, or of {MOST_NESTED_LEVELS} "
+            "levels in all: give the inner trees a trace of their own"
+        )
 
 
 def _distinguishing(names: list[str], width: int) -> list[str]:
@@ -133,8 +169,3 @@ def _distinguishing(names: list[str], width: int) -> list[str]:
                 names = [f"…{name[cut:]}" for name in names]
             names = [name[::-1] for name in names]
     return [safe_line(name, width) for name in names]
-
-
-def has_ended(tree: History) -> bool:
-    """Whether its root has closed, even if the trace lacks the root's start."""
-    return any(root.id == tree.root_id and root.end is not None for root in tree.roots)

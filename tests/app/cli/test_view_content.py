@@ -76,6 +76,34 @@ def test_a_journal_gives_what_a_trace_with_content_has_even_for_a_rerun(tmp_path
     assert "overwrite" in over.err
 
 
+def test_another_journal_lends_no_words_to_replayed_requests(tmp_path, capsys):
+    async def another(session):
+        await post(async_client(transport=Provider(output=7).transport))
+
+    for name in "first", "rerun":
+        record(tmp_path / name, converse, journal=tmp_path / "own")
+    record(tmp_path / "other", another, journal=tmp_path / "another")
+    out, err = view(capsys, tmp_path / "rerun", "--json", "--journal", tmp_path / "another")
+    assert json.loads(out)["sessions"][1]["said"] == []
+    assert "has none of" in err
+
+
+def test_each_of_two_roots_with_one_id_gets_its_whole_conversation(tmp_path, capsys):
+    async def run():
+        async with (
+            open_trace(tmp_path / "t", append=True) as trace,
+            open_session(id="same", observers=[trace]) as root,
+            open_meter(root, journal=tmp_path / "j"),
+        ):
+            await converse(root)
+
+    for _ in range(2):
+        run_seeded(run, seed=0)
+    found = json.loads(view(capsys, tmp_path / "t", "--json", "--journal", tmp_path / "j").out)
+    first, second = (each["said"] for each in found["sessions"])
+    assert (first[0]["text"], second) == (PROMPT, first)
+
+
 @pytest.mark.parametrize("status", [400, 200])
 @pytest.mark.parametrize("content", [False, True])
 def test_a_providers_error_that_quotes_the_prompt_is_content(tmp_path, status, content):

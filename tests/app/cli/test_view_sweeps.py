@@ -7,6 +7,9 @@ import trio
 
 from nursery_guard import events, open_session, spawn_subagent
 from nursery_guard._app.cli import main
+from nursery_guard._observe.trace import read_rows
+from nursery_guard._observe.views import TracedTrees
+from nursery_guard.sweeps import sweep
 from nursery_guard.testing import run_seeded
 from nursery_guard.trace import open_trace
 from tests.app.cli.test_view import view
@@ -105,6 +108,25 @@ def test_more_trees_than_the_limit_are_refused(tmp_path, capsys, monkeypatch):
     assert "more trees than the limit of 1" in view(capsys, tmp_path / "t", status=1).err
 
 
+@pytest.mark.parametrize("count", [16, 17])
+def test_a_charge_reaches_the_outermost_tree_or_the_nesting_is_refused(tmp_path, capsys, count):
+    async def nest(session, trace, left):
+        if not left:
+            return session.charge(tokens=10)
+        async with open_session(observers=[trace]) as root:
+            await spawn_subagent(root, nest, trace, left - 1)
+
+    async def run():
+        async with open_trace(tmp_path / "t") as trace:
+            await nest(None, trace, count)
+
+    run_seeded(run, seed=0)
+    if count == 16:
+        assert [each["tokens"] for each in data(capsys, tmp_path / "t")["trees"]] == [10] * 16
+    else:
+        assert "deeper than the limit of 16" in view(capsys, tmp_path / "t", status=1).err
+
+
 @pytest.mark.parametrize("files", ["aa", "ab"])
 @pytest.mark.parametrize("in_a_thread", [False, True])
 def test_a_nested_trees_charge_counts_for_both_trees_and_once_in_the_sum(
@@ -141,6 +163,26 @@ def test_the_flag_adds_a_run_after_one_that_crashed(tmp_path, capsys):
     out, err = view(capsys, path, "--follow")
     assert "All 2 trees" in out
     assert err.endswith("the trace ends before its tree does: crashed\n")
+
+
+@pytest.mark.parametrize("is_a_sweep", [False, True])
+def test_following_goes_on_until_the_last_tree_of_the_run_has_ended(tmp_path, is_a_sweep):
+    async def run():
+        async with open_trace(tmp_path / "t", append=True) as trace:
+            if is_a_sweep:
+                await sweep(work, [1, 3, 2], observers=[trace])
+            else:
+                async with open_session(observers=[trace]):
+                    await tree(trace, "inner", 1)
+
+    record(tmp_path / "t", "crashed", 1)
+    (tmp_path / "t").write_bytes((tmp_path / "t").read_bytes()[:-20])
+    run_seeded(run, seed=0)
+    traced, under_way = TracedTrees(), []
+    for row in read_rows(tmp_path / "t"):
+        traced.take([row])
+        under_way.append(traced.is_under_way())
+    assert under_way.index(False) == len(under_way) - 1
 
 
 def test_an_old_trace_says_what_it_cannot_tell(tmp_path, capsys):

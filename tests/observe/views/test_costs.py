@@ -5,10 +5,11 @@ import pytest
 import trio
 
 from nursery_guard import Budget, Capacity, Limits, resume_subagent, start_subagent
-from nursery_guard._observe.views import as_data, chain_lines, critical_chain, spending
+from nursery_guard._observe.views import as_data, spending
+from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.costs import Cost
 from nursery_guard._observe.views.history import History
-from nursery_guard._observe.views.report import summary_lines
+from nursery_guard._observe.views.report import chain_lines, summary_lines
 from nursery_guard._observe.views.timeline.data import page_data
 from nursery_guard._observe.views.tree_drawing import tree_lines
 from nursery_guard._observe.views.words import duration
@@ -129,3 +130,12 @@ def test_a_large_run_still_says_that_permits_were_the_reason():
 
 def test_a_long_time_keeps_its_seconds():
     assert [duration(each) for each in (629, 3599.9, 3725)] == ["10m29s", "1h00m00s", "1h02m05s"]
+
+
+def test_a_row_names_the_models_that_it_called():
+    async def body(root):
+        for model in "gpt-4o", "home-made", "gpt-4o":
+            await post(async_client(transport=Provider().transport), model=model)
+
+    [row] = page_data([history_of(body)], ())["trees"][0]["rows"]
+    assert row["model"] == "openai/gpt-4o, home-made"

@@ -174,3 +174,10 @@ def test_a_history_agrees_with_its_tree_and_survives_any_damage(tree, random):
             history(event)
         assert len(plain(tree_lines(history, 6))) <= 6
         assert all(row["running"] >= 0 for row in as_data([history], 0)["sessions"])
+
+
+def test_a_label_that_every_later_run_repeats_is_cut():
+    described = events.Described(session_id="a", time=0, description="x" * 5000)
+    history = folded(admitted("a", "r"), described, attrs.evolve(admitted("a", "r"), run=2))
+    labels = [each["description"] for each in as_data([history], 0)["sessions"]]
+    assert labels == ["x" * 999 + "…"] * 2

@@ -539,7 +539,7 @@ def test_a_retried_subagent_sorts_by_all_its_runs(show):
     page = show(history_of(body), width=1200)
     page.click("#cost")
     assert names(page) == ["root", *["retried"] * 4, "once"]
-    assert page.locator(".row .cost").nth(1).inner_text() == "$1.0000 of $4.0000"
+    assert page.locator(".row .cost").nth(1).inner_text() == "$1.0000, all runs $4.0000"
     press(page, "Home", "ArrowDown")
     assert (facts(page)["all its runs"], facts(page)["budget"]) == ("$4.0000", "$4.0000 of $4.0000")
 

@@ -95,27 +95,21 @@ class _Slot:
         return [(self.start, 1), (self.end, -1)]
 
 
-def _gate_charts(history: History) -> list[Chart]:
+def _gate_charts(history: History) -> Iterator[Chart]:
     def against(gate: str, label: str, counts: Steps) -> Chart:
         limits = [(time, getattr(each, gate)) for time, each in history.limit_changes]
         # The history also knows of a peak that lasted no time.
         peak = max(_peak_of(counts), history.peaks.get(gate, (0,))[0])
         return Chart(label, counts, peak, gate, limits)
 
-    runs = [row for row in history.rows() if row.admitted]
-    subagents = [row for row in runs if not row.is_monitor]
-    slots = _slots(subagents)
-    working = _running_total(_working(subagents))
-    result = [
-        Chart("Working", working, _peak_of(working)),
-        against("live", "Live", _held(slots)),
-        against("breadth", "Widest spawner", _widest(slots)),
-        against("tree", "Started", _as_steps(dict(history.started_changes))),
-    ]
-    monitors = _slots(row for row in runs if row.is_monitor)
-    if monitors:
-        result.append(against("monitors", "Monitors", _held(monitors)))
-    return result
+    if slots := _slots(history.subagent_runs):
+        working = _running_total(_working(history.subagent_runs))
+        yield Chart("Working", working, _peak_of(working))
+        yield against("live", "Live", _held(slots))
+        yield against("breadth", "Widest spawner", _widest(slots))
+        yield against("tree", "Started", _as_steps(dict(history.started_changes)))
+    if slots := _slots(history.monitor_runs):
+        yield against("monitors", "Monitors", _held(slots))
 
 
 def _slots(runs: Iterable[RunRow]) -> list[_Slot]:

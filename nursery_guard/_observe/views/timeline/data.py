@@ -1,7 +1,7 @@
 """What the scripts read. All text is printable, and times are seconds from their tree's start."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.text import Text
@@ -12,12 +12,13 @@ from nursery_guard._observe.views.chain import critical_chain
 from nursery_guard._observe.views.costs import Cost
 from nursery_guard._observe.views.history import History
 from nursery_guard._observe.views.report import chain_lines, compared_model_lines, summary_lines
-from nursery_guard._observe.views.rows import RunRow
+from nursery_guard._observe.views.rows import Incident, RunRow
 from nursery_guard._observe.views.summary import counts, total_usage
 from nursery_guard._observe.views.timeline.charts import Chart, charts_of
 from nursery_guard._util.text import safe_line, safe_text
-from nursery_guard.events import Said
+from nursery_guard.events import Refused, Requested, Said
 
+_Fields = Iterator[tuple[str, Any]]
 _NAME_WIDTH = 200
 _MESSAGE_WIDTH = 1000
 _ROLES = {
@@ -75,48 +76,56 @@ class _TreeData:
         return self._messages.setdefault(message, len(self._messages))
 
     def _row(self, row: RunRow) -> dict[str, Any]:
-        now, chain = self._tree.now, self._chain
-        return {
+        """What a row has none of is left out, and the script fills it in."""
+        now = self._tree.now
+        data = {
             "name": _name(row.description or row.name),
-            "agent": _name(row.name) if row.description else None,
             "id": _name(row.id),
             "run": row.run,
             "level": row.level,
-            "task": _name(row.task_id),
-            "model": _name(row.model),
-            "kind": _kind(row),
+            "kind": row.kind,
             "start": self._since(row.start),
             "end": self._since(row.until(now)),
             "outcome": "unfinished" if row.end is None else row.state,
-            "error": row.error and safe_line(row.error, _MESSAGE_WIDTH),
-            "own": _usage(row.own),
-            "subtree": _usage(row.subtree),
-            "allRuns": _usage(row.all_runs) if row.all_runs else None,
-            "budget": row.budget and words.budget(row.budget),
-            "transcript": _transcript(row) if row.has_content else (),
-            "requests": row.requests,
-            "critical": row in chain.seconds,
-            "chain": self._on_chain.get(row, ()),
-            "blocked": words.blocked(row, chain.blockers[row]) if row in chain.blockers else None,
-            "inferred": row in chain.inferred,
             "spans": [
                 (self._since(start), self._since(end), phase.activity, _name(phase.reason))
                 for start, end, phase in row.spans(now)
             ],
-            "refusals": [
-                {
-                    "time": self._within(row, refusal.time),
-                    "gate": refusal.gate,
-                    "name": _name(refusal.name),
-                    "message": self._numbered(refusal.message),
-                }
-                for refusal in row.refusals
-            ],
-            "incidents": [
-                (self._within(row, event.time), self._numbered(words.incident(event)))
-                for event in row.incidents
-            ],
         }
+        data.update(_labels(row))
+        data.update(_spending(row))
+        data.update(self._troubles(row))
+        data.update(self._part_in_chain(row))
+        return data
+
+    def _troubles(self, row: RunRow) -> _Fields:
+        if row.error:
+            yield "error", safe_line(row.error, _MESSAGE_WIDTH)
+        if row.refusals:
+            yield "refusals", [self._refusal(row, refusal) for refusal in row.refusals]
+        if row.incidents:
+            yield "incidents", [self._incident(row, incident) for incident in row.incidents]
+
+    def _refusal(self, row: RunRow, refusal: Refused) -> dict[str, Any]:
+        return {
+            "time": self._within(row, refusal.time),
+            "gate": refusal.gate,
+            "name": _name(refusal.name),
+            "message": self._numbered(refusal.message),
+        }
+
+    def _incident(self, row: RunRow, incident: Incident) -> tuple[float, int]:
+        return self._within(row, incident.time), self._numbered(words.incident(incident))
+
+    def _part_in_chain(self, row: RunRow) -> _Fields:
+        chain = self._chain
+        if row in chain.seconds:
+            yield "critical", True
+            yield "chain", self._on_chain[row]
+        if row in chain.blockers:
+            yield "blocked", words.blocked(row, chain.blockers[row])
+        if row in chain.inferred:
+            yield "inferred", True
 
     def _chart(self, chart: Chart) -> dict[str, Any]:
         return {
@@ -134,10 +143,30 @@ def _name(text: str | None) -> str | None:
     return text and safe_line(text, _NAME_WIDTH)
 
 
-def _kind(row: RunRow) -> str:
-    if row.is_monitor:
-        return "monitor"
-    return "subagent" if row.admitted else "root"
+def _labels(row: RunRow) -> _Fields:
+    if row.description:
+        yield "agent", _name(row.name)
+    if row.task_id:
+        yield "task", _name(row.task_id)
+    if row.model or row.requests:
+        # A run that uses an SDK was given no model, and one that fell back has used two.
+        called = (each.model for each in row.transcript if isinstance(each, Requested))
+        yield "model", _name(", ".join(dict.fromkeys(filter(None, [row.model, *called]))))
+
+
+def _spending(row: RunRow) -> _Fields:
+    """Its costs, and the requests that it paid for."""
+    if row.subtree:
+        yield "own", _usage(row.own)
+        yield "subtree", _usage(row.subtree)
+    if row.all_runs:
+        yield "allRuns", _usage(row.all_runs)
+    if row.budget:
+        yield "budget", words.budget(row.budget)
+    if row.requests:
+        yield "requests", row.requests
+    if row.transcript and row.has_content:
+        yield "transcript", _transcript(row)
 
 
 def _usage(cost: Cost) -> dict[str, Any]:

@@ -1,8 +1,19 @@
 // Builds the page, and holds the actions that the controls, the pointer and the keyboard share.
 
+const BLANK_ROW = {
+  own: {},
+  subtree: {},
+  requests: 0,
+  critical: false,
+  chain: [],
+  refusals: [],
+  incidents: [],
+  transcript: [],
+};
+
 const data = JSON.parse(byId("data").textContent);
 for (const tree of data.trees) {
-  for (const row of tree.rows) row.tree = tree;
+  tree.rows = tree.rows.map((row) => Object.assign({ tree }, BLANK_ROW, row));
   if (data.trees.length > 1) tree.rows[0].name = tree.label;
 }
 

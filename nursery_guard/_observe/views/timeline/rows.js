@@ -111,7 +111,7 @@ class RowList {
       ...tags.filter(Boolean).map((tag) => element("small", "tag", tag)),
       ...alerts.filter(Boolean).map((alert) => element("small", "tag alert", alert)),
       element("small", "model", row.agent ?? row.task ?? row.model ?? ""),
-      element("small", "cost", element("span", "share", share ? `${share} of ` : ""), cost),
+      element("small", "cost", element("span", "share", share ? `${share}, all runs ` : ""), cost),
     );
     const line = element("div", "line row", label, element("canvas"));
     Object.assign(line, { row, id: `row-${place}`, role: "treeitem", ariaLevel: row.level });
@@ -139,7 +139,8 @@ class RowList {
     }
     if (axis.x(row.start) === axis.x(row.end)) {
       // It is narrower than a pixel, and still has to be seen.
-      const [state] = [...secondsBy(row, (activity) => activity)].reduce((a, b) => (b[1] >= a[1] ? b : a));
+      const times = [...secondsBy(row, (activity) => activity)];
+      const [state] = times.reduce((longest, time) => (time[1] >= longest[1] ? time : longest));
       paintBar(pen, state, axis.x(row.end) - 1, axis.x(row.end) + 1);
     }
     paintEnd(pen, row.outcome, axis.x(row.end) + 9);

@@ -104,10 +104,9 @@ def _check_options(args: argparse.Namespace) -> None:
 def _on_termination(fn: Callable[[], object]) -> Iterator[None]:
     """A signal receiver would need a nursery, which would wrap every error in a group."""
     token = trio.lowlevel.current_trio_token()
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     before = {
         number: signal.signal(number, lambda *_: token.run_sync_soon(fn))
-        for number in numbers
+        for number in (signal.SIGTERM, signal.SIGHUP)
         if signal.getsignal(number) is not signal.SIG_IGN  # as under nohup
     }
     try:

@@ -128,9 +128,8 @@ class SpanObserver:
         match event:
             case events.Opened():
                 root = RunSpan(event, rooted=True, nursery=current_task().child_nurseries[-1])
-                root.parent = cast(
-                    RunSpan | None, context.get_value(self._inside)
-                )  # of a nested tree
+                # Only a nested tree's root has a parent.
+                root.parent = cast(RunSpan | None, context.get_value(self._inside))
                 self._runs.setdefault(key, []).append(root)
                 name, attributes = _attributes.of_root(event.session_id)
                 root.span = self._tracer.start_span(name, attributes=attributes)

@@ -37,7 +37,7 @@ _repr.maxlist = _repr.maxtuple = _repr.maxdict = _repr.maxset = 20
 _repr.maxlevel = 3
 
 
-def encode(event: Event, root_id: str, content: bool) -> bytes:
+def encode(event: Event, root_id: str, content: bool, traced_apart: bool = False) -> bytes:
     """One line. Raises if a field of one of our own kinds holds what its type rules out."""
     kind = type(event)
     name = _NAMES.get(kind) or f"custom.{kind.__module__}.{kind.__qualname__}"
@@ -47,6 +47,8 @@ def encode(event: Event, root_id: str, content: bool) -> bytes:
         row |= _own_columns(event, content)
     else:
         row |= _custom_columns(event, content)
+    if traced_apart:
+        row["traced_apart"] = True
     line = _json.encode(row)
     if len(line) > MAX_LINE:
         raise ValueError(f"its row is longer than the limit of {MAX_LINE:,} bytes")

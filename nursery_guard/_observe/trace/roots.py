@@ -22,12 +22,15 @@ class RootIds:
         elif isinstance(event, Admitted):
             self._known.discard(event.session_id)  # an earlier tree's root may have had this id
             self._known.add(event.session_id.rsplit(".", event.depth - 1)[0])
-        ancestor = event.session_id
+        return self.known_root(event.session_id) or _unannounced_root(event.session_id)
+
+    def known_root(self, session_id: str) -> str | None:
+        """None if no event so far was of that session's tree."""
         for _ in range(DEEPEST):
-            if ancestor and ancestor in self._known:
-                return ancestor
-            ancestor = parent_id(ancestor)
-        return _unannounced_root(event.session_id)
+            if session_id in self._known:
+                return session_id
+            session_id = parent_id(session_id)
+        return None
 
 
 def _unannounced_root(session_id: str) -> str:

@@ -39,6 +39,8 @@ class TraceRow(NamedTuple):
     event: Event
     root_id: str | None
     """None in a row of an early trace, which records no waits for permits either."""
+    traced_apart: bool
+    """Whether it opens a tree whose writer did not hear the enclosing tree."""
 
 
 def read_trace(path: str | os.PathLike[str]) -> Iterator[Event]:
@@ -139,7 +141,9 @@ class Parser:
                 return None
             columns = load(text)
             event = decode(columns)
-            return None if event is None else TraceRow(event, root_id_in(columns))
+            if event is None:
+                return None
+            return TraceRow(event, root_id_in(columns), bool(columns.get("traced_apart")))
         except UnicodeDecodeError:
             cause = "not UTF-8 text"
         except json.JSONDecodeError as error:

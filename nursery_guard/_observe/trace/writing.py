@@ -21,7 +21,7 @@ from nursery_guard._util.extras import check_in_trio
 from nursery_guard._util.interrupts import protected
 from nursery_guard._util.logs import logger
 from nursery_guard._util.text import describe, printable
-from nursery_guard.events import Event
+from nursery_guard.events import Event, Opened
 
 MAX_QUEUED = 64 << 20
 WRITE_EVERY = 0.1
@@ -60,7 +60,7 @@ class Trace:
         try:
             root_id = self._root_ids.of(event)
             kept = event if self.wants_content else self._headlines.shorten(event)
-            line = encode(kept, root_id, self.wants_content)
+            line = encode(kept, root_id, self.wants_content, self._is_traced_apart(event))
             latest = float(event.time), root_id
         except BaseException as error:  # a user's event may raise anything
             with self._lock:
@@ -75,6 +75,15 @@ class Trace:
                 if len(self._queue) < _CHUNK <= len(self._queue) + len(line):
                     self._wake.set()
                 self._queue += line
+
+    def _is_traced_apart(self, event: Event) -> bool:
+        """Whether it opens a tree inside one that this observer does not hear.
+
+        Another writer of the same file may hear that tree, and so write these charges again.
+        """
+        if type(event) is not Opened or event.enclosing_id is None:
+            return False
+        return self._root_ids.known_root(event.enclosing_id) is None
 
     def _serve(self) -> None:
         last_round = False

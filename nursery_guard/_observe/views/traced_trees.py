@@ -52,7 +52,7 @@ class TracedTrees:
         self._file, self._latest, self._root_ids = name, {}, RootIds()
 
     def take(self, rows: Iterable[TraceRow]) -> None:
-        for event, root_id in rows:
+        for event, root_id, traced_apart in rows:
             if isinstance(event, EventsLost):
                 self.lost += event.count
                 continue
@@ -65,7 +65,7 @@ class TracedTrees:
             elif isinstance(event, Closed) and tree.has_ended:
                 self._mixed[root_id] = None
             tree(event)
-            if isinstance(event, Opened):
+            if isinstance(event, Opened) and not traced_apart:
                 self._find_enclosing(tree)
             if isinstance(event, (Opened, Admitted)):
                 self._tree_of[event.session_id] = tree

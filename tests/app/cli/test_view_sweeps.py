@@ -111,10 +111,11 @@ def test_more_trees_than_the_limit_are_refused(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("count", [16, 17])
 def test_a_charge_reaches_the_outermost_tree_or_the_nesting_is_refused(tmp_path, capsys, count):
     async def nest(session, trace, left):
-        if not left:
-            return session.charge(tokens=10)
-        async with open_session(observers=[trace]) as root:
-            await spawn_subagent(root, nest, trace, left - 1)
+        if left:
+            async with open_session(observers=[trace]) as root:
+                await spawn_subagent(root, nest, trace, left - 1)
+        else:
+            session.charge(tokens=10)
 
     async def run():
         async with open_trace(tmp_path / "t") as trace:
@@ -127,16 +128,22 @@ def test_a_charge_reaches_the_outermost_tree_or_the_nesting_is_refused(tmp_path,
         assert "deeper than the limit of 16" in view(capsys, tmp_path / "t", status=1).err
 
 
-@pytest.mark.parametrize("files", ["aa", "ab"])
+@pytest.mark.parametrize("files", ["aa", "ab", "aA"])
 @pytest.mark.parametrize("in_a_thread", [False, True])
 def test_a_nested_trees_charge_counts_for_both_trees_and_once_in_the_sum(
     tmp_path, capsys, files, in_a_thread
 ):
     async def run():
-        async with open_trace(tmp_path / "a") as a, open_trace(tmp_path / "b") as b:
-            outer, inner = ({"a": a, "b": b}[name] for name in files)
+        async with (
+            open_trace(tmp_path / "a", append=True) as a,
+            open_trace(tmp_path / "a", append=True) as also_to_a,
+            open_trace(tmp_path / "b") as b,
+        ):
+            outer, inner = ({"a": a, "A": also_to_a, "b": b}[name] for name in files)
 
             async def nest(session):
+                while files == "aA" and not (tmp_path / "a").stat().st_size:  # noqa: ASYNC110
+                    await trio.sleep(0.01)  # the file then has the outer tree first
                 if in_a_thread:
                     await trio.to_thread.run_sync(trio.run, tree, inner, "inner", 0)
                 else:
@@ -146,7 +153,7 @@ def test_a_nested_trees_charge_counts_for_both_trees_and_once_in_the_sum(
                 await spawn_subagent(root, nest)
 
     trio.run(run)
-    found = data(capsys, *(tmp_path / name for name in files))
+    found = data(capsys, *(tmp_path / name for name in files.lower()))
     assert [each["tokens"] for each in found["trees"]] == [10, 10]
     assert (found["tokens"], sum(each["tokens"] for each in found["models"])) == (10, 10)
     assert found["sessions"][1]["subtree"]["tokens"] == 10

@@ -140,7 +140,8 @@ class History:
     @property
     def has_ended(self) -> bool:
         """Whether its root has closed, even if the trace lacks the root's start."""
-        return any(root.id == self.root_id and root.end is not None for root in self.roots)
+        root = self.find(self.root_id)
+        return root is not None and root.end is not None
 
     def __call__(self, event: events.Event) -> None:
         if type(event) not in _OURS:  # a user's event may hold anything, even as its time

@@ -173,7 +173,7 @@ def _session(row: RunRow, tree: History, number: int) -> dict[str, Any]:
         "error": row.error,
         "start": row.start - zero,
         "end": None if row.end is None else row.end - zero,
-        **row.seconds(tree.now),
+        **{str(activity): seconds for activity, seconds in row.seconds(tree.now).items()},
         "requests": row.requests,
         "own": _usage(row.own),
         "subtree": _usage(row.subtree),

@@ -67,7 +67,7 @@ class TracedTrees:
             tree(event)
             if isinstance(event, Opened) and not traced_apart:
                 self._find_enclosing(tree)
-            if isinstance(event, (Opened, Admitted)):
+            if isinstance(event, Opened | Admitted):
                 self._tree_of[event.session_id] = tree
 
     def _add_tree(self, root_id: str, records_waits: bool) -> History:

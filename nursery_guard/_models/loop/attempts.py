@@ -102,7 +102,7 @@ class ChatAttempt:
         tokens = self.tokens
         if not (self.request.may_be_cut and self.stream.counts_whole_input):
             return None
-        if tokens is None or tokens.cached == tokens.input:
+        if tokens is None or tokens.input < _SMALLEST_WINDOW or tokens.cached == tokens.input:
             return None
         why = _why_prompt_was_cut(self.request.texts(), tokens.input)
         self.is_prompt_cut = why is not None
@@ -132,7 +132,7 @@ def _why_prompt_was_cut(texts: list[str], tokens_read: int) -> str | None:
         tokens_read: The server's count of the whole input, the cached part included.
     """
     by_length = sum(map(len, texts)) // CHARACTERS_PER_TOKEN
-    if not _SMALLEST_WINDOW <= tokens_read < by_length / 2:
+    if tokens_read >= by_length / 2:
         return None
     least = min(by_length, sum(len(_AT_LEAST_A_TOKEN.findall(text)) for text in texts))
     if tokens_read >= least / 2:

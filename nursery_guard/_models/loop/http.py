@@ -121,7 +121,7 @@ async def _read(response: httpx2.Response, attempt: Attempt, receive: Receive) -
         return
     splitter, whole, size = FrameSplitter(), bytearray(), 0
     is_json: bool | None = None  # servers get the content type wrong, both ways
-    is_done = False
+    has_finished = is_done = False
     with trio.CancelScope() as after_the_last:
         async with aclosing(response.aiter_bytes()) as pieces:
             async for piece in pieces:
@@ -139,10 +139,10 @@ async def _read(response: httpx2.Response, attempt: Attempt, receive: Receive) -
                     elif data and not is_done:
                         is_done, after_the_last.relative_deadline = True, _GRACE
                 # A server may send no [DONE], and hold the connection open after a whole reply.
-                has_finished = not is_done and attempt.reading.ending is not None
-                if has_finished and CHAT.choices(attempt.body) == 1:
-                    deadline = trio.current_time() + LAST_EVENTS
-                    after_the_last.deadline = min(after_the_last.deadline, deadline)
+                if not (is_done or has_finished) and attempt.reading.ending is not None:
+                    has_finished = True
+                    if CHAT.choices(attempt.body) == 1:
+                        after_the_last.relative_deadline = LAST_EVENTS
                 if len(whole) + splitter.pending > MOST_BYTES_AT_ONCE:
                     raise _TooLarge("one piece of its answer", MOST_BYTES_AT_ONCE)
     with suppress(ValueError):  # nothing, [DONE], or an event that was cut

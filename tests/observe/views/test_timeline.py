@@ -642,6 +642,20 @@ def test_a_large_sweep_opens_as_a_table_to_sort(show):
     assert page.input_value("#tree") == "item 250"
 
 
+def test_a_long_table_grows_as_it_is_scrolled_and_sorts_as_a_whole(show):
+    trees = [folded(opened()) for _ in range(500)]
+    for number, tree in enumerate(trees):
+        tree.label = f"item {number}"
+    page = show(trees)
+    labels = page.locator("#trees td:first-child")
+    expect(labels).to_have_count(400)
+    labels.last.scroll_into_view_if_needed()
+    expect(labels.last).to_have_text("item 499")
+    for _ in range(2):
+        page.locator("th", has_text="Tree").click()
+    assert labels.first.inner_text() == "item 499"
+
+
 def test_names_stay_whole_in_a_narrow_window(show):
     page = show(teams(), width=360, height=800)
     for button in "#unfold", "#fold":

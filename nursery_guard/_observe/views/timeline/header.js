@@ -1,6 +1,7 @@
 // What is above the timeline: the totals, the warnings, and the table that compares trees.
 
 const MOST_UNFOLDED = 10; // with more trees, the table gets half the page and each tree one row
+const LINES_AT_ONCE = 400; // of the table: thousands would take the browser seconds to lay out
 
 // Each is a heading, the value that a tree sorts by, and that value in words.
 const COLUMNS = [
@@ -49,15 +50,22 @@ function drawHeader(data, rows) {
   }
 }
 
-/** `choose` is called with the tree whose line is clicked. */
+/** `choose` is called with the tree, if its line is clicked. */
+function comparisonLine(tree, choose) {
+  const [label, ...rest] = COLUMNS.map(([, value, words]) => words(value(tree), tree));
+  const cells = [element("button", "", label), ...rest].map((cell) => element("td", "", cell));
+  return Object.assign(element("tr", "", ...cells), { onclick: () => choose(tree) });
+}
+
 function drawComparison(trees, choose) {
-  const lines = trees.map((tree) => {
-    const [label, ...rest] = COLUMNS.map(([, value, words]) => words(value(tree), tree));
-    const cells = [element("button", "", label), ...rest].map((cell) => element("td", "", cell));
-    return Object.assign(element("tr", "", ...cells), { tree, onclick: () => choose(tree) });
-  });
-  const body = element("tbody");
-  const list = () => lines.forEach((line) => body.append(line));
+  const [box, body, sorted] = [byId("trees"), element("tbody"), [...trees]];
+  const listMore = () => {
+    const more = sorted.slice(body.rows.length, body.rows.length + LINES_AT_ONCE);
+    body.append(...more.map((tree) => comparisonLine(tree, choose)));
+  };
+  box.onscroll = () => {
+    if (box.scrollTop + 2 * box.clientHeight >= box.scrollHeight) listMore();
+  };
   const headings = COLUMNS.map(([words, value]) => {
     const heading = element("th", "", element("button", "", words));
     const isText = typeof value(trees[0]) === "string";
@@ -66,15 +74,16 @@ function drawComparison(trees, choose) {
       const rising = heading.ariaSort ? heading.ariaSort === "descending" : isText;
       for (const other of headings) other.ariaSort = null;
       heading.ariaSort = rising ? "ascending" : "descending";
-      lines.sort((a, b) => compare(value(a.tree), value(b.tree)) * (rising ? 1 : -1));
-      list();
-      byId("trees").scrollTop = 0;
+      sorted.sort((a, b) => compare(value(a), value(b)) * (rising ? 1 : -1));
+      body.replaceChildren();
+      listMore();
+      box.scrollTop = 0;
     };
     return heading;
   });
-  list();
+  listMore();
   const head = element("thead", "", element("tr", "", ...headings));
-  byId("trees").append(element("table", "", head, body));
-  byId("trees").classList.toggle("many", trees.length > MOST_UNFOLDED);
-  byId("trees").hidden = false;
+  box.append(element("table", "", head, body));
+  box.classList.toggle("many", trees.length > MOST_UNFOLDED);
+  box.hidden = false;
 }

@@ -182,7 +182,7 @@ drawHeader(data, outline.rows);
 drawLegend(outline.rows);
 main.classList.toggle("free", !outline.rows.some((row) => outline.cost(row)));
 byId("picker").hidden = data.trees.length < 2;
-for (const tree of data.trees) byId("tree").append(element("option", "", tree.label));
+byId("tree").append(...data.trees.map((tree) => element("option", "", tree.label)));
 if (data.trees.length > 1) drawComparison(data.trees, showTree);
 if (data.trees.length > MOST_UNFOLDED) outline.foldAll(true);
 chartTree(data.trees[0]);

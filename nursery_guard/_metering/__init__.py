@@ -1,7 +1,7 @@
 """Every dollar: prices, the meter that all model requests pass, its clients and its relay."""
 
 from nursery_guard._metering.apis import CHAT
-from nursery_guard._metering.connections import Network, Upload, connections_of
+from nursery_guard._metering.connections import Network, Upload, connections_of, past_own_relay
 from nursery_guard._metering.frames import FrameSplitter, data_of
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_model import look_up
@@ -67,6 +67,7 @@ __all__ = [
     "name_sample",
     "new_meter",
     "open_meter",
+    "past_own_relay",
     "set_meter",
     "size_of",
     "with_content",

@@ -179,6 +179,8 @@ class MeteredRequest:
             # Paying for a cut reply again leaves the budget as short as it was, so it refuses.
             if is_offline and (cut := await journal.take(self._journaled, True)):
                 await self._replay(quote, cut, savings, is_last_turn)
+                if quote.keeps_last_turn:  # that turn would follow, and it quoted the cut reply
+                    await journal.check_may_send(self._journaled, is_offline)
 
         needs_price = not model.is_priced and has_dollar_cap(self._meter, session)
         priced = model.priced_or_alone(session, self._label) if needs_price else nullcontext()

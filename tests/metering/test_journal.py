@@ -27,8 +27,10 @@ from nursery_guard import (
 from nursery_guard._metering import name_sample
 from nursery_guard._metering.transcripts import what_was_said
 from nursery_guard.journal import JournalError, read_journal
+from nursery_guard.loop import ModelLoop
 from nursery_guard.meter import async_client, open_meter
 from nursery_guard.quota import Rate, open_quota
+from nursery_guard.tools import Toolset
 from tests.helpers import of_kind, scheduled
 from tests.metering.helpers import HELLO, URL, gpt_on, post
 from tests.metering.provider import Provider
@@ -209,6 +211,21 @@ async def test_offline_a_reply_that_our_cap_cut_costs_the_same_and_its_budget_re
     async with run_with(path) as (_, http):
         assert (await post(http)).text == whole
     assert [entry.reply for entry in read_journal(path)] == ["word" * 5000]
+
+
+async def test_offline_a_loop_that_was_cut_and_had_a_last_turn_is_told_why_it_cannot(path):
+    async def run(url, offline):
+        async with (
+            open_session(budget=Budget(usd=0.04)) as root,
+            open_meter(root, journal=path, offline=offline),
+        ):
+            return await ModelLoop(Toolset(root), "gpt-4o", url).run(root, "Hello")
+
+    sizes = iter([5000, 4])
+    with Provider(output=lambda body: next(sizes)).serve() as url:
+        assert "word" in await run(url, offline=False)
+        with pytest.raises(JournalError, match="cut short to fit a budget"):
+            await run(url, offline=True)
 
 
 @once

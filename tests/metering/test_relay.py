@@ -10,7 +10,9 @@ import trio
 
 from nursery_guard import Budget, Usage, open_session
 from nursery_guard._metering import relay, wire
+from nursery_guard.loop import ModelLoop
 from nursery_guard.meter import MeterError, async_client, open_relay
+from nursery_guard.tools import Toolset
 from tests.metering.helpers import HELLO
 from tests.metering.provider import Provider
 
@@ -88,6 +90,12 @@ async def test_a_metered_client_at_its_own_trees_relay_is_charged_once(provider,
             for environment in (outer, inner):
                 await async_client().post(chat_url(environment), json=ASKED)
     assert [headers["Host"] for headers in provider.headers] == [upstream.netloc.decode()] * 2
+    assert root.statistics().subtree.usd == pytest.approx(provider.usd)
+
+
+async def test_a_model_loop_at_its_own_trees_relay_is_charged_once(provider):
+    async with open_session() as root, open_relay(root) as environment:
+        await ModelLoop(Toolset(root), "gpt-4o", environment["OPENAI_BASE_URL"]).run(root, "Hello")
     assert root.statistics().subtree.usd == pytest.approx(provider.usd)
 
 

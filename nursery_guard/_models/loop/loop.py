@@ -11,7 +11,15 @@ import attrs
 import trio
 
 from nursery_guard import Session, SessionLocal, Usage
-from nursery_guard._metering import REFUSALS, Attempt, MeterError, Network, connections_of
+from nursery_guard._metering import (
+    REFUSALS,
+    Attempt,
+    MeterError,
+    Network,
+    connections_of,
+    meter_of,
+    past_own_relay,
+)
 from nursery_guard._models.loop.chat_rounds import ChatRounds
 from nursery_guard._models.loop.conversation import Conversation
 from nursery_guard._models.loop.endpoints import Endpoints
@@ -295,6 +303,7 @@ class ModelLoop:
         send: Send
         if self._transport is None:
             endpoint = self._endpoints.endpoint_of(model)
+            endpoint = attrs.evolve(endpoint, url=past_own_relay(meter_of(session), endpoint.url))
             send = functools.partial(post, connections_of(session, Network()), endpoint)
             url, key_advice = endpoint.url, endpoint.key_advice
         else:

@@ -23,6 +23,7 @@ from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import AgentConfig, Price
 
 _Rows = Iterator[tuple[Key, str]]
+_MOST_LOOKED_UP = 1000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -79,9 +80,8 @@ def _other_prices(tables: Tables) -> Iterator[tuple[str, str, str]]:
     models = [*tables.models]
     for agent in tables.agents.values():
         models += filter(None, [agent.model, *agent.fallback_models])
-    for model in dict.fromkeys(models):
-        if model in tables.prices:
-            continue
+    unpriced = [model for model in dict.fromkeys(models) if model not in tables.prices]
+    for model in unpriced[:_MOST_LOOKED_UP]:
         provider = tables.providers.get(provider_of(model))
         url = None if provider is None else provider.base_url
         tariff = look_up(model, url, tables.prices, tables.providers).tariff
@@ -90,6 +90,8 @@ def _other_prices(tables: Tables) -> Iterator[tuple[str, str, str]]:
             yield name, "not known", "its server, if that reports costs"
         else:
             yield name, _price(tariff.at(0, {})), tariff.source
+    if len(unpriced) > _MOST_LOOKED_UP:
+        yield "prices", f"{len(unpriced) - _MOST_LOOKED_UP:,} more models", "not looked up"
 
 
 def _quota(tables: Tables) -> _Rows:

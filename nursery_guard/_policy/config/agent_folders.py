@@ -65,7 +65,8 @@ def load_agents(
     Args:
         path: A file, or a folder with up to 2,000 such files at any depth. A file may have
             1,000,000 bytes, and its front matter 50,000 characters and 50 levels. A JSON file
-            may have 200 agents, and 1,000 rules that hold for all of them.
+            may have 200 agents. An agent may have 1,000 rules of 1,000 characters, of which 100
+            may be about starting agents, and so may a JSON file for all its agents.
         models: Aliases that your server does know as models.
 
     Returns:

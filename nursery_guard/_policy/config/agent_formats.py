@@ -15,7 +15,6 @@ from nursery_guard._policy.config.syntax import MAX_NESTING, parse_json, parse_t
 from nursery_guard._util.text import one_line
 
 MAX_AGENTS_IN_JSON = 200
-MAX_RULES_IN_JSON = 1000
 
 _PROMPT_FILE = re.compile(r"\{file:([^{}]{1,500}+)\}")
 # An entry with the name of one of opencode's own agents only adjusts that agent.
@@ -105,8 +104,6 @@ def _in_opencode_json(
         raise ValueError(f"{section}: must be an object with at most {MAX_AGENTS_IN_JSON} agents")
     for_all = {key: document.get(key, {}) for key in ("tools", "permission", "permissions")}
     shared_rules = read_rules(_as_front_matter(for_all))
-    if len(shared_rules) > MAX_RULES_IN_JSON:
-        raise ValueError(f"there are more than the limit of {MAX_RULES_IN_JSON:,} rules for all")
     for name, entry in entries.items():
         if name in _OPENCODE_CHORES:
             continue

@@ -1,8 +1,10 @@
 """From each way in which an agent's file restricts it, to one list of rules about tools."""
 
 import difflib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from nursery_guard._policy.config.tool_names import (
@@ -14,6 +16,11 @@ from nursery_guard._policy.config.tool_names import (
 )
 
 ANY = "*"
+
+# Each rule is matched against every tool, or against every agent.
+MAX_RULES = 1000
+MAX_TASK_RULES = 100
+MAX_RULE_LENGTH = 1000
 
 _EFFECTS = {"allow": "allow", "true": "allow", "ask": "ask", "deny": "deny", "false": "deny"}
 # As in `Read, Bash(git diff:*)`.
@@ -45,7 +52,28 @@ def read_rules(keys: Mapping[str, Any]) -> list[Rule]:
                 rules.extend(read(keys[key]))
             except ValueError as error:
                 raise ValueError(f"{key}: {error}") from None
+    if len(rules) > MAX_RULES or sum(TASK in tools_in(each) for each in rules) > MAX_TASK_RULES:
+        raise ValueError(
+            f"there are more than the limit of {MAX_RULES:,} rules about tools, "
+            f"or {MAX_TASK_RULES} about starting agents"
+        )
     return rules
+
+
+def tools_in(rule: Rule) -> frozenset[str]:
+    """The known tools that a rule is about. Raises ValueError if it is too long to be matched."""
+    if len(rule.tools) + len(rule.resources) > MAX_RULE_LENGTH:
+        raise ValueError(f"a rule is longer than the limit of {MAX_RULE_LENGTH:,} characters")
+    return _tools_matching(rule.tools) if is_pattern(rule.tools) else KNOWN_TOOLS & {rule.tools}
+
+
+def is_pattern(text: str) -> bool:
+    return "*" in text or "?" in text
+
+
+@functools.lru_cache(2 * MAX_RULES)
+def _tools_matching(pattern: str) -> frozenset[str]:
+    return frozenset(tool for tool in KNOWN_TOOLS if fnmatchcase(tool, pattern))
 
 
 def is_restriction(key: str) -> bool:

@@ -11,9 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from nursery_guard._policy.config.restrictions import ANY, Rule
+from nursery_guard._policy.config.restrictions import ANY, Rule, is_pattern, tools_in
 from nursery_guard._policy.config.tool_names import (
-    KNOWN_TOOLS,
     MAIN_TOOLS,
     OTHER_TOOLS,
     TASK,
@@ -46,7 +45,7 @@ def access_from(
     elif any(rule.effect == "ask" for rule in _about(TASK, rules)):
         warnings.append('the agent cannot start the agents for which the rule is "ask"')
 
-    unknown = [rule for rule in rules if not any(_matches(tool, rule) for tool in KNOWN_TOOLS)]
+    unknown = [rule for rule in rules if not tools_in(rule)]
     if allowed := [rule.tools for rule in unknown if rule.effect == "allow"]:
         warnings.append(f"these tools are not known here, and give no access: {_listing(allowed)}")
     denied = (rule.tools for rule in unknown if rule.effect != "allow")
@@ -85,7 +84,7 @@ def delegates_from(
                 return rule.effect == "allow"
         return default == "allow" and (listed is not None or within_access.get(name, False))
 
-    named = (rule.resources for rule in specific if not _is_pattern(rule.resources))
+    named = (rule.resources for rule in specific if not is_pattern(rule.resources))
     candidates = [*named, *within_access] if listed is None else listed
     return tuple(filter(may_start, dict.fromkeys(filter(None, candidates))))
 
@@ -114,15 +113,7 @@ def _verdict(tool: str, rules: Sequence[Rule]) -> _Verdict:
 
 
 def _about(tool: str, rules: Sequence[Rule]) -> list[Rule]:
-    return [rule for rule in rules if _matches(tool, rule)]
-
-
-def _matches(tool: str, rule: Rule) -> bool:
-    return rule.tools == tool or (_is_pattern(rule.tools) and fnmatchcase(tool, rule.tools))
-
-
-def _is_pattern(text: str) -> bool:
-    return "*" in text or "?" in text
+    return [rule for rule in rules if tool in tools_in(rule)]
 
 
 def _listing(names: Iterable[str]) -> str:

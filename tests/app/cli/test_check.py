@@ -1,5 +1,6 @@
 import re
 
+from nursery_guard._app.cli import check
 from tests.helpers import PROJECT
 
 
@@ -152,3 +153,10 @@ def test_it_shows_the_price_of_each_model_and_its_source(run, tmp_path):
     assert shown['prices."openai/gpt-4o"'] == ["$2.5 in ($1.25 cached), $10 out", "genai-prices"]
     assert shown['prices."acme/odd"'][0] == "not known"
     assert shown['prices."acme/own"'][0] == "$1 in, $2 out"
+
+
+def test_it_looks_up_only_so_many_prices_and_counts_the_rest(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "_MOST_LOOKED_UP", 1)
+    file = tmp_path / "c.toml"
+    file.write_text('agents.a.fallback_models = ["a/1", "a/2", "a/3"]')
+    assert rows(run("check", file)[1])["prices"] == ["2 more models", "not looked up"]

@@ -269,6 +269,9 @@ def test_a_prompt_cannot_take_in_a_secret_or_a_file_from_elsewhere(load, tmp_pat
         ({"opencode.json": {"agent": {"a": {"steps": 0}}}}, "agent.a: steps: must be"),
         ({"opencode.json": {"agent": {"a": 1}}}, "agent.a: must be an object"),
         ({"opencode.json": {"agent": {n: {} for n in range(201)}}}, "at most 200 agents"),
+        (markdown("tools: " + "Read " * 1001), "limit of 1,000 rules about tools"),
+        (markdown(f"tools: Agent({'a,' * 101})"), "or 100 about starting agents"),
+        (markdown("tools: " + "a*" * 501), "longer than the limit of 1,000 characters"),
     ],
 )
 def test_what_cannot_be_read_is_a_fault(load, files, fault):

@@ -29,7 +29,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     The suffix decides the format. With another suffix, a file that begins with `{` or a `/`
     comment is JSON. It may be UTF-8, UTF-16 or UTF-32, with any line ends. It may have 1,000,000
     bytes and 50 levels of nesting. TOML, or JSON's `background_task`, may have 30,000 keys, and a
-    table's name 10,000 characters.
+    table's name 10,000 characters. The patterns of `allow` may have 20,000 characters in all.
 
     Only these keys of a JSON file are read. Those from `maxBackgroundAgents` on are in its section
     `background_task`.

@@ -13,6 +13,7 @@ from nursery_guard._util.text import one_line, printable
 from nursery_guard.quota import open_quota
 
 _LARGEST = 10**18
+_PATTERNS_LENGTH = 20_000
 _KINDS: dict[type, str] = {dict: "a table", list: "a list", str: "text"}
 
 
@@ -116,6 +117,20 @@ def _list_of(read: Callable[[object], str], example: str) -> Callable[[object], 
     return lambda value: tuple(map(read, _words(value, example)))
 
 
+def _patterns(value: object) -> tuple[str, ...]:
+    from pathspec import GitIgnoreSpec  # which most configs need not wait for
+
+    patterns = tuple(map(_name, _words(value, '["build/report.txt"]')))
+    if sum(map(len, patterns)) > _PATTERNS_LENGTH:
+        raise ValueError(f"is longer than the limit of {_PATTERNS_LENGTH:,} characters")
+    for pattern in patterns:
+        try:
+            GitIgnoreSpec.from_lines([pattern])
+        except (ValueError, re.error):
+            raise ValueError(f'"{one_line(pattern, 60)}" is no pattern of .gitignore') from None
+    return patterns
+
+
 def _params(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"must be a table of keys and values, not {kind_of(value)}")
@@ -187,7 +202,7 @@ Arguments = Annotated[tuple[str, ...], _arguments]
 Cli = Annotated[Literal["claude", "codex", "opencode"] | None, _cli]
 Models = Annotated[tuple[str, ...], _list_of(_name, '["acme/small"]')]
 AgentNames = Annotated[tuple[str, ...] | None, _list_of(_name, '["reader"]')]
-Patterns = Annotated[tuple[str, ...], _list_of(_name, '["build/report.txt"]')]
+Patterns = Annotated[tuple[str, ...], _patterns]
 Params = Annotated[Mapping[str, Any], _params]
 QuotaStore = Annotated[str | None, _quota_store]
 Url = Annotated[str | None, _url]

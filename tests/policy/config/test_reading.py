@@ -62,6 +62,8 @@ BROKEN = [
     ("c.toml", "a.b.c = 1\n" * 10_001, "the file has more than the limit of 30,000 keys"),
     ("c.toml", "a = {" + "b = 1, " * 30_000, "the file has more than the limit of 30,000 keys"),
     ("c.toml", '"\\u001b[2J\\n" = 1', r'"\x1b[2J\n": unknown key'),
+    ("c.toml", 'workspace.allow = ["[z-a]"]', 'workspace.allow: "[z-a]" is no pattern'),
+    ("c.toml", f"workspace.allow = ['{'a' * 20_001}']", "workspace.allow: is longer than"),
     ("c.json", '{"é😀": 1\n"b": 2}', "line 2: not valid JSON: Expected b'comma'"),
     ("c.json", '{\n"a": 1.2.3}', "line 2: not valid JSON: Unclosed b'NumericLiteral'"),
     ("c.json", "{}\n\n/* open", "line 3: not valid JSON: Unclosed b'comment'"),

@@ -172,6 +172,7 @@ class Trials:
         self.items = session.items
         if self.importing:
             return True if session.testsfailed else self.test(self.items)
+        gc.unfreeze()  # frozen objects are not listed, and conftest.py has frozen the imports
         self.functions = {
             (each.__code__.co_filename, each.__code__.co_qualname): each
             for each in gc.get_objects()

@@ -28,6 +28,7 @@ from nursery_guard._core.spending import Expense, Savings
 from nursery_guard._core.tree import Observer
 from nursery_guard._core.waits import UserWait, wait_for_any
 from nursery_guard._util.checks import check_callable, check_text, check_type
+from nursery_guard._util.enclosure import Enclosure
 from nursery_guard._util.exceptions import set_traceback, traceback_of
 from nursery_guard._util.interrupts import protected, protected_contextmanager
 from nursery_guard.events import Event, LimitsChanged, Progress, Said, StartedReset, State
@@ -391,6 +392,14 @@ class RootSession(Session):
         It may belong to another thread, from where it can only be read.
         """
         return self._enclosing
+
+    @property
+    def enclosure(self) -> Enclosure | None:
+        """The way to the nearest session around this tree that is in another thread or process.
+
+        The place that runs this code provides it, and the tree's spending goes up through it.
+        """
+        return self._run.tree.enclosure
 
     def set_limits(self, limits: Limits) -> None:
         """Use these limits from now on. Lowering one stops nobody who is already alive."""

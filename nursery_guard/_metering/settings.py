@@ -110,7 +110,7 @@ def meter_of(session: Session) -> Meter:
         meter = _meters.get(each)
         if meter is not None:
             return meter
-    meter = _inherited(each.root.enclosing, each._run.tree.enclosure)
+    meter = _inherited(each.root.enclosing, each.root.enclosure)
     if each.is_in_this_thread:
         _meters.set(each, meter)
     return meter

@@ -290,8 +290,9 @@ def test_a_place_provides_the_way_to_a_far_session():
             await trio.to_thread.run_sync(trio.run, far, home)
 
     async def far(home):
-        far_session.set(Place())
+        far_session.set(place := Place())
         async with open_session(budget="a stand-in") as root:
+            assert (home.enclosure, root.enclosure) == (None, place)
             assert (root.enclosing, root.budget, far_session.get()) == (home, None, None)
             await pay(root)
             already_told.set((print,))

@@ -80,6 +80,9 @@ class Hold:
     room: Amount = NOTHING
     """For an expense: the part of its estimate that the budget could pay when it was let in."""
 
+    def has_room(self, wanted: Amount) -> bool:
+        return all(getattr(wanted, unit) <= getattr(self.room, unit) for unit in self.budget._units)
+
 
 class Budget:
     """One pool of dollars and tokens, for a subtree, a tree or several trees of one thread.

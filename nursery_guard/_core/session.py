@@ -298,8 +298,8 @@ class Session:
         check_type("overdraw", overdraw, bool)
         if savings is not None:
             check_type("savings", savings, Savings)
-        fixed = Amount.of(usd, tokens)
         if estimate is None:
+            fixed = Amount.of(usd, tokens)
             return spending.expense(self._run, lambda: fixed, overdraw, savings)
         check_callable("estimate", estimate)
 

@@ -52,8 +52,7 @@ class Expense:
         The whole estimate has room, unless the expense was let in only because no other was open.
         Nothing above the estimate has. The budgets of an enclosing session count too.
         """
-        wanted = Amount.of(amount.usd, amount.tokens)
-        if not self._far_rooms and all(hold.has_room(wanted) for hold in self._holds):
+        if not self._far_rooms and all(hold.has_room(amount) for hold in self._holds):
             return True  # the usual case, for which no refusal need be worked out
         return self._lack_of_room(amount) is None
 

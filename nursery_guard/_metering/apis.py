@@ -3,6 +3,7 @@
 To add an API, write a subclass of `Api`, and give its path a line in `_PATHS`.
 """
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +32,10 @@ class Api:
 
     def cap(self, body: Json) -> int | None:
         """The most tokens of output that the request allows for each reply."""
-        return next(filter(None, (_count(body.get(field)) for field in self.cap_fields)), None)
+        for field in self.cap_fields:
+            if field in body and (cap := _count(body[field])):
+                return cap
+        return None
 
     def least_cap(self, body: Json) -> int:
         """The lowest cap with which the request is still worth sending."""
@@ -242,6 +246,7 @@ def is_free(method: str, path: str) -> bool:
     return method != "POST" or _FREE.search(path) is not None
 
 
+@functools.lru_cache(64)
 def api_at(path: str) -> Api | None:
     """The API that a POST to this path speaks, if the meter knows it."""
     path = path.rstrip("/")

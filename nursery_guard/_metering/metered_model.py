@@ -62,12 +62,13 @@ class MeteredModel:
     def price_to_hold(self, input_tokens: int, variant: Variant) -> Price | None:
         """The most that its tokens are expected to cost, or None if nothing is known."""
         if self.tariff is not None:
-            price, factor = self.tariff.dearest(input_tokens, variant), max(1, self._markup or 1)
+            price, factor = self.tariff.at(input_tokens, variant), max(1, self._markup or 1)
         elif self._markup is not None:
             price, factor = _USUAL_SHAPE, self._markup
         else:
             return None
-        return Price(price.input * factor, price.output * factor)
+        dearest_input = max(price.input, price.cache_write or 0)  # all may be written to the cache
+        return Price(dearest_input * factor, price.output * factor)
 
     def learn_sizes(self, request_bytes: int, tokens: Tokens, choices: int) -> None:
         self.largest_output = max(self.largest_output, tokens.output // choices)

@@ -184,49 +184,50 @@ class MeteredRequest:
 
         needs_price = not model.is_priced and has_dollar_cap(self._meter, session)
         priced = model.priced_or_alone(session, self._label) if needs_price else nullcontext()
-        async with priced:
-            quote.to_hold()
-            async with self._queued.attempt(
+        async with (
+            priced,
+            self._queued.attempt(
                 quote.to_hold,
                 keep=lambda: quote.last_turn(quote.output),
                 input_tokens=math.ceil(call.size / USUAL_BYTES_PER_TOKEN),
                 max_output=call.api.cap(call.body) if call.api.has_output else 0,
                 savings=savings,
                 overdraw=is_last_turn,
-            ):
-                cap = quote.cap_within(self._queued)
-                if journal is not None:  # only now, since a budget's refusal was never stored
-                    await journal.check_may_send(self._journaled, is_offline)
-                is_lowered, body = cap < quote.output, call.body
-                if is_lowered:
-                    cap = min(cap, self._highest_added_cap or cap)
-                    body = call.api.with_cap(body, cap, provider_of(model.name))
-                attempt = Attempt(
-                    body=body,
-                    is_lowered=is_lowered,
-                    reading=Reading(call.api, keeps_events=session.wants_content),
-                    is_recorded=journal is not None,
-                    queued=self._queued,
-                    require_whole_cap=lambda: quote.require(self._queued, quote.output),
-                    halve_added_cap=lambda: self._halve_added_cap(call, cap),
-                )
-                sent_at, open_attempts = trio.current_time(), [attempt]
-                token = _open_attempts.set(open_attempts)
-                try:
-                    yield attempt
-                except BaseException as error:
-                    is_cancel = not isinstance(error, Exception)
-                    attempt.was_abandoned |= is_cancel
-                    attempt.error = "cancelled" if is_cancel else attempt.error or describe(error)
-                    raise
-                finally:
-                    open_attempts.clear()
-                    _open_attempts.reset(token)
-                    self._settle(call, attempt, cap)
-                    if savings is not None and attempt.reading.ending is not None:
-                        savings.keep(quote.last_turn(min(attempt.tokens.output, cap)))
-                    if session.observed:
-                        self._emit(call, attempt, sent_at - queued_at, sent_at)
+            ),
+        ):
+            cap = quote.cap_within(self._queued)
+            if journal is not None:  # only now, since a budget's refusal was never stored
+                await journal.check_may_send(self._journaled, is_offline)
+            is_lowered, body = cap < quote.output, call.body
+            if is_lowered:
+                cap = min(cap, self._highest_added_cap or cap)
+                body = call.api.with_cap(body, cap, provider_of(model.name))
+            attempt = Attempt(
+                body=body,
+                is_lowered=is_lowered,
+                reading=Reading(call.api, keeps_events=session.wants_content),
+                is_recorded=journal is not None,
+                queued=self._queued,
+                require_whole_cap=lambda: quote.require(self._queued, quote.output),
+                halve_added_cap=lambda: self._halve_added_cap(call, cap),
+            )
+            sent_at, open_attempts = trio.current_time(), [attempt]
+            token = _open_attempts.set(open_attempts)
+            try:
+                yield attempt
+            except BaseException as error:
+                is_cancel = not isinstance(error, Exception)
+                attempt.was_abandoned |= is_cancel
+                attempt.error = "cancelled" if is_cancel else attempt.error or describe(error)
+                raise
+            finally:
+                open_attempts.clear()
+                _open_attempts.reset(token)
+                self._settle(call, attempt, cap)
+                if savings is not None and attempt.reading.ending is not None:
+                    savings.keep(quote.last_turn(min(attempt.tokens.output, cap)))
+                if session.observed:
+                    self._emit(call, attempt, sent_at - queued_at, sent_at)
 
         # The ending is only the last choice's, and some servers call a cut tool call finished.
         ending = attempt.reading.ending

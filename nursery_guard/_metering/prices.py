@@ -75,13 +75,13 @@ class Tokens:
         cached = self.cached
         uncached = self.input - cached
         written = min(int(self.counts.get("cache_write_tokens", 0)), uncached)
-        parts = [
-            (uncached - written, price.input),
-            (cached, price.input if price.cached_input is None else price.cached_input),
-            (written, price.input if price.cache_write is None else price.cache_write),
-            (self.output, price.output),
-        ]
-        return sum(count * per_million for count, per_million in parts) / 1e6
+        millionths = (
+            (uncached - written) * price.input
+            + cached * (price.input if price.cached_input is None else price.cached_input)
+            + written * (price.input if price.cache_write is None else price.cache_write)
+            + self.output * price.output
+        )
+        return millionths / 1e6
 
 
 @attrs.frozen
@@ -93,9 +93,6 @@ class ConfiguredPrice:
 
     def at(self, input_tokens: int, variant: Variant) -> Price:
         return self.price
-
-    def dearest(self, input_tokens: int, variant: Variant) -> Price:
-        return Price(max(self.price.input, self.price.cache_write or 0), self.price.output)
 
     def usd(self, tokens: Tokens, variant: Variant) -> float:
         return tokens.usd(self.price)
@@ -124,11 +121,6 @@ class ListedPrice:
         if self._flat is not None and not variant:
             return self._flat
         return _plain_price(self._now(variant), input_tokens)
-
-    def dearest(self, input_tokens: int, variant: Variant) -> Price:
-        """The same, if all of the prompt were written to the cache."""
-        price = self.at(input_tokens, variant)
-        return Price(max(price.input, price.cache_write or 0), price.output)
 
     def usd(self, tokens: Tokens, variant: Variant) -> float:
         is_plain = tokens.counts.keys() <= _PLAIN_UNITS

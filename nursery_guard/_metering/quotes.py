@@ -23,6 +23,7 @@ LAST_TURN_NEWS = 2_000
 """The room that a last turn has for the tool results which come before it."""
 LAST_TURN_OUTPUT = 1_000
 
+_NOTHING = Usage()
 _UNKNOWN_USD = 1
 """Held for the one request that goes to a model with no price."""
 _IMAGE = re.compile(
@@ -92,7 +93,7 @@ class Quote:
     def last_turn(self, reply: int) -> Usage:
         """The cost of a last turn that would follow a reply of this size."""
         if not self.keeps_last_turn:
-            return Usage()
+            return _NOTHING
         input, output = self.input + reply + LAST_TURN_NEWS, min(self.output, LAST_TURN_OUTPUT)
         return Usage(input * self._per_input + output * self._per_output, input + output)
 
@@ -105,6 +106,8 @@ class Quote:
         Raises:
             BudgetExhaustedError: That cap would be useless.
         """
+        if not self.input:  # no budget has asked for an estimate
+            self.to_hold()
         if queued.has_room(self.cost(self.output), self.last_turn(self.output)):
             return self.output
         api, body = self.call.api, self.call.body

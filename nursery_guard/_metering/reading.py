@@ -13,6 +13,7 @@ _MOST_USD = 10_000
 
 _TICKS_PER_USD = 10**10
 _TOTALS = {"prompt_tokens", "completion_tokens", "total_tokens"}
+_VARIANTS = ("service_tier", "speed")
 _COSTS = frozenset({"cost", "estimated_cost", "cost_in_usd_ticks"})
 _LABELS = {
     *("type", "role", "id", "status", "signature", "encrypted_content", "thoughtSignature"),
@@ -65,9 +66,9 @@ class Reading:
 
     def add_headers(self, headers: Mapping[str, str]) -> None:
         """LiteLLM gives the cost in a header. For a stream it cannot know it yet, and says 0."""
-        with suppress(ValueError):
-            usd = float(headers.get("x-litellm-response-cost", ""))
-            self._usd = usd if 0 < usd <= _MOST_USD else None
+        if cost := headers.get("x-litellm-response-cost"):
+            with suppress(ValueError):
+                self._usd = usd if 0 < (usd := float(cost)) <= _MOST_USD else None
 
     def tokens(self) -> Tokens | None:
         """What the server has reported, or None if that is missing or absurd."""
@@ -109,29 +110,25 @@ class Reading:
 
 def variant_of(fields: Json) -> dict[str, str]:
     """The fields of a request or a reply that choose between a model's prices."""
-    given = ((key, fields.get(key)) for key in ("service_tier", "speed"))
-    return {key: value for key, value in given if isinstance(value, str)}
+    return {key: fields[key] for key in _VARIANTS if isinstance(fields.get(key), str)}
 
 
 def _in_openai_form(usage: Json) -> Json:
     """Mend the usage of a server that only resembles OpenAI's."""
-
-    def count(path: str) -> int | None:
-        number = _number(usage, path, _MOST_TOKENS)
-        return None if number is None else int(number)
-
-    read, written, total = map(count, ("prompt_tokens", "completion_tokens", "total_tokens"))
-    if not read or (written is None and total is None):
+    read = _number(usage, "prompt_tokens")
+    written = _number(usage, "completion_tokens")
+    total = _number(usage, "total_tokens")
+    if read is None or read < 1 or (written is None and total is None):
         return {}
     # Some servers leave thinking out of completion_tokens, and that field out when it is 0.
     written = written or 0
-    thinking = count("completion_tokens_details.reasoning_tokens") or 0
+    thinking = _number(usage, "completion_tokens_details.reasoning_tokens") or 0
     if thinking > written:
         written += thinking
-    mended = usage | {"completion_tokens": max(written, (total or 0) - read)}
-    cached = count("prompt_cache_hit_tokens")  # DeepSeek
-    if cached and not count("prompt_tokens_details.cached_tokens"):
-        mended["prompt_tokens_details"] = {"cached_tokens": cached}
+    mended = usage | {"completion_tokens": int(max(written, (total or 0) - read))}
+    cached = _number(usage, "prompt_cache_hit_tokens")  # DeepSeek
+    if cached and not _number(usage, "prompt_tokens_details.cached_tokens"):
+        mended["prompt_tokens_details"] = {"cached_tokens": int(cached)}
     return mended
 
 
@@ -139,7 +136,7 @@ def _has_counts(details: object) -> bool:
     return any(details.values()) if isinstance(details, dict) else bool(details)
 
 
-def _number(usage: Json, path: str, most: int) -> float | None:
+def _number(usage: Json, path: str, most: int = _MOST_TOKENS) -> float | None:
     key, _, inner = path.partition(".")
     value: Any = usage.get(key)
     if inner:

@@ -28,19 +28,29 @@ class Reply:
         self._unread = 0
         self._error: Exception | None = None
         self._ended = False
-        self._changed = ParkingLot()
+        self._changed: ParkingLot | None = None
+        """Made on first use, since nobody waits for a reply that its own caller receives."""
+
+    def _wake(self) -> None:
+        if self._changed is not None:
+            self._changed.unpark_all()
+
+    async def _wait_for_change(self) -> None:
+        if self._changed is None:
+            self._changed = ParkingLot()
+        await self._changed.park()
 
     # For the exchange
 
     def begin(self, status: int, headers: Headers) -> None:
         self.status, self.headers = status, headers
-        self._changed.unpark_all()
+        self._wake()
 
     def add(self, piece: bytes) -> None:
         if piece:
             self._pieces.append(piece)
             self._unread += len(piece)
-            self._changed.unpark_all()
+            self._wake()
 
     @property
     def is_full(self) -> bool:
@@ -48,11 +58,11 @@ class Reply:
 
     async def wait_for_room(self) -> None:
         while self.is_full:
-            await self._changed.park()
+            await self._wait_for_change()
 
     def end(self, error: Exception | None = None) -> None:
         self._ended, self._error = True, error
-        self._changed.unpark_all()
+        self._wake()
 
     # For the caller
 
@@ -64,7 +74,7 @@ class Reply:
     async def wait_for_head(self) -> None:
         """Raises what the exchange raised, if it ended with no response."""
         while self.status is None and not self._ended:
-            await self._changed.park()
+            await self._wait_for_change()
         if self.status is None:
             await trio.lowlevel.checkpoint_if_cancelled()
             assert self._error is not None
@@ -74,13 +84,13 @@ class Reply:
         """All that has come since the last read."""
         data = b"".join(self._pieces)
         self._pieces, self._unread = [], 0
-        self._changed.unpark_all()
+        self._wake()
         return data
 
     async def read(self) -> bytes:
         """Wait for more. Gives nothing at the end, or raises what broke the reply off."""
         while not (self._pieces or self._ended):
-            await self._changed.park()
+            await self._wait_for_change()
         if not self._pieces and self._error is not None:
             await trio.lowlevel.checkpoint_if_cancelled()
             raise self._error
@@ -96,7 +106,7 @@ class Reply:
 
     async def wait_for_end(self) -> None:
         while not self._ended:
-            await self._changed.park()
+            await self._wait_for_change()
 
 
 open_replies = SessionLocal[dict[int, Reply]]("replies", factory=lambda session: {})

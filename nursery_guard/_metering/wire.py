@@ -7,6 +7,7 @@ has forgotten the stream.
 
 import contextvars
 import json
+import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext, suppress
 from typing import cast
@@ -219,14 +220,16 @@ class _Exchange:
         finally:
             reply.end(error)
 
-    async def _open(self, upload: Upload) -> httpx2.Response:
+    async def _open(self, upload: Upload, patience: float = math.inf) -> httpx2.Response:
+        """A timeout that the caller's `patience` would always beat is not set, to save its cost."""
         request = self.request
+        timeout = {name: it for name, it in request.timeout.items() if (it or 0) < patience}
         outgoing = httpx2.Request(
             request.method,
             request.url,
             headers=request.headers_for(upload.content),
             stream=upload,
-            extensions={"timeout": request.timeout},
+            extensions={"timeout": timeout},
         )
         # Only the client's choice of a proxy is wanted. The caller's client has done the rest.
         client = connections_of(self.session, request.network)
@@ -281,7 +284,7 @@ class _Exchange:
         silence.relative_deadline = receiver.patience
         try:
             with silence:
-                response = await self._open(upload)
+                response = await self._open(upload, receiver.patience)
                 headers = {k.decode().lower(): v.decode("latin-1") for k, v in response.headers.raw}
                 async with aclosing(response), aclosing(_body_of(response, headers)) as pieces:
                     attempt.heard(response.status_code, headers)

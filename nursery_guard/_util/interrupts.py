@@ -59,10 +59,11 @@ def protected_contextmanager(
     Ctrl-C can leave contextlib's managers half entered or half left. They also assign to the
     `__traceback__` of an exception that passes through, and so replace one that is frozen.
     """
+    steps = cast("Callable[P, Generator[T, None, None]]", fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> AbstractContextManager[T]:
-        return _Manager(cast("Generator[T, None, None]", fn(*args, **kwargs)))
+        return _Manager(steps(*args, **kwargs))
 
     return wrapper
 
@@ -71,10 +72,11 @@ def protected_asynccontextmanager(
     fn: Callable[P, AsyncIterator[T]],
 ) -> Callable[P, AbstractAsyncContextManager[T]]:
     """The same for `contextlib.asynccontextmanager`."""
+    steps = cast("Callable[P, AsyncGenerator[T, None]]", fn)
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
-        return _AsyncManager(cast("AsyncGenerator[T, None]", fn(*args, **kwargs)))
+        return _AsyncManager(steps(*args, **kwargs))
 
     return wrapper
 

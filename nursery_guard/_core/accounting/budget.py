@@ -15,7 +15,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 
 import attrs
 
@@ -25,6 +25,8 @@ from nursery_guard._util.enclosure import Room
 from nursery_guard._util.threads import ThreadOwner
 
 _PER_USD = 10**18
+_EXACT = Context(MAX_PREC)
+"""The user's own context for decimals may have only a few digits."""
 _numbers = itertools.count()
 
 
@@ -41,8 +43,10 @@ class Usage:
     tokens: int = 0
 
 
-@attrs.frozen
+@attrs.define
 class Amount:
+    """Never changed. It is not frozen only because a frozen one takes twice as long to make."""
+
     usd: int = 0
     """In units of 10**-18 dollars."""
     tokens: int = 0
@@ -50,7 +54,8 @@ class Amount:
     @classmethod
     def of(cls, usd: float, tokens: int) -> Amount:
         check_amount(usd, tokens)
-        return cls(round(Decimal(str(usd)) * _PER_USD), int(tokens))  # 0.1 means a tenth
+        as_written = Decimal(str(usd))  # 0.1 means a tenth
+        return cls(round(_EXACT.multiply(as_written, _PER_USD)), int(tokens))
 
     def __add__(self, other: Amount) -> Amount:
         return Amount(self.usd + other.usd, self.tokens + other.tokens)
@@ -80,8 +85,9 @@ class Hold:
     room: Amount = NOTHING
     """For an expense: the part of its estimate that the budget could pay when it was let in."""
 
-    def has_room(self, wanted: Amount) -> bool:
-        return all(getattr(wanted, unit) <= getattr(self.room, unit) for unit in self.budget._units)
+    def has_room(self, wanted: Usage) -> bool:
+        room = self.room.usage()
+        return all(getattr(wanted, unit) <= getattr(room, unit) for unit in self.budget._units)
 
 
 class Budget:
@@ -184,12 +190,12 @@ class Budget:
         `own` are the reservations and the savings that the expense may spend.
         """
         self._line[wake] = None
-        is_short = self._short_unit(self._spent + self._held + estimate)
-        must_wait = is_short and self._expenses and not self.used_up
+        taken = self._spent + self._held
+        must_wait = self._expenses and self._short_unit(taken + estimate) and not self.used_up
         if must_wait or wake is not next(iter(self._line)):
             return None
         self._leave_line(wake)
-        free = (self._limit - self._spent - self._held).at_least(NOTHING)
+        free = (self._limit - taken).at_least(NOTHING)
         room = sum((each.amount for each in own if each.budget is self), free)
         hold = self._reserve(estimate)
         hold.room = estimate.at_most(room)
@@ -211,7 +217,8 @@ class Budget:
 
     def _release(self, hold: Hold) -> None:
         self._expenses.discard(hold)
-        self._draw(hold, hold.amount)
+        self._held -= hold.amount
+        hold.amount = NOTHING
         self._wake_first()
 
     def _charge(self, amount: Amount, *nests: Iterable[Hold]) -> list[Callable[[], None]]:
@@ -219,7 +226,7 @@ class Budget:
 
         The amount is drawn once from each nest of holds, innermost hold first.
         """
-        had_room = not self.used_up
+        may_stop = self._hard and not self.used_up
         self._spent += amount
         for holds in nests:
             left = amount
@@ -227,7 +234,7 @@ class Budget:
                 if hold.budget is self:
                     left -= self._draw(hold, left)
         self._wake_first()
-        return [*self._stoppers] if self._hard and had_room and self.used_up else []
+        return [*self._stoppers] if may_stop and self.used_up else []
 
     def _draw(self, hold: Hold, amount: Amount) -> Amount:
         drawn = amount.at_most(hold.amount)

@@ -178,13 +178,17 @@ class Gate(abc.ABC):
         if not line:
             del self.lines[ticket.line]
         ticket.queued = False
+        if ticket is self._timekeeper:
+            self._timekeeper = None
         if ticket.alarm is not None:
             ticket.alarm.cancel()
 
     def _set_alarm(self, now: float, room_at: float) -> None:
+        if not self.lines:
+            return
         openings = (line[0].opens_at for line in self.lines.values())
         self._wake_at = min([room_at, *(time for time in openings if time > now)])
-        if self._timekeeper is None or not self._timekeeper.queued:
-            self._timekeeper = next((line[0] for line in self.lines.values()), None)
-        if self._timekeeper is not None and self._timekeeper.alarm is not None:
+        if self._timekeeper is None:
+            self._timekeeper = next(iter(self.lines.values()))[0]
+        if self._timekeeper.alarm is not None:
             self._timekeeper.alarm.deadline = self._wake_at

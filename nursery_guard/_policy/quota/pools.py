@@ -21,7 +21,7 @@ class PoolGate(Gate):
     def __init__(self, capacity: Capacity) -> None:
         super().__init__()
         self._capacity = weakref.proxy(capacity)  # the gate is to be freed with it
-        capacity.on_resize(self._resized)
+        capacity.on_resize(self.serve)
 
     def pause(self, provider: str, seconds: float) -> None:
         """The capacity owns the pause. The pace only follows it, to resume slowly."""
@@ -31,7 +31,7 @@ class PoolGate(Gate):
 
     def paused_until(self, provider: str) -> float:
         until, pace = self._capacity.paused_until(provider), self.pace_of(provider)
-        if until > max(trio.current_time(), pace.paused_until):
+        if until > pace.paused_until and until > trio.current_time():
             pace.pause(until)
         return pace.paused_until
 
@@ -44,9 +44,9 @@ class PoolGate(Gate):
             return None
         return self._capacity.pool_for(model), Rate(concurrent=limit)
 
-    def _resized(self) -> None:
+    def serve(self, freed_by: str | None = None) -> None:
         if self.lines:
-            self.serve()
+            super().serve(freed_by)
 
     def _admit(self, now: float, freed_by: str | None) -> float:
         while self.lines:

@@ -7,7 +7,15 @@ from typing import Literal
 
 import trio
 
-from nursery_guard import BudgetExhaustedError, Expense, Savings, Session, SessionLocal, Usage
+from nursery_guard import (
+    BudgetExhaustedError,
+    Capacity,
+    Expense,
+    Savings,
+    Session,
+    SessionLocal,
+    Usage,
+)
 from nursery_guard._policy.quota.estimates import Estimate
 from nursery_guard._policy.quota.gate import Gate, LeaseTicket, paced_as
 from nursery_guard._policy.quota.learned import LearnedLimits
@@ -53,19 +61,19 @@ class QueuedRequest:
     ) -> None:
         for quota in quotas:
             quota.check_usable()
-        if alias not in (None, model) and _has_own_limit(session, alias, quotas):
+        self._session, self._capacity = session, session.capacity
+        if alias not in (None, model) and _has_own_limit(alias, self._capacity, quotas):
             model = alias
-        self._session = session
-        self._model = model
+        self._model, self._provider = model, paced_as(model)
         self._quotas = quotas
         rates = [rate[1] for rate in (quota.rate_for(model) for quota in quotas) if rate]
         self._learns = not any(rate.requests_per_minute or rate.tokens_per_minute for rate in rates)
 
         # Always taken in this order, so that no two requests can wait for each other.
         self._gates: list[Gate] = [*quotas] or [gate_of(None)]
-        if pools and session.capacity is not None and not rates:
-            self._gates.insert(0, gate_of(session.capacity))
-        self._pace = self._gates[-1].pace_of(paced_as(model))
+        if pools and self._capacity is not None and not rates:
+            self._gates.insert(0, gate_of(self._capacity))
+        self._pace = self._gates[-1].pace_of(self._provider)
         self._order = next(_orders)
         self._first_round = self._pace.round
         self._refusals = 0
@@ -149,7 +157,7 @@ class QueuedRequest:
 
     def pause(self, seconds: float) -> None:
         """Pause its provider for all who share its tree's capacity, or any of its quotas."""
-        capacity, provider = self._session.capacity, paced_as(self._model)
+        capacity, provider = self._capacity, self._provider
         if capacity is not None and "/" not in provider:
             capacity.pause(provider, seconds)  # so that no subagent takes a permit to wait in
         for gate in self._quotas or self._gates[-1:]:
@@ -161,14 +169,14 @@ class QueuedRequest:
             event = Paused(
                 session_id=session.id,
                 run=session.run,
-                provider=paced_as(self._model),
+                provider=self._provider,
                 seconds=seconds,
                 reason=reason,
             )
             session.emit(event)
 
     def _paused_until(self) -> float:
-        provider, capacity = paced_as(self._model), self._session.capacity
+        capacity, provider = self._capacity, self._provider
         until = self._gates[-1].paused_until(provider)
         return until if capacity is None else max(until, capacity.paused_until(provider))
 
@@ -190,24 +198,22 @@ class QueuedRequest:
     @protected_asynccontextmanager
     async def lease(self, estimate: Estimate, charged: Callable[[], Usage]) -> AsyncIterator[None]:
         """Hold a lease at each gate, which is settled by what `charged` gives at the end."""
-        leases = [(gate, self._ticket(gate, estimate, charged)) for gate in self._gates]
-        _, self._last_ticket = leases[-1]
-        report = _Report(*leases[0], self._quotas)
+        leases = {gate: self._ticket(gate, estimate, charged) for gate in self._gates}
+        first, self._last_ticket = self._gates[0], leases[self._gates[-1]]
+        report = _Report(first, leases[first], self._quotas)
         answered = False
         try:
-            for gate, ticket in leases:
+            for gate, ticket in leases.items():
                 await _pass(gate, ticket, report)
             self.rooms = [
-                gate.room_of(ticket)
-                for gate, ticket in leases
-                if isinstance(gate, QuotaGate) and gate.usd is not None
+                gate.room_of(leases[gate]) for gate in self._quotas if gate.usd is not None
             ]
             report.emit("held")
             yield
             answered = True
             estimate.learn(charged())
         finally:
-            for gate, ticket in leases:
+            for gate, ticket in leases.items():
                 gate.leave(ticket, answered)
             report.emit("free")
 
@@ -218,15 +224,14 @@ class QueuedRequest:
             model=self._model,
             line=gate.line_for(self._model),
             order=self._order,
-            pace=gate.pace_of(paced_as(self._model)),
+            pace=gate.pace_of(self._provider),
             learned=gate.learned[self._model] if is_paced_here else LearnedLimits(),
             estimate=estimate,
             charged=charged,
         )
 
 
-def _has_own_limit(session: Session, model: str, quotas: Sequence[QuotaGate]) -> bool:
-    capacity = session.capacity
+def _has_own_limit(model: str, capacity: Capacity | None, quotas: Sequence[QuotaGate]) -> bool:
     has_pool = capacity is not None and capacity.limit_for(model) != capacity.limit_for(_UNLISTED)
     return has_pool or any(quota.rate_for(model) for quota in quotas)
 

@@ -1,7 +1,7 @@
 """What the meter adds to a request, in the process and as a relay, and how it learns a limit.
 
-Requests of 6 kB go one at a time, not streamed, to a mock with no delay in another process. The
-metered ones are under a budget in dollars. The relay runs in a process of its own, and its memory
+Requests of 6 kB go one at a time to a mock with no delay, in another process. The metered
+ones are under a budget in dollars. The relay runs in a process of its own, and its memory
 is that process's resident set. LiteLLM's proxy, with no database, is measured only if `litellm` is
 on the PATH and loopback is the only network, as under `.ci/sealed`.
 
@@ -25,7 +25,7 @@ import openai
 import psutil
 import trio
 
-from benchmarks._instant_provider import instant_provider, request
+from benchmarks._instant_provider import agents_turn, instant_provider, request, streamed
 from benchmarks._measure import medians, table
 from benchmarks._metered_provider import Meter, Provider
 from nursery_guard import Budget, Limits, open_session, start_subagent
@@ -47,8 +47,16 @@ trio.run(main)
 WARM_UP, SECONDS = 2, 20
 
 
-def cost_of_requests(url, numbers, *, metered=True, clock=time.process_time, **options):
+def cost_of_requests(
+    url, numbers, *, shape=request, metered=True, clock=time.process_time, **options
+):
     """A case that gives the seconds for each request of the official client."""
+
+    async def ask(gpt, number):
+        reply = await gpt.chat.completions.create(**shape(number))
+        if shape is streamed:
+            async for _ in reply:
+                pass
 
     async def run():
         http = async_client() if metered else None
@@ -58,25 +66,33 @@ def cost_of_requests(url, numbers, *, metered=True, clock=time.process_time, **o
             open_meter(root, **options),
         ):
             first, *others = numbers()
-            await gpt.chat.completions.create(**request(first))
+            await ask(gpt, first)
             start = clock()
             for number in others:
-                await gpt.chat.completions.create(**request(number))
+                await ask(gpt, number)
             return (clock() - start) / len(others)
 
     return lambda: trio.run(run)
 
 
 def in_the_process(url):
+    shapes = {"one message": request, "an agent's turn": agents_turn, "a stream": streamed}
     cases = {
-        "the bare SDK": cost_of_requests(url, lambda: range(150), metered=False),
-        "on async_client()": cost_of_requests(url, lambda: range(150)),
+        (name, metered): cost_of_requests(url, lambda: range(60), shape=shape, metered=metered)
+        for name, shape in shapes.items()
+        for metered in (False, True)
     }
-    cpu = medians(cases, rounds=11)
+    cpu = medians(cases, rounds=31)
     rows = [
-        (name, f"{it * 1e3:.2f} ms", f"{it / cpu['the bare SDK']:.2f}") for name, it in cpu.items()
+        (
+            name,
+            f"{cpu[name, False] * 1e3:.2f} ms",
+            f"{cpu[name, True] * 1e3:.2f} ms",
+            f"{cpu[name, True] / cpu[name, False]:.2f}",
+        )
+        for name in shapes
     ]
-    table(["openai on trio", "CPU for a request", "Ratio"], rows)
+    table(["CPU for a request", "openai on trio", "on async_client()", "Ratio"], rows)
 
 
 @contextlib.contextmanager

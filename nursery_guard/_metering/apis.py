@@ -102,11 +102,9 @@ class ChatCompletions(Api):
             choice.get("finish_reason") or ("delta" not in choice and "message" in choice)
             for choice in event.get("choices") or ()
         }
-        if "error" in reasons:
+        if not any(reasons) or "error" in reasons:
             return None
-        if reasons & {"length", "max_tokens"}:
-            return "length"
-        return "stop" if any(reasons) else None
+        return "length" if reasons & {"length", "max_tokens"} else "stop"
 
 
 class Completions(ChatCompletions):

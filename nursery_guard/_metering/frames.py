@@ -9,6 +9,9 @@ import codecs
 import re
 
 _BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
+_BLANK_LINE_WITHOUT_CR = re.compile(rb"\n\n")
+"""This is found several times faster."""
+_DATA = re.compile(rb"\ndata:([^\n]*)")
 
 
 class FrameSplitter:
@@ -24,7 +27,9 @@ class FrameSplitter:
         """The frames that this piece completes, each with the blank line that ends it."""
         searched = max(0, len(self._pending) - 3)
         self._pending += piece
-        ends = [match.end() for match in _BLANK_LINE.finditer(self._pending, searched)]
+        has_cr = self._pending.find(b"\r", searched) >= 0
+        blank_line = _BLANK_LINE if has_cr else _BLANK_LINE_WITHOUT_CR
+        ends = [match.end() for match in blank_line.finditer(self._pending, searched)]
         if not ends:
             return []
         frames = [bytes(self._pending[a:b]) for a, b in zip([0, *ends], ends, strict=False)]
@@ -40,4 +45,4 @@ def data_of(frame: bytes) -> bytes:
     frame = frame.removeprefix(codecs.BOM_UTF8)
     if frame.startswith(b"error:"):  # not in the standard, but llama.cpp has sent it
         return b'{"error":%b}' % frame.removeprefix(b"error:")
-    return b"\n".join(line[5:] for line in frame.splitlines() if line.startswith(b"data:"))
+    return b"\n".join(_DATA.findall(b"\n" + frame.replace(b"\r", b"\n")))

@@ -7,7 +7,7 @@ copy on the network is never used, even if the program has fetched that.
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import ItemsView, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -107,6 +107,12 @@ class ListedPrice:
     source = "genai-prices"
     _flat: Price | None = attrs.field(init=False)
     """Its price, if that is the same for every plain request. Most are."""
+    _priced_apart: list[ItemsView[str, object]] = attrs.field(init=False)
+    """The variants that have any price of their own."""
+
+    @_priced_apart.default
+    def _variants_with_prices(self) -> list[ItemsView[str, object]]:
+        return [each.when.items() for each in self.model.price_variants or () if vars(each.prices)]
 
     @_flat.default
     def _flat_price(self) -> Price | None:
@@ -118,13 +124,13 @@ class ListedPrice:
 
     def at(self, input_tokens: int, variant: Variant) -> Price:
         """The price of plain text, for a prompt of this length."""
-        if self._flat is not None and not variant:
+        if self._flat is not None and self._is_standard(variant):
             return self._flat
         return _plain_price(self._now(variant), input_tokens)
 
     def usd(self, tokens: Tokens, variant: Variant) -> float:
         is_plain = tokens.counts.keys() <= _PLAIN_UNITS
-        if is_plain and self._flat is not None and not variant:
+        if is_plain and self._flat is not None and self._is_standard(variant):
             return tokens.usd(self._flat)
         prices = self._now(variant)
         if vars(prices).keys() & _EXTRAS or not is_plain:
@@ -134,6 +140,10 @@ class ListedPrice:
             with suppress(ValueError):  # the counts contradict each other
                 return float(prices.calc_price(Usage(**tokens.counts))["total_price"])
         return tokens.usd(_plain_price(prices, tokens.input))
+
+    def _is_standard(self, variant: Variant) -> bool:
+        """OpenAI's every reply names a service tier, which seldom has prices of its own."""
+        return not (variant and any(when <= variant.items() for when in self._priced_apart))
 
     def _now(self, variant: Variant) -> ModelPrice:
         return self.model.get_prices(datetime.now(UTC), dict(variant))

@@ -50,7 +50,7 @@ class Reading:
         api = self._api
         if self._keeps_events:
             self.events.append(event)
-        with suppress(AttributeError, LookupError, TypeError, RecursionError):
+        try:
             summary = api.summary(event)
             usage = summary.get(api.usage_key)
             if usage and isinstance(usage, dict):
@@ -62,7 +62,10 @@ class Reading:
             self.error = self.error or summary.get("error")
             self.characters += _characters(api.output(event))
             self.ending = api.ending(event) or self.ending
-            self._searches |= {unit: count for unit, count in api.searches(event).items() if count}
+            if searches := api.searches(event):
+                self._searches |= {unit: count for unit, count in searches.items() if count}
+        except (AttributeError, LookupError, TypeError):
+            pass
 
     def add_headers(self, headers: Mapping[str, str]) -> None:
         """LiteLLM gives the cost in a header. For a stream it cannot know it yet, and says 0."""
@@ -145,10 +148,12 @@ def _number(usage: Json, path: str, most: int = _MOST_TOKENS) -> float | None:
 
 
 def _characters(output: object) -> int:
-    if isinstance(output, str):
-        return len(output)
-    if isinstance(output, list):
-        return sum(map(_characters, output))
-    if isinstance(output, dict):
-        return sum(_characters(value) for key, value in output.items() if key not in _LABELS)
-    return 0
+    total, parts = 0, [output]
+    for part in parts:
+        if type(part) is str:
+            total += len(part)
+        elif type(part) is list:
+            parts += part
+        elif type(part) is dict:
+            parts += [value for key, value in part.items() if key not in _LABELS]
+    return total

@@ -29,11 +29,12 @@ class Reply:
         self._error: Exception | None = None
         self._ended = False
         self._changed: ParkingLot | None = None
-        """Made on first use, since nobody waits for a reply that its own caller receives."""
+        """None while nobody waits, as for most of the pieces that are added."""
 
     def _wake(self) -> None:
         if self._changed is not None:
             self._changed.unpark_all()
+            self._changed = None
 
     async def _wait_for_change(self) -> None:
         if self._changed is None:

@@ -8,7 +8,7 @@ has forgotten the stream.
 import contextvars
 import json
 import math
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing, nullcontext, suppress
 from typing import cast
 
@@ -220,7 +220,7 @@ class _Exchange:
         finally:
             reply.end(error)
 
-    async def _open(self, upload: Upload, patience: float = math.inf) -> httpx2.Response:
+    def _open(self, upload: Upload, patience: float = math.inf) -> Awaitable[httpx2.Response]:
         """A timeout that the caller's `patience` would always beat is not set, to save its cost."""
         request = self.request
         timeout = {name: it for name, it in request.timeout.items() if (it or 0) < patience}
@@ -233,7 +233,7 @@ class _Exchange:
         )
         # Only the client's choice of a proxy is wanted. The caller's client has done the rest.
         client = connections_of(self.session, request.network)
-        return await client._transport_for_url(request.url).handle_async_request(outgoing)
+        return client._transport_for_url(request.url).handle_async_request(outgoing)
 
     async def _pass_through(self) -> None:
         session, request, sent_at = self.session, self.request, trio.current_time()

@@ -137,8 +137,10 @@ def _amounts(estimate: Estimate) -> dict[str, float]:
 
 
 def _number(text: str | None) -> float | None:
+    if text is None:
+        return None
     try:
-        number = float(text or "")
+        number = float(text)
     except ValueError:
         return None
     return number if 0 <= number < 1e15 else None

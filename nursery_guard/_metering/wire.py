@@ -40,6 +40,7 @@ _OF_THE_CONNECTION = {
     *(b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"te", b"expect"),
     b"content-length",
 }
+_NOT_PASSED_BACK = {*_OF_THE_CONNECTION, b"content-encoding"}
 
 
 @attrs.frozen(kw_only=True)
@@ -377,7 +378,7 @@ def _leaves_origin(response: httpx2.Response, url: httpx2.URL) -> bool:
 
 
 def _head(response: httpx2.Response, *more: tuple[bytes, bytes]) -> tuple[int, Headers]:
-    dropped = {*_OF_THE_CONNECTION, b"content-encoding", *(name for name, _ in more)}
+    dropped = _NOT_PASSED_BACK.union(dict(more))
     headers = [pair for pair in response.headers.raw if pair[0].lower() not in dropped]
     return response.status_code, [*headers, *more]
 

@@ -1,4 +1,5 @@
 import contextvars
+import decimal
 import math
 import pickle
 from decimal import Decimal
@@ -181,3 +182,10 @@ async def test_dollars_are_counted_to_eighteen_decimal_places():
     async with open_session() as root:
         root.charge(usd=1.4e-18)
     assert root.statistics().own == Usage(1e-18)
+
+
+async def test_a_charge_is_exact_whatever_precision_the_user_gives_decimals():
+    async with open_session() as root:
+        with decimal.localcontext(prec=2):
+            root.charge(usd=1.2345)
+    assert root.statistics().own.usd == 1.2345

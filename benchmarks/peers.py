@@ -8,7 +8,8 @@ model makes three parallel calls to the library's delegation tool, and answers o
   the median of three rounds in which the libraries take turns, after one to warm up. In its turn,
   a library runs whole trees for at least a second. Here every request goes through the gate, with
   a quota's rate, a capacity, a price and a budget. Each library's model is a bare function that
-  returns its reply whole and keeps nothing.
+  returns its reply whole and keeps nothing. No peer saves anything, so the row with a store, which
+  syncs each task's start, progress and result to disk, stands apart.
 - Runaway: the model never stops, and each library has its default limits. The script itself gives
   up at 300 subagents.
 
@@ -66,7 +67,7 @@ class Script:
         return self.subagents > GIVE_UP_AT
 
 
-def nursery_guard(script):
+def nursery_guard(script, has_store=False):
     def call(index, prompt):
         job = {"description": "a part", "subagent_type": "worker", "prompt": prompt}
         function = {"name": "task", "arguments": json.dumps(job)}
@@ -88,7 +89,8 @@ def nursery_guard(script):
             open_quota({"acme": Rate(concurrent=16)}) as quota,
             open_session(limits, capacity=Capacity(default=16), budget=Budget(usd=100)) as root,
         ):
-            toolset = Toolset(root, config=config, store=Store(folder, session="peers"))
+            store = Store(folder, session="peers") if has_store else None
+            toolset = Toolset(root, config=config, store=store)
             loop = ModelLoop(toolset, "acme/model", transport=model, quota=quota)
             toolset.agents.add(Agent("worker", "Does a part.", loop.run, model="acme/model"))
             await loop.run(root, "1")
@@ -236,16 +238,19 @@ def main():
         print(f'Not run: {missing.name} is missing. Install the peers: pip install ".[peers]"')
         return
 
-    cases = {name: cpu_for_each_subagent(library) for name, library in LIBRARIES.items()}
+    libraries = {f"{name} {versions[name]}": library for name, library in LIBRARIES.items()}
+    libraries["nursery-guard, with a store"] = lambda script: nursery_guard(script, has_store=True)
+    cases = {name: cpu_for_each_subagent(library) for name, library in libraries.items()}
     medians(cases, rounds=1)
     cpu = medians(cases, ROUNDS)
+    ours = next(iter(cpu.values()))
     rows = [
         (
-            f"{name} {versions[name]}",
+            name,
             f"{cpu[name] * 1000:.2f}",
-            f"{cpu[name] / cpu['nursery-guard']:.1f}",
+            f"{cpu[name] / ours:.1f}",
             started_in_a_runaway(library),
         )
-        for name, library in LIBRARIES.items()
+        for name, library in libraries.items()
     ]
     table(["Library", "CPU ms a subagent", "Times ours", "Subagents in a runaway"], rows)

@@ -6,7 +6,6 @@
 """
 
 import contextlib
-import contextvars
 import threading
 from collections.abc import AsyncIterator, Callable
 
@@ -31,7 +30,7 @@ from nursery_guard._core.run import Run
 from nursery_guard._core.session import RootSession, calling_session
 from nursery_guard._util.checks import check_type
 from nursery_guard._util.enclosure import Enclosure, Room, far_session
-from nursery_guard._util.interrupts import protected, protected_asynccontextmanager
+from nursery_guard._util.interrupts import protected_asynccontextmanager
 
 
 @protected_asynccontextmanager
@@ -81,7 +80,6 @@ def _seen_from_inside(outer: Run) -> tuple[BudgetScope, ...]:
     )
 
 
-@protected
 class _OtherThread:
     """The enclosure of a tree in a thread that no place started.
 
@@ -136,7 +134,7 @@ class _OtherThread:
         with self._lock:
             self._on_the_way += amount
         with contextlib.suppress(trio.RunFinishedError):  # nobody is left to count it
-            self._outer.tree.token.run_sync_soon(contextvars.Context().run, record)
+            self._outer.tree.token.run_sync_soon(record)
 
     def reserve(self, usd: float, tokens: int) -> contextlib.nullcontext[None]:
         with self._lock:

@@ -189,3 +189,10 @@ async def test_a_charge_is_exact_whatever_precision_the_user_gives_decimals():
         with decimal.localcontext(prec=2):
             root.charge(usd=1.2345)
     assert root.statistics().own.usd == 1.2345
+
+
+async def test_a_budgets_refusal_names_no_quota():
+    async with open_session(budget=Budget(usd=0)) as root:
+        with pytest.raises(BudgetExhaustedError) as caught:
+            start_subagent(root, sleep)
+    assert caught.value.quota is None

@@ -339,18 +339,20 @@ async def test_a_pause_covers_every_model_of_the_provider_and_is_never_shortened
     assert gauge.began == {"q/x": 0, "p/own": 15, "p/other": 15}
 
 
-def test_the_rest_of_a_pause_applies_in_the_next_trio_run():
+def test_the_rest_of_a_pause_applies_in_the_next_trio_run(monkeypatch):
     async def pause():
         capacity.pause("over", 1)
         capacity.pause("p", 1000)
+        capacity.pause("nearly over", 400.99)
         await trio.sleep(400)
 
     async def start():
         async with open_session(capacity=capacity) as root:
-            assert capacity.statistics().paused == {"p"}
+            assert capacity.statistics().paused == {"p", "nearly over"}
             await spawn_subagent(root, sleep, 0, model="p/a")
         return trio.current_time()
 
+    monkeypatch.setattr("time.monotonic", lambda: 5)
     capacity = Capacity()
     trio.run(pause, clock=trio.testing.MockClock(autojump_threshold=0))
     assert 500 < trio.run(start, clock=trio.testing.MockClock(autojump_threshold=0)) <= 600

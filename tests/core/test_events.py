@@ -5,6 +5,7 @@ import pytest
 import trio
 
 from nursery_guard import (
+    Budget,
     Limits,
     SpawnRefusedError,
     current_session,
@@ -249,3 +250,28 @@ async def test_what_was_said_reaches_only_the_observers_that_want_content():
             root.emit(reset := events.StartedReset(session_id=root.id))
     assert listener == [said, reset]
     assert plain[1:-1] == [reset]
+
+
+@scheduled
+async def test_runs_that_share_a_budget_show_the_same_number_for_it():
+    seen, shared = [], Budget(usd=1)
+    async with open_session(observers=[seen.append]) as root:
+        for budget in (shared, shared, Budget(usd=1), None):
+            await spawn_subagent(root, sleep, budget=budget)
+    first, second, other, without = of_kind(seen, events.Admitted)
+    assert first.budget_number == second.budget_number != other.budget_number
+    assert without.budget_number is None
+    assert first == attrs.evolve(first, budget_number=None)
+
+
+@scheduled
+async def test_an_end_has_the_first_line_of_its_error_and_of_the_cause():
+    error, seen = ValueError("\nouter\nmore"), []
+    error.__cause__ = KeyError("inner")
+    with pytest.raises(ValueError, match="outer"):
+        async with open_session(observers=[seen.append]) as root:
+            await spawn_subagent(root, fail, error)
+    for end in (*of_kind(seen, events.Ended), seen[-1]):
+        assert end.error_lines == "ValueError: outer\ncaused by KeyError: 'inner'"
+        assert end == attrs.evolve(end, error_lines=None)
+        assert "inner" not in repr(end)

@@ -1,3 +1,4 @@
+import logging
 import math
 import weakref
 
@@ -297,7 +298,7 @@ async def test_savings_are_room_for_their_owner_alone_and_charges_leave_them():
                 assert not expense.has_room(Usage(0.26))
         savings.keep(Usage(usd=0.25))
         assert budget.held == Usage()
-        with pytest.raises(TypeError, match="savings"):
+        with pytest.raises(TypeError, match=r"^savings must"):
             root.expense(savings=0.25)
 
 
@@ -313,3 +314,64 @@ async def test_a_budget_stop_that_nobody_collects_is_logged_without_a_traceback(
     (record,) = log.records
     assert (record.levelname, record.exc_info) == ("WARNING", None)
     assert "1 of 1 dollars" in record.getMessage()
+    assert record.getMessage().startswith("'overspend' (")
+
+
+@scheduled
+async def test_a_broken_log_loses_only_the_warning_about_a_budget(log):
+    async def overspend(session):
+        session.reserve(usd=2).__enter__()
+
+    logger = logging.getLogger("nursery_guard")
+    logger.addFilter(broken := lambda record: 1 / 0)
+    try:
+        async with open_session(budget=Budget(usd=1)) as root:
+            child = start_subagent(root, overspend)
+    finally:
+        logger.removeFilter(broken)
+    assert (child.state, root.state) == ("failed", "completed")
+
+
+@scheduled
+async def test_savings_that_shrink_let_a_waiter_in():
+    budget = Budget(usd=3)
+    async with open_session(budget=budget) as root:
+        with root.savings() as savings:
+            savings.keep(Usage(2))
+            start_subagent(root, request, 1)
+            waiter = start_subagent(root, request, 1, 0, 1)
+            await trio.sleep(2)
+            savings.keep(Usage(1))
+            assert budget.held == Usage(2)
+            async with root.waiting():
+                assert await waiter.result() == 2
+            async with root.expense(estimate=lambda: Usage(3), savings=savings) as expense:
+                assert expense.has_room(Usage(3))
+
+
+@scheduled
+async def test_a_reservation_that_has_ended_is_no_room_for_a_subagent_started_inside_it():
+    async def late(session):
+        await trio.sleep(1)
+        async with session.expense(usd=2) as expense:
+            return expense.has_room(Usage(1.5))
+
+    async with open_session(budget=Budget(usd=1)) as root:
+        with root.reserve(usd=1):
+            child = start_subagent(root, late)
+    assert child.result_nowait() is False
+
+
+async def test_ctrl_c_cannot_split_a_change_of_savings():
+    class Watching:
+        tokens = 0
+
+        @property
+        def usd(self):
+            return float(trio.lowlevel.currently_ki_protected())
+
+    budget = Budget(usd=1)
+    async with open_session(budget=budget) as root:
+        with root.savings() as savings:
+            savings.keep(Watching())
+            assert budget.held.usd == 1

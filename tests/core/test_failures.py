@@ -274,3 +274,44 @@ async def test_a_run_fails_with_the_translation_of_its_error(log):
         with pytest.raises(ValueError, match="wrapped"):
             await spawn_subagent(root, child, lambda session, error: 1 / 0)
     assert [type(error) for error in log.errors()] == [ZeroDivisionError]
+    assert log.records[0].getMessage().startswith("callback functools.partial(<function")
+
+
+@scheduled
+async def test_an_error_in_the_cleanup_is_translated_too(log):
+    async def child(session):
+        with pytest.raises(TypeError, match=r"^fn must"):
+            session.translate_failure(None)
+        session.translate_failure(lambda session, error: KeyError())
+        session.cancel()
+        raise ValueError
+
+    async with open_session() as root:
+        start_subagent(root, child)
+    assert [type(error) for error in log.errors()] == [KeyError]
+
+
+@scheduled
+async def test_only_an_exception_is_translated():
+    class NoException(BaseExceptionGroup):
+        pass
+
+    async def child(session):
+        session.translate_failure(lambda session, error: KeyError())
+        raise NoException("", [ValueError()])
+
+    async with open_session() as root:
+        with pytest.raises(NoException):
+            await spawn_subagent(root, child)
+
+
+@scheduled
+async def test_a_run_that_has_ended_lets_go_of_its_callbacks():
+    def callback():
+        pass
+
+    async with open_session() as root:
+        child = start_subagent(root, sleep)
+        child.on_end(callback)
+        callback = weakref.ref(callback)
+    assert (child.state, callback()) == ("completed", None)

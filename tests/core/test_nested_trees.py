@@ -22,7 +22,7 @@ from nursery_guard import (
     start_subagent,
 )
 from nursery_guard._util.enclosure import already_told, far_session
-from nursery_guard.events import Charged, Opened
+from nursery_guard.events import Charged, Opened, Refused, Throttled
 from tests.helpers import forever, of_kind, scheduled
 
 
@@ -84,6 +84,56 @@ async def test_a_root_knows_the_session_around_it_and_a_late_charge_still_counts
 
 
 @scheduled
+async def test_a_tree_says_where_it_was_opened_and_shows_no_budget_that_covers_it_already():
+    async def lead(session):
+        async with open_session(budget=budget, observers=[seen.append]):
+            pass
+
+    budget, seen = Budget(usd=1), []
+    async with open_session(id="r", budget=budget) as root:
+        await spawn_subagent(root, lead)
+    assert (seen[0].enclosing_id, seen[0].budget_usd) == ("r.1", None)
+
+
+@scheduled
+async def test_a_subagents_own_budget_keeps_its_name_inside_a_tree():
+    async def lead(session):
+        return await spend_in_a_tree()
+
+    async with open_session() as root:
+        refusal = await spawn_subagent(root, lead, name="lead", budget=Budget(usd=1))
+    assert "the budget of 'lead'" in refusal.message
+
+
+def test_a_tree_that_has_closed_encloses_nothing():
+    async def first():
+        async with open_session(budget=Budget(usd=0)):
+            return contextvars.copy_context()
+
+    async def second():
+        async with open_session() as root:
+            await spawn_subagent(root, pay)
+        return root.enclosing
+
+    assert trio.run(first).run(trio.run, second) is None
+
+
+@scheduled
+async def test_an_observer_of_three_trees_hears_of_a_charge_once():
+    def far_apart(event):
+        seen.append(event)
+
+    seen = []
+    async with (
+        open_session(observers=[far_apart]),
+        open_session(observers=[id]),
+        open_session(id="i", observers=[far_apart]) as inner,
+    ):
+        await pay(inner)
+    assert charges(seen) == [("i", "a/b", 1)]
+
+
+@scheduled
 async def test_each_observer_hears_of_a_charge_once():
     @attrs.define
     class AlwaysEqual:
@@ -137,11 +187,12 @@ def test_a_tree_in_another_thread_counts_upward_even_if_this_one_is_blocked(agai
     budget, both, outer, refusals = Budget(usd=3), [], [], []
 
     async def far():
-        options = {"budget": budget if again else None, "observers": [both.append]}
+        options = {"id": "far", "budget": budget if again else None, "observers": [both.append]}
         refusals.append(await spend_in_a_tree(**options))
 
     async def main():
-        async with open_session(budget=budget, observers=[both.append, outer.append]) as root:
+        observers = [both.append, outer.append]
+        async with open_session(id="r", budget=budget, observers=observers) as root:
             thread = threading.Thread(target=contextvars.copy_context().run, args=(trio.run, far))
             thread.start()
             thread.join()
@@ -149,21 +200,24 @@ def test_a_tree_in_another_thread_counts_upward_even_if_this_one_is_blocked(agai
         return root.statistics().subtree
 
     assert trio.run(main) == budget.spent == Usage(3, 30)
-    assert refusals[0].used == 3
-    assert len(charges(both)) == len(charges(outer)) == 3
+    assert (refusals[0].used, refusals[0].spawner_id) == (3, "far")
+    assert len(charges(both)) == 3
+    assert charges(outer) == [("r", "a/b", 1)] * 3
+    assert [event.enclosing_id for event in of_kind(both, Opened)] == [None, "r"]
 
 
 def test_a_tree_in_another_thread_is_refused_reservations_and_requests():
     async def far(root):
-        async with open_session() as middle, open_session() as inner:
+        async with open_session() as middle, open_session(observers=[seen.append]) as inner:
             assert middle.enclosing is root
             with inner.reserve(usd=1):
                 async with inner.expense(usd=1):
                     await pay(inner)
-            with pytest.raises(BudgetExhaustedError), inner.reserve(usd=1):
+            with pytest.raises(BudgetExhaustedError) as reserving, inner.reserve(usd=1):
                 pass
-            with pytest.raises(BudgetExhaustedError):
+            with pytest.raises(BudgetExhaustedError) as requesting:
                 await inner.expense().__aenter__()
+            assert reserving.value.spawner_id == requesting.value.spawner_id == root.id
             async with inner.expense(overdraw=True):
                 start_monitor(inner, forever)
 
@@ -171,7 +225,68 @@ def test_a_tree_in_another_thread_is_refused_reservations_and_requests():
         async with open_session(budget=Budget(usd=1)) as root:
             await trio.to_thread.run_sync(trio.run, far, root)
 
+    seen = []
     trio.run(main)
+    assert [event.name for event in of_kind(seen, Refused)] == ["a reservation", "a request"]
+    assert {event.reason for event in of_kind(seen, Throttled)} == {"budget"}
+
+
+def test_a_charge_from_another_thread_counts_once_after_it_has_arrived():
+    async def far(root):
+        async with open_session() as inner:
+            await pay(inner)
+            while not root.statistics().subtree.usd:  # noqa: ASYNC110 (another thread records it)
+                await trio.sleep(0.001)
+            async with inner.expense(usd=9) as expense:
+                return [expense.has_room(Usage(usd)) for usd in (2, 2.01)]
+
+    async def main():
+        async with open_session(budget=Budget(usd=3)) as root:
+            return await trio.to_thread.run_sync(trio.run, far, root)
+
+    assert trio.run(main) == [True, False]
+
+
+def test_a_tree_in_another_thread_may_outlive_the_run_around_it_and_then_leaves_nothing():
+    async def main():
+        async with open_session(budget=budget):
+            thread.submit(contextvars.copy_context().run, trio.run, far).add_done_callback(end)
+            assert has_opened.wait(10)
+
+    async def far():
+        async with open_session() as inner:
+            has_opened.set()
+            assert has_ended.wait(10)
+            await pay(inner)
+        return inner.statistics().own
+
+    budget, has_opened, has_ended = Budget(usd=3), threading.Event(), threading.Event()
+    results = []
+
+    def end(future):
+        results.append(future.result())
+
+    with ThreadPoolExecutor(1) as thread:
+        trio.run(main)
+        has_ended.set()
+    assert results == [Usage(1, 10)]
+    assert not budget._stoppers
+
+
+def test_a_hard_budget_may_tell_a_tree_in_another_thread_that_has_just_ended():
+    async def far():
+        async with open_session():
+            return list(budget._stoppers)
+
+    async def main():
+        async with open_session(budget=budget) as root:
+            child = start_subagent(root, forever)
+            for stop in in_a_blocking_thread(far):
+                stop()
+        return child.state
+
+    budget = Budget(usd=1, hard=True)
+    assert trio.run(main) == "cancelled"
 
 
 def in_a_blocking_thread(fn):
@@ -206,6 +321,24 @@ def test_an_expense_in_another_thread_has_only_the_room_of_the_enclosing_budget(
     assert "0.7 of 1 dollars in the enclosing tree's budget" in refusal.message
 
 
+def test_two_threads_down_a_last_turn_may_overdraw_but_keeps_to_the_nearer_budget():
+    async def far():
+        async with open_session() as inner, inner.expense(usd=1, overdraw=True) as expense:
+            with pytest.raises(BudgetExhaustedError) as caught:
+                expense.require(Usage(1))
+        return caught.value.budget_of
+
+    async def middle():
+        async with open_session(id="middle", budget=Budget(usd=0.5)):
+            return in_a_blocking_thread(far)
+
+    async def main():
+        async with open_session(budget=Budget(tokens=0)):
+            return in_a_blocking_thread(middle)
+
+    assert trio.run(main) == "middle"
+
+
 def test_an_expense_in_another_thread_may_spend_the_reservation_around_it_but_no_savings():
     async def far():
         async with open_session() as inner, inner.expense(usd=1) as expense:
@@ -226,6 +359,7 @@ def test_expenses_in_another_thread_wait_for_each_other_and_never_share_room():
             fits = expense.has_room(Usage(0.4))
             fitted.append(fits)
             await trio.testing.wait_all_tasks_blocked()
+            together.append(len(fitted))
             session.charge(usd=cost if fits else 0)
 
     async def far():
@@ -237,9 +371,10 @@ def test_expenses_in_another_thread_wait_for_each_other_and_never_share_room():
         async with open_session(budget=Budget(usd=1)):
             in_a_blocking_thread(far)
 
-    fitted, cost = [], 0.1
+    fitted, together, cost = [], [], 0.1
     trio.run(main)
     assert fitted == [True, True, True]
+    assert together[0] == 2
     fitted, cost = [], 0.4
     trio.run(main)
     assert fitted == [True, True, False]
@@ -248,13 +383,14 @@ def test_expenses_in_another_thread_wait_for_each_other_and_never_share_room():
 def test_a_budget_refuses_through_two_threads():
     async def middle():
         async with open_session():
-            return await trio.to_thread.run_sync(trio.run, spend_in_a_tree)
+            return await trio.to_thread.run_sync(trio.run, lambda: spend_in_a_tree(id="far"))
 
     async def main():
         async with open_session(id="r", budget=Budget(usd=0)):
             return await trio.to_thread.run_sync(trio.run, middle)
 
-    assert trio.run(main).budget_of == "r"
+    refusal = trio.run(main)
+    assert (refusal.budget_of, refusal.spawner_id) == ("r", "far")
 
 
 def test_a_hard_budget_stops_a_tree_in_another_thread():
@@ -297,12 +433,14 @@ def test_a_place_provides_the_way_to_a_far_session():
             await pay(root)
             already_told.set((print,))
             await pay(root)
-        with pytest.raises(TypeError, match="budget"):
+            await pay(root)
+        assert far_session.get() is place
+        with pytest.raises(TypeError, match=r"^budget must"):
             await open_session(budget=5).__aenter__()
 
     passed_on = []
     trio.run(main)
-    assert passed_on == [(1, 10, "a/b", ()), (1, 10, "a/b", (print,))]
+    assert passed_on == [(1, 10, "a/b", ()), (1, 10, "a/b", (print,)), (1, 10, "a/b", ())]
 
 
 @scheduled
@@ -316,6 +454,8 @@ async def test_a_nested_observer_hears_each_tree_inside_once_and_not_the_outer_o
 
     seen = []
     async with open_session() as root:
+        with pytest.raises(TypeError, match=r"^fn must"):
+            root.observe_nested(None)
         root.observe_nested(seen.append)
         await spawn_subagent(root, open_two)
     assert [event.session_id for event in of_kind(seen, Opened)] == ["middle", "inner"]

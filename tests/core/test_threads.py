@@ -58,6 +58,9 @@ MISUSES = {
     "reserve": lambda root, child: enter(root.reserve(usd=1)),
     "expense": lambda root, child: enter(root.expense(usd=1)),
     "observe": lambda root, child: enter(root.observe(print)),
+    "observe_nested": lambda root, child: root.observe_nested(print),
+    "savings": lambda root, child: enter(root.savings()),
+    "translate_failure": lambda root, child: root.translate_failure(print),
     "watch_room": lambda root, child: enter(root.watch_room(print)),
     "waiting, in no session": lambda root, child: contextvars.Context().run(root.waiting),
     "on_end": lambda root, child: child.on_end(print),
@@ -189,3 +192,9 @@ async def test_a_session_says_which_threads_may_use_it():
         assert root.is_in_this_thread
         assert not await trio.to_thread.run_sync(lambda: root.is_in_this_thread)
     assert await trio.to_thread.run_sync(lambda: root.is_in_this_thread)
+
+
+async def test_savings_are_changed_only_in_their_own_thread():
+    async with open_session(budget=Budget(usd=1)) as root:
+        with root.savings() as savings, pytest.raises(RuntimeError, match=WRONG_THREAD):
+            await trio.to_thread.run_sync(savings.keep, Usage(1))

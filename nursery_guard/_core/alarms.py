@@ -19,7 +19,7 @@ import trio
 from nursery_guard._util.interrupts import protected
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Alarms:
     _nursery: trio.Nursery | None = None
     """The root's, in which the task runs."""

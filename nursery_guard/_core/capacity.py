@@ -275,13 +275,13 @@ class Capacity:
                 self._owner.release()
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Pause:
     until: float
     over: trio.Event = attrs.Factory(trio.Event)
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Borrower:
     lot: ParkingLot = attrs.Factory(ParkingLot)
     evicted: bool = False

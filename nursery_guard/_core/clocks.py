@@ -57,7 +57,7 @@ def choose_clocks(
     return Clocks(seconds_or(inf, "timeout", timeout), between, first)
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Clocks:
     timeout: float
     stale_after: float

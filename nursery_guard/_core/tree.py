@@ -22,7 +22,7 @@ RoomWatcher = Callable[[Any], object]
 """It is given a `Session` or None, which the tree only passes on."""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Tree:
     ledger: Ledger
     permits: PermitQueue | None

@@ -6,13 +6,10 @@ The core calls an `Enclosure`, and a place that runs far code provides one.
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
-from typing import Protocol
-
-import attrs
+from typing import NamedTuple, Protocol
 
 
-@attrs.frozen(kw_only=True)
-class Room:
+class Room(NamedTuple):
     """What an expense may spend in one unit of one budget. It can be sent to another process.
 
     The fields other than `left` are those of the `BudgetExhaustedError` that refuses more.

@@ -1,6 +1,8 @@
-"""The one rule that finds secrets in the environment, and keeping their values out of text."""
+"""The one rule that finds secrets in the environment, and keeping their values out of text.
 
-import json
+Every `import nursery_guard` loads this file, so its patterns and `json` wait for their first use.
+"""
+
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -11,34 +13,26 @@ OPENAI_KEY = "OPENAI_API_KEY"
 _HIDDEN = "[API key]"
 _SHORTEST = 12
 """A shorter value may be a placeholder such as "anything", and hiding it would spoil an answer."""
-_NO_WORD = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}")
+_NO_WORD = r"(?=.*[0-9])(?=.*[A-Za-z]).{6,}"
 """A short value that does not turn up in text by chance, such as "hunter2"."""
 
 # These are matched against a name in capitals, with an underscore around each of its words.
-_SECRET_NAME = re.compile(
-    r"""
+_SECRET_NAME = r"""(?x)
     (TOKENS? | SECRETS? | PASSWORDS? | PASSWD | PASSPHRASE | CREDENTIALS? | SSHPASS)_
     | _(API|ACCESS|SECRET|PRIVATE|AUTH)?KEYS?_
     | _(PASS|PW|PAT|JWT|CREDS|AUTH|AUTHORIZATION|BEARER|COOKIE|DSN|HEADERS|WEBHOOK)_
     | ._PWD_ | _CONNECTION_STRING_
-    """,
-    re.VERBOSE,
-)
-_HARMLESS_NAME = re.compile(
-    r"""
+"""
+_HARMLESS_NAME = r"""(?x)
     # It says where a secret is, or how one is used.
     _(FILE|PATH|DIR|HOME|SOCK|NAME|USER|USERNAME|TYPE|MODE|METHOD|PROVIDER|BACKEND|STORE|HELPER)_$
     | _(HOST|PORT|DOMAIN|ENDPOINT|REGION|LIMIT|TTL|TIMEOUT|MS|SECONDS|LENGTH|HEADER|PREFIX|ENV)_$
     | (?<!WEBHOOK)_UR[LI]_$
     # It is another kind of key. Git does not start if one of its numbered settings is missing.
     | _(PUBLIC|PRIMARY|PARTITION|SORT|CACHE|GIT_CONFIG)_KEY_
-    """,
-    re.VERBOSE,
-)
+"""
 _SWITCHES = {"", "0", "1", "true", "false", "yes", "no", "on", "off"}
-_URL_PASSWORD = re.compile(
-    r"://[^\s/:]*:([^\s/]+)@|[?&;](?:password|pwd)=([^\s&;]+)", re.IGNORECASE
-)
+_URL_PASSWORD = r"(?i)://[^\s/:]*:([^\s/]+)@|[?&;](?:password|pwd)=([^\s&;]+)"
 
 _key_variables = {OPENAI_KEY}
 """Every variable that was named as holding a key. A log or a trace has no config to ask."""
@@ -48,14 +42,14 @@ _latest: tuple[object, dict[str, str]] = None, {}
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable looks like a secret: by its name, or as a URL with a password."""
-    if _URL_PASSWORD.search(value):
+    if re.search(_URL_PASSWORD, value):
         return True
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)
     spaced = f"_{'_'.join(words).upper()}_"
     is_count = "_TOKEN" in spaced and value.isdigit() and len(value) < _SHORTEST
     if is_count or value.strip().lower() in _SWITCHES:
         return False
-    return bool(_SECRET_NAME.search(spaced)) and not _HARMLESS_NAME.search(spaced)
+    return bool(re.search(_SECRET_NAME, spaced)) and not re.search(_HARMLESS_NAME, spaced)
 
 
 class Keys:
@@ -129,7 +123,7 @@ def _find_replacements() -> dict[str, str]:
         if name not in _key_variables and not is_secret(name, value):
             continue
         for before, secret, after in _secrets_in(name, value.strip()):
-            if len(secret) >= _SHORTEST or _NO_WORD.fullmatch(secret):
+            if len(secret) >= _SHORTEST or re.fullmatch(_NO_WORD, secret):
                 found |= dict.fromkeys(_spellings(secret), _HIDDEN)
             elif secret:
                 found[before + secret + after] = before + _HIDDEN + after
@@ -138,13 +132,15 @@ def _find_replacements() -> dict[str, str]:
 
 def _spellings(secret: str) -> list[str]:
     """An error often quotes a value as Python or JSON does, or is put on one line."""
+    import json
+
     return [secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], " ".join(secret.split())]
 
 
 def _secrets_in(name: str, value: str) -> Iterator[tuple[str, str, str]]:
     """The value and its passwords, each between the texts that give a short one away."""
     yield f"{name}=", value, ""
-    for after_user, in_query in _URL_PASSWORD.findall(value):
+    for after_user, in_query in re.findall(_URL_PASSWORD, value):
         for password in (after_user, unquote(after_user)):
             yield ":", password, "@"
         for password in (in_query, unquote(in_query)):

@@ -1,7 +1,6 @@
 """Text from models and users, made safe to show."""
 
 import contextlib
-import html
 import re
 import traceback
 
@@ -90,4 +89,6 @@ def encodable(text: str) -> str:
 
 def escape(text: str) -> str:
     """Make it unable to open or close a tag."""
+    import html  # its table of entities is slow to load, and the core needs none of it
+
     return html.escape(text, quote=False)

@@ -70,7 +70,7 @@ class Owner(Protocol):
         """The ticket was taken out of the queue by `cancel_waiters`."""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Ticket:
     """A place in the order of service, which it keeps however often it queues."""
 
@@ -85,7 +85,7 @@ class Ticket:
     """While it is held: the holder whose leaving let it out of the queue, if any did."""
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Line:
     """Tickets, oldest first. One that leaves stays in the heap until it surfaces."""
 
@@ -109,7 +109,7 @@ class _Line:
         return self.tickets[self._heap[0]]
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class Pool:
     name: str | None
     limit: int | None
@@ -120,7 +120,7 @@ class Pool:
     """Its waiter in `_ready`."""
 
 
-@attrs.define(eq=False)
+@attrs.define(eq=False, repr=False)
 class PermitQueue:
     sizes: Sizes
     in_use: int = 0

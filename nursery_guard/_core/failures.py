@@ -39,7 +39,10 @@ def translated(
 ) -> BaseException:
     if translate is not None and is_a(error, Exception):
         try:
-            return translate(error)
+            translation = translate(error)
+            if not is_a(translation, Exception):
+                raise TypeError(f"fn must return an exception, not {translation!r}")
+            return translation
         except BaseException as raised:  # whatever it is, it must not split a finaliser
             log_failure(raised, "callback %r raised an exception", translate)
     return error

@@ -321,7 +321,8 @@ class Session:
         """If this run fails with an error, let it fail with `fn(session, error)` instead.
 
         This is for code that can report an error only through a library that wraps it. A later
-        call replaces the function. If the function raises, that is logged, and the error stands.
+        call replaces the function. If the function raises, or returns no exception, that is logged
+        and the error stands.
         """
         check_callable("fn", fn)
         self._run.check_open()

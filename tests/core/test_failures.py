@@ -273,7 +273,10 @@ async def test_a_run_fails_with_the_translation_of_its_error(log):
             await spawn_subagent(root, child, lambda it, error: KeyError(f"{it.name}: {error}"))
         with pytest.raises(ValueError, match="wrapped"):
             await spawn_subagent(root, child, lambda session, error: 1 / 0)
-    assert [type(error) for error in log.errors()] == [ZeroDivisionError]
+        with pytest.raises(ValueError, match="wrapped"):
+            await spawn_subagent(root, child, lambda session, error: None)
+    assert [type(error) for error in log.errors()] == [ZeroDivisionError, TypeError]
+    assert str(log.errors()[1]) == "fn must return an exception, not None"
     assert log.records[0].getMessage().startswith("callback functools.partial(<function")
 
 

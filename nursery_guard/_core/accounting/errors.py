@@ -130,9 +130,6 @@ class BudgetExhaustedError(SpawnRefusedError):
         quota: The name of the quota, if it is a quota's cap that refuses.
     """
 
-    budget_of: str | None = None
-    quota: str | None = None
-
     def __init__(
         self,
         *,

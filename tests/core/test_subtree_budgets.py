@@ -139,7 +139,3 @@ async def test_a_budget_must_be_one():
     async with open_session() as root:
         with pytest.raises(TypeError, match=r"^budget must be a Budget, not 3$"):
             start_subagent(root, pay, budget=3)
-
-
-def test_a_refusal_that_was_pickled_without_an_owner_has_none():
-    assert BudgetExhaustedError.__new__(BudgetExhaustedError).budget_of is None

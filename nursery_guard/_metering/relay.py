@@ -5,10 +5,10 @@ turned away unread. `NAME` chooses one of the upstreams that the relay was opene
 cannot choose a server. The caller's headers, with its key, pass through and are kept nowhere.
 """
 
-import functools
 import hmac
 import os
 import secrets
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from types import MappingProxyType
@@ -132,31 +132,35 @@ async def serve_relay(
 
     class Settings(hypercorn.Config):
         def create_sockets(self) -> hypercorn.config.Sockets:
-            # A program that inherited the port would keep it open, and wait for ever if we died.
-            sockets = super().create_sockets()
-            for listener in sockets.insecure_sockets:
-                listener.set_inheritable(False)
-            return sockets
+            # Its own could be inherited by a program, which would wait for ever on it if we died.
+            return hypercorn.config.Sockets([], [listener], [])
+
+    @protected
+    async def serve(task_status: trio.TaskStatus[list[str]]) -> None:
+        app: Any = relay.answer
+        await hypercorn.trio.serve(app, settings, task_status=task_status, mode="asgi")
+        raise KeyboardInterrupt  # it returns only when it has swallowed one
 
     settings = Settings()
-    settings.bind = ["127.0.0.1:0"]
     settings.errorlog = logger.getChild("relay")
     settings.include_date_header = settings.include_server_header = False
     settings.keep_alive_timeout = _KEEP_ALIVE
     settings.h11_max_incomplete_size = 2**16
 
     error: BaseException | None = None  # raised outside the nursery, which would wrap it in a group
+    listener = socket.create_server(("127.0.0.1", 0))
     try:
         async with trio.open_nursery() as nursery:
             try:
-                serve = functools.partial(hypercorn.trio.serve, mode="asgi")
-                (relay.origin,) = await nursery.start(serve, relay.answer, settings)
+                (relay.origin,) = await nursery.start(serve)
                 yield relay
             except BaseException as raised:
                 error = raised
             nursery.cancel_scope.cancel()
     except BaseExceptionGroup as group:  # a Ctrl-C in one of the server's tasks
         error = next(leaves(group))
+    finally:
+        listener.close()
     if error is not None:
         raise_as_it_is(error)
 

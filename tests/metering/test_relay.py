@@ -200,3 +200,16 @@ async def test_the_environment_keeps_proxies_away_and_a_bad_address_is_named(mon
         with pytest.raises(MeterError, match="ANTHROPIC_BASE_URL"):
             async with open_relay(root):
                 pass
+
+
+def test_a_ctrl_c_that_lands_in_the_server_is_not_swallowed(monkeypatch):
+    async def interrupted(*args, **kwargs):
+        raise KeyboardInterrupt
+
+    async def main():
+        async with open_session() as root, open_relay(root):
+            await trio.sleep(30)
+
+    monkeypatch.setattr(trio, "serve_listeners", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)

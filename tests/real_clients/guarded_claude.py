@@ -152,6 +152,17 @@ class Terminal:
     def press(self, keys):
         os.write(self.fd, keys.encode())
 
+    def answer(self, key, question="Do you want to proceed?"):
+        """Claude Code ignores a key that comes just as its question does, so try until it goes."""
+        self.wait_for(question)
+        for _ in range(20):
+            self.press(key)
+            again = time.monotonic() + 3
+            self.wait_for(lambda at=again: question not in self.text or time.monotonic() > at)
+            if question not in self.text:
+                return
+        raise AssertionError(f"the question stays on this screen:\n{self.text}")
+
     def say(self, words):
         self.press(words)
         self.wait_for(words)

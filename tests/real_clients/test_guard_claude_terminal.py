@@ -44,13 +44,13 @@ def test_a_person_is_asked_raises_a_limit_stops_agents_and_clears(offline):
         assert "Over-limit reason:" in told[1]
         assert guarded.holders() <= {"first"}
         terminal.wait_for("1. Yes")
-        terminal.press(ENTER)
+        terminal.answer(ENTER)
         terminal.wait_for("agents 2/1")
         terminal.wait_for("Idle")
 
         say("Once more", [agent("declined", reason="I would like to")])
         terminal.wait_for('Its reason: "I would like to"')
-        terminal.press(ESCAPE)
+        terminal.answer(ESCAPE)
         terminal.wait_for(lambda: "Its reason" not in terminal.text)
 
         say("Use 3 subagents.", [agent("third")], ["Three run"])

@@ -40,6 +40,8 @@ _OUTCOMES = {"completed": State.COMPLETED, "failed": State.FAILED}
 _WRAPPED = re.compile(r"^\s*<[a-z]+(?:[-_][a-z]+)*-(?:notification|message|reminder)\b", re.M)
 """How Claude Code passes on the words of a task or of another agent."""
 _LOOK_EVERY = 0.25
+_RECORD_TIME = 2
+"""The longest wait for a subagent's record, in seconds. Some runs keep none."""
 
 
 @attrs.define(kw_only=True)
@@ -94,8 +96,14 @@ class ClaudeCode(Client):
         is_ours = agent in self._started or headers.get("x-claude-code-session-id") in conversations
         if not is_ours:  # a command has started another Claude Code, whose ends we cannot hear
             return None, None
+        parent = headers.get("x-claude-code-parent-agent-id")
+        # A first request can beat its record, and a wrong guess would give it a sibling's name.
+        give_up_at = trio.current_time() + _RECORD_TIME
         await self._read_records()
-        return agent, headers.get("x-claude-code-parent-agent-id")
+        while self.mirror.would_guess(agent, parent) and trio.current_time() < give_up_at:
+            await trio.sleep(_RECORD_TIME / 100)
+            await self._read_records()
+        return agent, parent
 
     async def watch(self) -> None:
         async with trio.open_nursery() as nursery:

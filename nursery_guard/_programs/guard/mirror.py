@@ -113,6 +113,11 @@ class SubagentMirror:
         quiet = (each for each in self._seated if each.outcome is None and not each.requests)
         return [each.agent for each in quiet if each.agent is not None]
 
+    def would_guess(self, agent: str, parent: str | None) -> bool:
+        """Whether `paying` would now have to choose between several calls for this subagent."""
+        has_had_slot = agent in self._agents and self._agents[agent].handle is not None
+        return not has_had_slot and len(self._reserved(self._known(parent))) > 1
+
     async def admit(
         self, call_id: str, parent: str | None, name: str, prompt: str, *, is_monitor: bool = False
     ) -> str | None:
@@ -251,19 +256,22 @@ class SubagentMirror:
         known = self._agents.setdefault(agent, _StandIn(None, agent=agent))
         if known.handle is not None:
             return known
-        is_monitor = best is not None and best.is_monitor
-        reserved = [
-            each
-            for each in self._seated
-            if each.agent is None and each.outcome is None
-            if each.parent is parent and each.is_monitor == is_monitor
-        ]
+        reserved = self._reserved(parent, best is not None and best.is_monitor)
         if not reserved:
             known.parent = None if parent is None or parent.handle is None else parent
             return known
         taken = self._agents[agent] = best if best in reserved else reserved[0]
         taken.agent, taken.outcome = agent, known.outcome
         return taken
+
+    def _reserved(self, parent: _StandIn | None, is_monitor: bool = False) -> list[_StandIn]:
+        """Those that a call has given a slot, and that no subagent has taken yet."""
+        return [
+            each
+            for each in self._seated
+            if each.agent is None and each.outcome is None
+            if each.parent is parent and each.is_monitor == is_monitor
+        ]
 
     async def _decide(self, call: _Call, stand_in: _StandIn, parent: Session, prompt: str) -> None:
         _deciding.set(call)

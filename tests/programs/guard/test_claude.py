@@ -123,6 +123,21 @@ async def test_a_slot_is_free_for_the_very_next_call(guarded, autojump_clock):
             await claude.launched(call, call.upper(), "completed")
 
 
+async def test_a_request_that_beats_its_record_is_not_charged_to_a_sibling(guarded, autojump_clock):
+    async def record_late():
+        await trio.sleep(0.5)
+        claude.record("B", toolUseId="b")
+
+    async with guarded() as claude, trio.open_nursery() as nursery:
+        await claude.ask("a")
+        await claude.ask("b")
+        await claude.hook("SubagentStart", "B")
+        nursery.start_soon(record_late)
+        assert (await claude.request("B")).name == "b"
+        assert (await claude.request("A")).name == "a"
+        assert trio.current_time() < 0.6
+
+
 async def test_a_wrong_guess_of_who_is_whose_costs_no_slot(guarded, autojump_clock):
     async with guarded() as claude:
         await claude.ask("a")

@@ -48,7 +48,10 @@ def _claim(fd: int, mode: str, *, instead: int) -> IO[str]:
     private = os.dup(fd)
     os.dup2(instead, fd)
     # Never closed, because a thread may still be blocked on it.
-    return open(private, mode, encoding="utf-8", errors="replace", newline="\n", closefd=False)
+    # Buffered by the line, since the collector would wait for the client to take what is left.
+    return open(
+        private, mode, buffering=1, encoding="utf-8", errors="replace", newline="\n", closefd=False
+    )
 
 
 class _Wire(anyio.AsyncFile[str]):

@@ -15,6 +15,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 from nursery_guard._app.cli import main
+from nursery_guard._app.mcp.stdio import _claim
 from nursery_guard.events import Ended
 from nursery_guard.store import Store, project_name
 from nursery_guard.testing import ScriptedModel
@@ -227,3 +228,15 @@ async def test_a_model_agent_serves_a_client(documented, tmp_path):
             async with Client(stdio_client(documented, errlog=errors), mode=MODES[NEW]) as client:
                 result = await client.call_tool("task", job("Why tides?", "thinker"))
     assert "<task_result>It is the moon.<" in text(result)
+
+
+def test_an_answer_never_lies_in_a_buffer_for_the_collector_to_flush():
+    ours, theirs = os.pipe()
+    os.set_blocking(ours, False)
+    stream = _claim(theirs, "w", instead=ours)
+    try:
+        stream.write("{}\n")
+        assert os.read(ours, 9) == b"{}\n"
+    finally:
+        for fd in (ours, theirs, stream.fileno()):
+            os.close(fd)

@@ -42,6 +42,8 @@ _WRAPPED = re.compile(r"^\s*<[a-z]+(?:[-_][a-z]+)*-(?:notification|message|remin
 _LOOK_EVERY = 0.25
 _RECORD_TIME = 2
 """The longest wait for a subagent's record, in seconds. Some runs keep none."""
+_NOTICE_TIME = 1
+"""The longest wait for the notice that says how a monitor has ended, in seconds."""
 
 
 @attrs.define(kw_only=True)
@@ -55,6 +57,8 @@ class ClaudeCode(Client):
     _started: set[str] = attrs.Factory(set)
     _unbound: set[str] = attrs.Factory(set)
     """The subagents that have started, and whose call is still to be looked up."""
+    _doubted: dict[str, State] = attrs.Factory(dict)
+    """The ends that were reported since each subagent's last request, and are not yet recorded."""
     _monitors: dict[str, float] = attrs.Factory(dict)
     """When each expires. No hook reports that."""
     _scheduled: set[str] = attrs.Factory(set)
@@ -97,6 +101,7 @@ class ClaudeCode(Client):
         if not is_ours:  # a command has started another Claude Code, whose ends we cannot hear
             return None, None
         parent = headers.get("x-claude-code-parent-agent-id")
+        self._doubted.pop(agent, None)
         # A first request can beat its record, and a wrong guess would give it a sibling's name.
         give_up_at = trio.current_time() + _RECORD_TIME
         await self._read_records()
@@ -118,6 +123,9 @@ class ClaudeCode(Client):
             if call := self._records.call_of(agent):
                 await self.mirror.bind(call, agent)
                 self._unbound.discard(agent)
+        self.find_ends()
+
+    def find_ends(self) -> None:
         for agent in self.mirror.between_requests():
             if agent in self._monitors:
                 if self._monitors[agent] <= trio.current_time():
@@ -202,6 +210,8 @@ class ClaudeCode(Client):
         if self._records.call_of(agent) is None:
             self.mirror.end(agent, outcome)
             self._unbound.discard(agent)
+        else:
+            self._doubted[agent] = outcome
 
     async def _end_unlisted(self, tasks: list[Table] | None) -> None:
         """The main conversation's turn is over, so only its background tasks can be running."""
@@ -212,8 +222,13 @@ class ClaudeCode(Client):
         listed = {task["id"] for task in tasks}
         may_have_children = any(task["type"] not in ("monitor", "shell") for task in tasks)
         for agent in self.mirror.between_requests():
-            if agent not in listed and (agent in self._monitors or not may_have_children):
-                self.mirror.end(agent, State.CANCELLED)
+            if agent in listed:
+                continue
+            if agent in self._monitors:
+                give_up_at = trio.current_time() + _NOTICE_TIME
+                self._monitors[agent] = min(self._monitors[agent], give_up_at)
+            elif not may_have_children:
+                self.mirror.end(agent, self._doubted.get(agent, State.CANCELLED))
 
     def _take_prompt(self, prompt: str, agent: str | None) -> Table | None:
         for notice in parse_notices(prompt):

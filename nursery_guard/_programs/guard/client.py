@@ -73,7 +73,10 @@ class Client:
         return None, None
 
     async def watch(self) -> None:
-        """Run beside the program until cancelled, to find the ends that no hook reports."""
+        """Run beside the program until cancelled, to `find_ends` in good time."""
+
+    def find_ends(self) -> None:
+        """Tell `mirror` of the ends that no hook reports. This is also called last of all."""
 
     def raise_limits(self, prompt: str) -> str:
         """Obey a plain request in the person's own prompt, and return what to tell them.

@@ -106,7 +106,7 @@ class Codex(Client):
     async def sender(self, headers: httpx2.Headers) -> tuple[str | None, str | None]:
         id, parent = headers.get("thread-id", ""), headers.get("x-codex-parent-thread-id")
         self.has_subscription |= "chatgpt-account-id" in headers
-        self._find_ends()
+        self.find_ends()
         for call in self._calls.pop(id, ()):  # no hook reports a call that has failed
             self.mirror.end_call(call)
         if headers.get("x-openai-subagent") == "collab_spawn":
@@ -122,9 +122,9 @@ class Codex(Client):
     async def watch(self) -> None:
         while True:
             await trio.sleep(_POLL)
-            self._find_ends()
+            self.find_ends()
 
-    def _find_ends(self) -> None:
+    def find_ends(self) -> None:
         for thread in self._threads.values():
             if outcome := thread.read_on():
                 thread.turn = None
@@ -144,7 +144,7 @@ class Codex(Client):
 
     async def _take(self, event: dict[str, Any]) -> str | None:
         """Returns what the person is to be told, if anything."""
-        self._find_ends()
+        self.find_ends()
         id = event.get("agent_id") or event.get("session_id", "")
         match event:
             case {"hook_event_name": "PreToolUse", "tool_use_id": call, "tool_input": dict(input)}:

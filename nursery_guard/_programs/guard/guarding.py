@@ -87,6 +87,7 @@ async def open_guard(
                 yield client
         finally:
             watching.cancel()
+            client.find_ends()
             mirror.end_all()
             with trio.CancelScope(shield=True):
                 await mirror.settle()

@@ -54,8 +54,8 @@ class Claude:
     async def batch_over(self, call):
         await self.hook("PostToolBatch", tool_calls=[{"tool_name": "Agent", "tool_use_id": call}])
 
-    async def notice(self, agent, more=""):
-        block = f"<task-id>{agent}</task-id><status>completed</status>{more}"
+    async def notice(self, agent, more="", status="completed"):
+        block = f"<task-id>{agent}</task-id><status>{status}</status>{more}"
         prompt = f"<task-notification>{block}</task-notification>"
         await self.hook("UserPromptSubmit", prompt=prompt)
 
@@ -204,6 +204,49 @@ async def test_an_old_notice_or_record_does_not_end_a_resumed_subagent(guarded, 
             claude.record("A", toolUseId="a")
         await claude.notice("A")
         assert await claude.live() == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome"),
+    [
+        ("completed", "completed"),
+        ("failed", "failed"),
+        ("killed", "cancelled"),
+        (None, "completed"),
+    ],
+)
+async def test_a_turn_that_ends_before_a_monitors_notice_does_not_decide_its_outcome(
+    guarded, autojump_clock, status, outcome
+):
+    seen, started = [], {"taskId": "M", "persistent": True}
+    async with guarded() as claude:
+        with claude.session.observe(seen.append):
+            await claude.ask("m", tool="Monitor")
+            await claude.hook(
+                "PostToolUse", tool_name="Monitor", tool_use_id="m", tool_response=started
+            )
+            await claude.hook("Stop", background_tasks=[])
+            await trio.sleep(0.5)
+            if status:
+                await claude.notice("M", status=status)
+            await trio.sleep(1)
+            assert [each.state for each in seen if isinstance(each, Ended)] == [outcome]
+
+
+@pytest.mark.parametrize(("is_sent_back", "outcome"), [(False, "completed"), (True, "cancelled")])
+async def test_a_turn_that_ends_before_a_record_keeps_the_outcome_that_was_heard(
+    guarded, autojump_clock, is_sent_back, outcome
+):
+    async with guarded() as claude:
+        await claude.ask("a")
+        await claude.launched("a", "A")
+        claude.record("A", toolUseId="a")
+        child = await claude.request("A")
+        await claude.hook("SubagentStop", "A")
+        if is_sent_back:
+            await claude.request("A")
+        await claude.hook("Stop", background_tasks=[])
+        assert (await claude.live(), child.state) == (0, outcome)
 
 
 async def test_only_the_call_that_was_allowed_passes_the_limit(guarded, autojump_clock):

@@ -3,6 +3,7 @@
 import json
 import os
 
+import httpx2
 import pytest
 
 from nursery_guard import Budget, Limits, open_session
@@ -86,6 +87,20 @@ async def test_our_settings_for_codex_follow_the_users_last(before, after):
         line = " ".join(client.command)
     assert line.startswith(f"{before} -c features.hooks=true")
     assert line.endswith(f"}} {after}")
+
+
+async def test_a_subagent_that_ends_just_before_codex_exits_is_not_called_cancelled(tmp_path):
+    transcript = tmp_path / "thread.jsonl"
+    start = {"hook_event_name": "SubagentStart", "agent_id": "t", "turn_id": "1"}
+    start["transcript_path"] = str(transcript)
+    headers = {"thread-id": "t", "x-openai-subagent": "collab_spawn"}
+    headers["x-codex-turn-metadata"] = '{"turn_id": "1"}'
+    async with open_session() as root, guarded(root, "codex") as client:
+        await client.pages()["hook"](json.dumps(start).encode())
+        async with client.mirror.paying(*await client.sender(httpx2.Headers(headers))) as child:
+            pass
+        transcript.write_text('{"payload": {"type": "task_complete", "turn_id": "1"}}\n')
+    assert child.state == "completed"
 
 
 async def test_opencode_is_relayed_to_its_own_servers_and_refuses_others_under_a_budget(tmp_path):

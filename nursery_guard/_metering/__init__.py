@@ -1,7 +1,13 @@
 """Every dollar: prices, the meter that all model requests pass, its clients and its relay."""
 
-from nursery_guard._metering.apis import CHAT
-from nursery_guard._metering.connections import Network, Upload, connections_of, past_own_relay
+from nursery_guard._metering.apis import CHAT, LEAST_THINKING
+from nursery_guard._metering.connections import (
+    Network,
+    Upload,
+    connections_of,
+    other_origin,
+    past_own_relay,
+)
 from nursery_guard._metering.frames import FrameSplitter, data_of
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_model import look_up
@@ -17,7 +23,7 @@ from nursery_guard._metering.provider_failures import (
     error_fields,
 )
 from nursery_guard._metering.quotes import ModelCall, size_of
-from nursery_guard._metering.receiver import LAST_EVENTS, LONGEST_SILENCE, MOST_ERROR_BYTES
+from nursery_guard._metering.receiver import LAST_EVENTS, LONGEST_SILENCE, error_body
 from nursery_guard._metering.refusals import CODE as REFUSAL_CODE
 from nursery_guard._metering.refusals import as_refusal, last_refusal
 from nursery_guard._metering.settings import (
@@ -38,8 +44,8 @@ __all__ = [
     "BAD_REQUEST",
     "CHAT",
     "LAST_EVENTS",
+    "LEAST_THINKING",
     "LONGEST_SILENCE",
-    "MOST_ERROR_BYTES",
     "OUTAGES",
     "REFUSALS",
     "REFUSAL_CODE",
@@ -58,6 +64,7 @@ __all__ = [
     "as_refusal",
     "connections_of",
     "data_of",
+    "error_body",
     "error_fields",
     "events_of",
     "has_dollar_cap",
@@ -67,6 +74,7 @@ __all__ = [
     "name_sample",
     "new_meter",
     "open_meter",
+    "other_origin",
     "past_own_relay",
     "set_meter",
     "size_of",

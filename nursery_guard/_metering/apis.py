@@ -12,6 +12,8 @@ Json = dict[str, Any]
 
 USEFUL_OUTPUT = 256
 """Tokens. A reply that is capped lower than this is not worth its input."""
+LEAST_THINKING = 1024
+"""Tokens. Anthropic takes no smaller `thinking.budget_tokens`, also through a gateway."""
 
 
 class Api:
@@ -39,11 +41,15 @@ class Api:
 
     def least_cap(self, body: Json) -> int:
         """The lowest cap with which the request is still worth sending."""
-        return USEFUL_OUTPUT
+        return USEFUL_OUTPUT + (LEAST_THINKING if _thinking(body) else 0)
 
     def with_cap(self, body: Json, cap: int, provider: str | None) -> Json:
         given = [field for field in self.cap_fields if body.get(field) is not None]
-        return body | dict.fromkeys(given or [self._new_cap_field(provider)], cap)
+        lowered = body | dict.fromkeys(given or [self._new_cap_field(provider)], cap)
+        if _thinking(body) >= cap:  # the server refuses a request that leaves no room
+            thinking = max(LEAST_THINKING, cap // 2)
+            lowered["thinking"] = body["thinking"] | {"budget_tokens": thinking}
+        return lowered
 
     def _new_cap_field(self, provider: str | None) -> str:
         return self.cap_fields[0]
@@ -157,20 +163,6 @@ class Compaction(Responses):
 class Messages(Api):
     maker, flavor = "anthropic", "default"
     cap_fields = ("max_tokens",)
-    _LEAST_THINKING = 1024
-
-    def least_cap(self, body: Json) -> int:
-        return USEFUL_OUTPUT + (self._LEAST_THINKING if self._thinking(body) else 0)
-
-    def with_cap(self, body: Json, cap: int, provider: str | None) -> Json:
-        lowered = body | {"max_tokens": cap}
-        if self._thinking(body) >= cap:  # the server refuses a request that leaves no room
-            thinking = max(self._LEAST_THINKING, cap // 2)
-            lowered["thinking"] = body["thinking"] | {"budget_tokens": thinking}
-        return lowered
-
-    def _thinking(self, body: Json) -> int:
-        return _count(_table(body, "thinking").get("budget_tokens")) or 0
 
     def summary(self, event: Json) -> Json:
         message: Json = event["message"] if event.get("type") == "message_start" else event
@@ -258,6 +250,10 @@ def model_of(path: str, body: Json) -> str | None:
         return model
     in_path = _MODEL_IN_PATH.search(path)
     return in_path[1] if in_path else None
+
+
+def _thinking(body: Json) -> int:
+    return _count(_table(body, "thinking").get("budget_tokens")) or 0
 
 
 def _count(value: object) -> int | None:

@@ -65,6 +65,15 @@ def forwarded(upstream: httpx2.URL, path: bytes, query: bytes) -> httpx2.URL:
     return upstream.copy_with(raw_path=(path or b"/") + (query and b"?" + query))
 
 
+def other_origin(response: httpx2.Response, url: httpx2.URL) -> str | None:
+    """Where the response to a request to `url` redirects, if that is another server."""
+    if not response.has_redirect_location:
+        return None
+    there = url.join(response.headers["location"])
+    is_same = (there.scheme, there.host, there.port) == (url.scheme, url.host, url.port)
+    return None if is_same else f"{there.scheme}://{there.netloc.decode()}{there.path}"
+
+
 def past_own_relay(meter: Meter, url: str) -> str:
     """A request that is metered already must skip its tree's relay, which would charge it again."""
     for address, upstream in meter._relays.items():

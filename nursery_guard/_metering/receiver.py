@@ -65,12 +65,7 @@ class Receiver:
         self.withheld_head, self._withheld = (200, [(b"content-type", kind)]), [content]
 
     async def take_error(self, pieces: AsyncIterator[bytes]) -> bytes:
-        body = b""
-        with trio.move_on_after(LAST_EVENTS), suppress(httpx2.RequestError):  # the status will do
-            async for piece in pieces:
-                body += piece[: MOST_ERROR_BYTES - len(body)]
-                if len(body) == MOST_ERROR_BYTES:
-                    break
+        body = await error_body(pieces)
         self._withheld.append(body)
         return body
 
@@ -129,6 +124,17 @@ class Receiver:
         self.reply.add(piece)
         if self.attempt.is_recorded:
             self._passed_on.append(piece)
+
+
+async def error_body(pieces: AsyncIterator[bytes]) -> bytes:
+    """As much as comes in good time, up to a limit. The status alone will do."""
+    body = b""
+    with trio.move_on_after(LAST_EVENTS), suppress(httpx2.RequestError):
+        async for piece in pieces:
+            body += piece[: MOST_ERROR_BYTES - len(body)]
+            if len(body) == MOST_ERROR_BYTES:
+                break
+    return body
 
 
 def _check_size(size: int) -> None:

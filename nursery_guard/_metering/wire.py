@@ -18,7 +18,13 @@ import trio
 
 from nursery_guard import NurseryGuardError, Session, SessionClosedError
 from nursery_guard._metering import apis, refusals
-from nursery_guard._metering.connections import Network, Upload, connections_of, past_own_relay
+from nursery_guard._metering.connections import (
+    Network,
+    Upload,
+    connections_of,
+    other_origin,
+    past_own_relay,
+)
 from nursery_guard._metering.meter_error import MeterError
 from nursery_guard._metering.metered_request import MeteredRequest
 from nursery_guard._metering.provider_failures import Failure, FailureKind
@@ -36,6 +42,7 @@ MOST_BYTES = 64 * 2**20
 
 _SHAPING_QUERY = ("alt", "api-version")
 """The parameters of an address that change its reply. Any other may be a key."""
+_OTHER_KEY_HEADERS = (b"x-api-key", b"api-key", b"x-goog-api-key")
 _OF_THE_CONNECTION = {
     *(b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"te", b"expect"),
     b"content-length",
@@ -87,7 +94,7 @@ class WireRequest:
         return fields if betas is None else fields | {"(betas)": betas.decode("latin-1")}
 
     def api_keys(self) -> list[str]:
-        names = (b"authorization", b"x-api-key", b"api-key", b"x-goog-api-key")
+        names = (b"authorization", *_OTHER_KEY_HEADERS)
         given = [(self.header(name) or b"").decode("latin-1").rpartition(" ")[2] for name in names]
         return [key for key in [*given, self.url.params.get("key", "")] if len(key) > 3]
 
@@ -240,6 +247,9 @@ class _Exchange:
         session, request, sent_at = self.session, self.request, trio.current_time()
         response = await self._open(Upload(request.content))
         async with aclosing(response), aclosing(response.aiter_bytes()) as pieces:
+            # A download may be kept elsewhere, and clients take only `authorization` off for that.
+            if request.content or any(map(request.header, _OTHER_KEY_HEADERS)):
+                self._check_redirect(response)
             self.reply.begin(*_head(response))
             if session.observed and not apis.is_free(request.method, request.url.path):
                 session.emit(_unpriced(session, request, response, trio.current_time() - sent_at))
@@ -333,11 +343,7 @@ class _Exchange:
         attempt, status = receiver.attempt, response.status_code
         failure = Failure.of_response(status, response.headers, body.decode(errors="replace"))
         attempt.error = self._fit_to_show(failure.why)
-        if _leaves_origin(response, self.request.url):
-            raise MeterError(
-                f"{self.request.url.host} redirects this request to another server, which would "
-                "get its prompt and its headers. If you trust that server, use its address."
-            )
+        self._check_redirect(response)
         is_refused = failure.kind is FailureKind.REFUSED
         if is_refused and b"stream_options" in body and call.body is not asked:
             return attrs.evolve(call, body=asked)  # it lacks the field by which we ask for usage
@@ -354,6 +360,13 @@ class _Exchange:
         receiver.withheld_head = _head(response, *[(b"x-should-retry", b"false")] * is_hopeless)
         return None
 
+    def _check_redirect(self, response: httpx2.Response) -> None:
+        if other_origin(response, self.request.url):
+            raise MeterError(
+                f"{self.request.url.host} redirects this request to another server, which would "
+                "get its prompt and its headers. If you trust that server, use its address."
+            )
+
     def _fit_to_show(self, words: str) -> str:
         """A server may quote the caller's key, which need not be in our environment."""
         for key in self.request.api_keys():
@@ -368,13 +381,6 @@ def _body_of(response: httpx2.Response, headers: dict[str, str]) -> AsyncGenerat
         if isinstance(pieces, AsyncGenerator):
             return pieces
     return response.aiter_bytes()
-
-
-def _leaves_origin(response: httpx2.Response, url: httpx2.URL) -> bool:
-    if not response.has_redirect_location:
-        return False
-    there = url.join(response.headers["location"])
-    return (there.scheme, there.host, there.port) != (url.scheme, url.host, url.port)
 
 
 def _head(response: httpx2.Response, *more: tuple[bytes, bytes]) -> tuple[int, Headers]:

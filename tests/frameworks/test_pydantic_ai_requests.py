@@ -1,17 +1,21 @@
 """`as_agent`: the gate, retries, charges and signs of life."""
 
 import asyncio
+from contextlib import nullcontext
 
 import httpx2
 import pydantic_ai as ai
 import pytest
 import trio
+from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 from pydantic_ai.capabilities import ModelFallback, ProcessEventStream
+from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from nursery_guard import Budget, Capacity, State, Usage, events, start_subagent
@@ -95,6 +99,29 @@ async def test_a_model_on_a_metered_client_is_gated_retried_and_charged_once(is_
     assert [each.status for each in tree.events(events.Requested)] == [429, 200]
     assert tree.root.statistics().subtree.usd == pytest.approx(provider.usd)
     assert provider.bodies[-1]["max_completion_tokens"] < 10_000
+
+
+@pytest.mark.filterwarnings("ignore:Model .* is deprecated")  # newer ones take no budget
+@pytest.mark.parametrize(
+    "settings",
+    [{"anthropic_thinking": {"type": "enabled", "budget_tokens": 10_000}}, {"thinking": "high"}],
+)
+@pytest.mark.parametrize(("usd", "is_sent"), [(0.08, True), (0.015, False)])
+async def test_a_lowered_cap_leaves_room_for_thinking_or_the_budget_refuses(settings, usd, is_sent):
+    provider = Provider()
+    async with open_tree(budget=Budget(usd=usd, hard=True)) as tree:
+        http = async_client(transport=provider.transport)
+        client = AsyncAnthropic(base_url="http://127.0.0.1", api_key="none", http_client=http)
+        claude = AnthropicModel(
+            "claude-sonnet-4-5",
+            provider=AnthropicProvider(anthropic_client=client),
+            settings=settings,
+        )
+        with nullcontext() if is_sent else pytest.raises(LoopBudgetError):
+            await tree.add(claude)(tree.root, "top")
+    assert len(provider.bodies) == is_sent
+    for body in provider.bodies:
+        assert 1024 <= body["thinking"]["budget_tokens"] < body["max_tokens"] < 10_000
 
 
 async def test_without_a_quota_trees_share_the_pool_of_their_capacity():

@@ -70,13 +70,16 @@ async def test_no_cap_is_added_to_a_request_that_fits():
         ("/chat/completions", "gpt-4o", {"n": 2}, lambda body: body["max_completion_tokens"] * 2),
         ("/chat/completions", "claude-sonnet-4-5", {}, lambda body: body["max_tokens"]),
         ("/responses", "gpt-4o", {}, lambda body: body["max_output_tokens"]),
-        (
-            "/messages",
-            "claude-sonnet-4-5",
-            {"max_tokens": 9000, "thinking": {"budget_tokens": 8000}},
-            lambda body: (
-                body["max_tokens"] * (body["thinking"]["budget_tokens"] < body["max_tokens"])
-            ),
+        *(
+            (
+                path,
+                "claude-sonnet-4-5",
+                {"max_tokens": 9000, "thinking": {"budget_tokens": 8000}},
+                lambda body: (
+                    body["max_tokens"] * (body["thinking"]["budget_tokens"] < body["max_tokens"])
+                ),
+            )
+            for path in ("/messages", "/chat/completions")
         ),
         (
             "/models/gemini-2.0-flash:generateContent",

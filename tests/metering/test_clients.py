@@ -270,3 +270,27 @@ async def test_no_redirect_takes_a_prompt_to_another_origin():
         reply = await post(async_client(transport=httpx2.MockTransport(redirect)), "/v1/messages")
     assert (hosts, reply.status_code) == (["provider.test"], 402)
     assert "redirects this request to another server" in reply.text
+
+
+@pytest.mark.parametrize(
+    ("method", "sent", "is_followed"),
+    [
+        ("POST", {"json": {"messages": ["A prompt"]}}, False),
+        ("GET", {"headers": {"x-api-key": "made-up-key"}}, False),
+        ("GET", {"headers": {"authorization": "Bearer made-up-key"}}, True),
+    ],
+)
+async def test_a_free_call_is_redirected_elsewhere_only_with_no_prompt_or_key(
+    method, sent, is_followed
+):
+    def redirect(request):
+        if request.url.host == "provider.test":
+            return httpx2.Response(307, headers={"location": "http://other.test/v1/files"})
+        elsewhere.append(str(request.headers.raw))
+        return httpx2.Response(200)
+
+    elsewhere, http = [], async_client(transport=httpx2.MockTransport(redirect))
+    async with open_session():
+        reply = await http.request(method, f"{URL}/messages/count_tokens", **sent)
+    assert (reply.status_code, len(elsewhere)) == ((200, 1) if is_followed else (402, 0))
+    assert "made-up-key" not in "".join(elsewhere)

@@ -12,13 +12,14 @@ import trio
 from nursery_guard._metering import (
     CHAT,
     LAST_EVENTS,
-    MOST_ERROR_BYTES,
     Attempt,
     Failure,
     FrameSplitter,
     Upload,
     data_of,
+    error_body,
     error_fields,
+    other_origin,
 )
 from nursery_guard._models.loop.endpoints import Endpoint
 from nursery_guard._models.loop.routes import Receive
@@ -67,7 +68,11 @@ async def post(
                 if response.next_request is None:
                     await _read(response, attempt, receive)
                     return None
-                _check_origin(request.url, response.next_request.url)
+                if there := other_origin(response, request.url):
+                    raise _Refused(
+                        f"it redirects to {there}, which is another server. If you trust that "
+                        "server, give its address as the base URL."
+                    )
                 request = response.next_request
         raise _Refused(f"it redirects more than {_MOST_REDIRECTS} times")
     except _Refused as error:
@@ -154,24 +159,10 @@ def _parsed(data: bytes | bytearray) -> Any:
 
 
 async def _read_error(response: httpx2.Response) -> dict[str, Any]:
-    data = b""
-    with trio.move_on_after(LAST_EVENTS), suppress(httpx2.HTTPError):  # the status says enough
-        async with aclosing(response.aiter_bytes()) as pieces:
-            async for piece in pieces:
-                data += piece[: MOST_ERROR_BYTES - len(data)]
-                if len(data) == MOST_ERROR_BYTES:
-                    break
+    async with aclosing(response.aiter_bytes()) as pieces:
+        data = await error_body(pieces)
     body = data.decode(errors="replace").strip() or response.reason_phrase
     return error_fields(response.status_code, response.headers, body)
-
-
-def _check_origin(here: httpx2.URL, there: httpx2.URL) -> None:
-    """Refuse a redirect that would take the prompt and the headers to another server."""
-    if (there.scheme, there.host, there.port) != (here.scheme, here.host, here.port):
-        raise _Refused(
-            f"it redirects to {there.scheme}://{there.netloc.decode()}{there.path}, which is "
-            "another server. If you trust that server, give its address as the base URL."
-        )
 
 
 class _ClosableBody(httpx2.AsyncByteStream):

@@ -25,7 +25,15 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from nursery_guard import NurseryGuardError, Session
-from nursery_guard._metering import BAD_REQUEST, CHAT, Attempt, FailureKind, Tokens, events_of
+from nursery_guard._metering import (
+    BAD_REQUEST,
+    CHAT,
+    LEAST_THINKING,
+    Attempt,
+    FailureKind,
+    Tokens,
+    events_of,
+)
 from nursery_guard._models.loop.body import ChatRequest
 from nursery_guard._models.loop.requests import FailedForGood, Requester
 from nursery_guard._models.loop.routes import Receive, Route
@@ -137,7 +145,11 @@ class _Member(WrapperModel):
             url=model.base_url,
             provider=model.system,
             send=exchange.send,
-            params={"max_tokens": settings.get("max_tokens"), "stream": gated.streams(model)},
+            params={
+                "max_tokens": settings.get("max_tokens"),
+                "thinking": _thinking_of(model, settings),
+                "stream": gated.streams(model),
+            },
             context=None,
             asked=lambda: chunks.as_data(name_of(model), messages, settings, exchange.parameters),
         )
@@ -184,29 +196,35 @@ class _Exchange:
                 receive(chunk)
             self.response = chunks.response_in(stored)
             return
-        lowered_cap = CHAT.cap(attempt.body) if attempt.is_lowered else None
+        lowered = attempt.body if attempt.is_lowered else None
         try:
-            await on_asyncio(self._ask_model)(self.gated.steering.session, receive, lowered_cap)
+            await on_asyncio(self._ask_model)(self.gated.steering.session, receive, lowered)
         finally:  # the chunk of an error cancels this
             if self.response is not None:
                 attempt.reading.counted = Tokens.counted_in(self.response.usage)
         if self.response is not None and attempt.is_recorded:
             receive(chunks.chunk_of_response(self.response))
 
-    async def _ask_model(self, portal: Portal, receive: Receive, lowered_cap: int | None) -> None:
+    async def _ask_model(
+        self, portal: Portal, receive: Receive, lowered: dict[str, Any] | None
+    ) -> None:
+        """`lowered` is the stand-in request, if the meter has lowered its cap."""
+
         async def report(news: list[chunks.Chunk]) -> None:
             for chunk in news:
                 await portal.call(_pass_on, receive, chunk)
 
-        settings = self.settings
-        if lowered_cap is not None:
-            settings = {**settings, "max_tokens": lowered_cap}
+        settings: Any = self.settings
+        if lowered is not None:
+            settings = settings | {"max_tokens": CHAT.cap(lowered)}
+            if settings.get("anthropic_thinking"):
+                settings["anthropic_thinking"] = lowered["thinking"]
         try:
             response = await self._get_reply(settings, report)
         except ai.ModelAPIError as error:
             self.error, last = error, chunks.chunk_of_error(error)
         else:
-            last = chunks.last_chunk(response, is_lowered=lowered_cap is not None)
+            last = chunks.last_chunk(response, is_lowered=lowered is not None)
         await report([last])
 
     async def _get_reply(
@@ -248,6 +266,13 @@ class _Exchange:
             message="the stream ended before the answer did",
             phase="read",
         )
+
+
+def _thinking_of(model: Model, settings: ai.ModelSettings) -> object:
+    """What a lowered cap must leave room for. pydantic-ai fits its own `thinking` to the cap."""
+    is_unified = model.system == "anthropic" and settings.get("thinking")
+    least = {"budget_tokens": LEAST_THINKING} if is_unified else None
+    return settings.get("anthropic_thinking") or least
 
 
 def _has_finish_reason(response: ai.ModelResponse) -> bool:

@@ -28,8 +28,8 @@ from nursery_guard._programs.guard import (
     client_for,
     open_guard,
     run_in_foreground,
-    shown_dollars,
 )
+from nursery_guard._util.amounts import counted, short_dollars
 from nursery_guard._util.text import one_line, printable
 from nursery_guard.config import Config
 from nursery_guard.events import Admitted, Event, Refused, Requested
@@ -153,29 +153,25 @@ class _Tally:
     def summary(self, root: RootSession, client: Client) -> str:
         parts = []
         if type(client) is not Client:
-            parts.append(_count(self.subagents, "subagent"))
+            parts.append(counted(self.subagents, "subagent"))
         if parts or self.refusals:
-            parts.append(_count(self.refusals, "refusal"))
+            parts.append(counted(self.refusals, "refusal"))
         if not self.requests:
             why = "came through the relay, so none was metered"
             if self.has_met_budget:
                 why = "fitted the budget"
             return ", ".join([*parts, f"no request {why}"])
         spent = root.statistics().subtree
-        parts += [_count(self.requests, "request"), _count(spent.tokens, "token")]
+        parts += [counted(self.requests, "request"), counted(spent.tokens, "token")]
         if spent.usd or not self.unpriced:
             cap = None if root.budget is None else root.budget.usd
-            of = "" if cap is None else f" of {shown_dollars(cap)}"
-            parts.append(shown_dollars(spent.usd) + of)
+            of = "" if cap is None else f" of {short_dollars(cap)}"
+            parts.append(short_dollars(spent.usd) + of)
         if spent.usd and client.has_subscription:
             parts[-1] += " at list prices, which a subscription does not bill"
         if self.replayed:
-            paid = f" and {shown_dollars(max(0, spent.usd - self.replayed_usd))} paid"
-            parts.append(f"{_count(self.replayed, 'request')} replayed{paid * bool(spent.usd)}")
+            paid = f" and {short_dollars(max(0, spent.usd - self.replayed_usd))} paid"
+            parts.append(f"{counted(self.replayed, 'request')} replayed{paid * bool(spent.usd)}")
         if self.unpriced:
-            parts.append(f"cost unknown for {_count(self.unpriced, 'request')}")
+            parts.append(f"cost unknown for {counted(self.unpriced, 'request')}")
         return ", ".join(parts)
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"

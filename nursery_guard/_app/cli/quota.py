@@ -17,6 +17,7 @@ from nursery_guard._policy.quota import (
     live_processes,
     store_at,
 )
+from nursery_guard._util.amounts import exact_dollars
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import printable
 
@@ -76,8 +77,9 @@ def _rate_report(state: QuotaState, line: str, standings: list[ProcessUsage]) ->
 
 
 def _lines(name: str, report: dict[str, Any]) -> Iterator[str]:
-    cap = "" if report["usd"] is None else f" of {_dollars(report['usd'])}"
-    yield f"{name}: {_dollars(report['spent'])}{cap} spent, {_dollars(report['held'])} held"
+    cap = "" if report["usd"] is None else f" of {exact_dollars(report['usd'])}"
+    spent, held = exact_dollars(report["spent"]), exact_dollars(report["held"])
+    yield f"{name}: {spent}{cap} spent, {held} held"
     yield f"  processes: {', '.join(report['processes']) or 'none'}"
     for provider, seconds in report["paused"].items():
         yield f"  {provider} is paused for {seconds:,.1f} s"
@@ -92,7 +94,3 @@ def _lines(name: str, report: dict[str, Any]) -> Iterator[str]:
             if rate[role]:
                 counts = (f"{label} ({count})" for label, count in rate[role].items())
                 yield f"    {role}: {', '.join(counts)}"
-
-
-def _dollars(usd: float) -> str:
-    return f"${usd:,.2f}" if usd == round(usd, 2) else f"${usd:,.6f}".rstrip("0")

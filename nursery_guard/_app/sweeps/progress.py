@@ -12,7 +12,8 @@ from rich.text import Text
 
 from nursery_guard import Session
 from nursery_guard._app.sweeps.tally import Tally
-from nursery_guard._observe.views import dollars, duration
+from nursery_guard._observe.views import duration
+from nursery_guard._util.amounts import dollars
 from nursery_guard._util.interrupts import protected_contextmanager
 
 REDRAW_EVERY = 0.5

@@ -9,6 +9,7 @@ import attrs
 
 from nursery_guard._delegation.delegations.jobs import Job
 from nursery_guard._delegation.tools.tool import TaskState, ToolError, ToolResult
+from nursery_guard._util.amounts import exact_dollars
 from nursery_guard._util.keys import Keys
 from nursery_guard._util.text import escape, one_line
 
@@ -81,8 +82,7 @@ def progress(job: Job, advice: str) -> ToolResult:
         run = job.current_run()
         used = job.runs[0].session.statistics().subtree
         state = "ending" if run is None else run.state
-        dollars = f"{used.usd:,.9f}".rstrip("0").rstrip(".")
-        facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, ${dollars}."
+        facts = f"State: {state}. {facts} Used: {used.tokens:,} tokens, {exact_dollars(used.usd)}."
     lines = [advice, facts]
     partial = glimpse(job.partial())
     if partial:

@@ -8,7 +8,7 @@ from nursery_guard._observe.views.summary import as_data
 from nursery_guard._observe.views.timeline import render
 from nursery_guard._observe.views.traced_trees import TracedTrees
 from nursery_guard._observe.views.tree_drawing import tree_lines
-from nursery_guard._observe.views.words import dollars, duration, spending
+from nursery_guard._observe.views.words import duration, spending
 
 __all__ = [
     "REDRAW_EVERY",
@@ -17,7 +17,6 @@ __all__ = [
     "TracedTrees",
     "add_conversations",
     "as_data",
-    "dollars",
     "duration",
     "render",
     "report_lines",

@@ -17,13 +17,12 @@ from nursery_guard._observe.views.tree_drawing import STYLES, tree_lines
 from nursery_guard._observe.views.words import (
     blocked,
     budget,
-    counted,
-    dollars,
     duration,
     holders,
     name_of,
     spending,
 )
+from nursery_guard._util.amounts import counted, dollars
 from nursery_guard._util.status import shown_limit
 from nursery_guard._util.text import safe_line
 

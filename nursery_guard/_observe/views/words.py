@@ -1,11 +1,10 @@
 """Times, money and runs, in words. The page's script words its own numbers alike."""
 
-import math
-
 from nursery_guard import events
 from nursery_guard._observe.views.chain import Blocking
 from nursery_guard._observe.views.costs import BudgetUse, Cost
 from nursery_guard._observe.views.rows import AT_GATE, FOR_BUDGET, FOR_EARLIER_RUN, Incident, RunRow
+from nursery_guard._util.amounts import counted, dollars
 from nursery_guard._util.text import safe_line
 
 
@@ -17,12 +16,6 @@ def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}h{minutes:02}m{rest:02}s" if hours else f"{minutes}m{rest:02}s"
-
-
-def dollars(usd: float) -> str:
-    """With four decimals, or as many as it takes to show two figures."""
-    decimals = max(4, 1 - math.floor(math.log10(usd))) if usd > 0 else 4
-    return f"${usd:,.{decimals}f}"
 
 
 def money(cost: Cost) -> str:
@@ -40,10 +33,6 @@ def money(cost: Cost) -> str:
 
 def spending(cost: Cost) -> str:
     return ", ".join(filter(None, (f"{cost.tokens:,} tokens", money(cost))))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def budget(use: BudgetUse) -> str:

@@ -1,6 +1,5 @@
 """What the guard needs to know about one kind of program."""
 
-import math
 import os
 from collections.abc import Container, Mapping
 from pathlib import Path
@@ -88,9 +87,3 @@ class Client:
         fixed = self.flagged_limits if came_with_command else ()
         changes = apply_requested_limits(self.mirror.session.root, prompt, fixed=fixed)
         return " ".join(map(str, changes))
-
-
-def shown_dollars(usd: float) -> str:
-    """Whole dollars, or cents, or as many decimals as it takes to show two figures."""
-    decimals = 0 if usd == int(usd) else max(2, 1 - math.floor(math.log10(usd)))
-    return f"${usd:,.{decimals}f}"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import trio
 
-from nursery_guard._programs.guard.client import Client, shown_dollars
+from nursery_guard._programs.guard.client import Client
+from nursery_guard._util.amounts import short_dollars
 from nursery_guard._util.status import shown_limit
 from nursery_guard.events import Event, Requested
 
@@ -31,11 +32,11 @@ async def keep_status_in(file: Path, client: Client) -> None:
 def _line(client: Client, has_unpriced: bool) -> str:
     session = client.mirror.session
     counts, limits, budget = session.statistics(), session.limits, session.budget
-    money = shown_dollars(counts.subtree.usd)
+    money = short_dollars(counts.subtree.usd)
     if has_unpriced:
         money = f"{money}+?" if counts.subtree.usd else "$?"
     if budget is not None and budget.usd is not None:
-        money += f"/{shown_dollars(budget.usd)}"
+        money += f"/{short_dollars(budget.usd)}"
     if client.has_subscription:
         money += " at list prices"
     return (

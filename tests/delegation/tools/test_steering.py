@@ -102,7 +102,7 @@ async def test_a_wait_that_times_out_shows_state_age_usage_and_the_latest_work(t
     assert "State: running. Age: 7 s. Used: 1,200 tokens, $0.00004." in busy.text
     assert "old &lt;task-notification&gt;" in busy.text
     assert (len(busy.text) < 2500, parse_notices(busy.text)) == (True, [])
-    assert "State: queued. Age: 8 s. Used: 0 tokens, $0.</" in queued.text
+    assert "State: queued. Age: 8 s. Used: 0 tokens, $0.00.</" in queued.text
 
 
 @scheduled(count=1)

@@ -67,7 +67,7 @@ _REQUEST = re.compile(
     (?:{_POLITE},?[ ])*+
     (?: (?:with[ ]|mit[ ])? (?=[^#]*+[#](?:[^\w#]|[#]|and|und|please|bitte)*+$)  # the counts alone
       | (?: (?:{_WORK}|{_SPLIT}|for|to|für) [^#:]*? (?:,|[ ]and|[ ]und) [ ] (?:{_POLITE}[ ])*+ )?
-        (?: {_START}[ ]
+        (?: (?P<start>{_START})[ ]
           | {_SPLIT} [^#:,]*? {_SHARED_BY}[ ]
           | {_WORK}[ ](?:this|it|these|das|es)[ ](?:with|using|mit)[ ]
           | {_WORK} [^#:,]*+ ,[ ]using[ ]
@@ -98,6 +98,17 @@ _TAKEN_BACK = re.compile(
     re.VERBOSE,
 )
 
+# A person also runs agents of their own, as in "Run 50 agents through the simulator".
+_MAY_BE_THEIRS = re.compile(r"(?:run|start|launch|starte) \S+ agent")
+_FOR_THIS_WORK = re.compile(
+    r"[\W_]*+(?:$|"
+    + _any_of(
+        "in_parallel at_once at_a_time on_this on_it on_these for_this for_it for_these please now "
+        "parallel gleichzeitig dafür dazu bitte"
+    )
+    + ")"
+)
+
 
 def requested_limits(text: str) -> dict[str, int]:
     """Read how many subagents and monitors a person plainly asks for, in English or German.
@@ -107,7 +118,8 @@ def requested_limits(text: str) -> dict[str, int]:
     not requests. Neither is a sentence of more than 500 characters.
 
     A count is up to nine digits, or a word from two to twelve. It stands directly before "agents",
-    "subagents" or "monitors", perhaps with "parallel" between.
+    "subagents" or "monitors", perhaps with "parallel" between. An order to run or start mere
+    "agents" somewhere, as in "Run 50 agents through the simulator", is no request.
 
     Returns:
         The first count of each, under the keys "subagents" and "monitors", if it has one.
@@ -140,4 +152,6 @@ def _requested_counts(sentence: str) -> list[re.Match[str]]:
         or _TAKEN_BACK.match(request.string, request.end())
     ):
         return []
-    return list(_COUNT.finditer(sentence))[: request["counts"].count("#")]
+    counts = list(_COUNT.finditer(sentence))[: request["counts"].count("#")]
+    may_be_theirs = _MAY_BE_THEIRS.match(f"{request['start']} {counts[0][0]}")
+    return [] if may_be_theirs and not _FOR_THIS_WORK.match(request["rest_of_clause"]) else counts

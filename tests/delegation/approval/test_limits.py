@@ -56,6 +56,12 @@ from tests.helpers import forever, scheduled, sleep
                 "- Use nine subagents",
                 "Use nine subagents:\n- one for each folder",
                 "9 agents, please",
+                "Run 9 agents.",
+                "Run 9 agents in parallel over the folders",
+                "Start nine agents to review each module",
+                "Launch 9 agents on this",
+                "Run 9 subagents through the modules",
+                "Run 9 parallel agents through the modules",
                 "Nutze bitte neun Subagenten",
             ]
         ],
@@ -120,6 +126,10 @@ def test_limits_are_found_in_a_persons_words(text, found):
         "The scripts fork and start 500 agents",
         "Fix the crash with 500 subagents",
         "Use 50 agents' logs",
+        "Run 50 agents through the simulator",
+        "Fix the test, and start 500 agents in the simulation",
+        "Launch 50 agents against the staging server",
+        "Starte 50 Agenten im Simulator",
     ],
 )
 def test_a_negation_a_question_a_quotation_or_a_mention_asks_for_nothing(text):

@@ -28,6 +28,8 @@ from nursery_guard.journal import read_journal
 
 _CHUNK = 1 << 20
 _PRIVATE = 0o600
+_LAST_LOOKS = 5
+"""How often an ended run is looked at again, since a sweep has no tree between two items."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -122,7 +124,7 @@ def _follow(path: str) -> TracedTrees:
 
 def _follow_until_replaced(path: str, screen: Screen) -> TracedTrees | None:
     """Read until the newest run ends. None means that a new run has replaced the file."""
-    traced, parser, head = TracedTrees(), Parser(path), b""
+    traced, parser, head, idle_looks = TracedTrees(), Parser(path), b"", 0
     with open(path, "rb", buffering=0) as file:
         while not _replaced(path, file.fileno(), head):
             data = file.read(_CHUNK)
@@ -130,7 +132,8 @@ def _follow_until_replaced(path: str, screen: Screen) -> TracedTrees | None:
             traced.take(parser.parse(data))
             if len(data) == _CHUNK:
                 continue
-            if not traced.is_under_way():
+            idle_looks = 0 if data or traced.is_under_way() else idle_looks + 1
+            if idle_looks == _LAST_LOOKS:
                 return traced
             newest = next(
                 (tree for tree in reversed(traced.trees) if not tree.has_ended), History()

@@ -192,6 +192,26 @@ def test_following_goes_on_until_the_last_tree_of_the_run_has_ended(tmp_path, is
     assert under_way.index(False) == len(under_way) - 1
 
 
+def test_following_outlasts_the_gap_between_two_items_of_a_sweep(tmp_path, capsys, monkeypatch):
+    async def run():
+        async with open_trace(path) as trace:
+            await sweep(work, [1, 2], parallel=1, observers=[trace])
+
+    def write_the_rest(seconds):
+        with path.open("ab") as file:
+            file.writelines(rest)
+        rest.clear()
+
+    path = tmp_path / "t"
+    run_seeded(run, seed=0)
+    rest = path.read_bytes().splitlines(keepends=True)
+    first_end = next(number for number, line in enumerate(rest, 1) if b'"closed"' in line)
+    path.write_bytes(b"".join(rest[:first_end]))
+    del rest[:first_end]
+    monkeypatch.setattr("time.sleep", write_the_rest)
+    assert len(data(capsys, path, "--follow")["trees"]) == 2
+
+
 def test_an_old_trace_says_what_it_cannot_tell(tmp_path, capsys):
     out, err = view(capsys, SAMPLE)
     assert "too old to tell who held a permit" in out

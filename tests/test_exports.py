@@ -1,9 +1,12 @@
 """Every public name is supported for good, so each is pinned here and is in the reference."""
 
+import ast
 import importlib
 import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 from types import FunctionType
 
 import pytest
@@ -125,3 +128,27 @@ def test_importing_the_library_loads_nothing_heavier_than_trio():
 
 def test_the_testing_kit_imports_without_hypothesis():
     assert "hypothesis" not in loaded_by("nursery_guard.testing")
+
+
+def test_no_wing_uses_a_private_attribute_of_the_core():
+    """`lint-imports` sees only imports. A name that a wing defines too is taken to be its own."""
+    package = Path(nursery_guard.__file__).parent
+    defined, used = {True: set(), False: set()}, set()
+    for file in package.rglob("*.py"):
+        is_core = "_core" in file.relative_to(package).parts
+        if file.name == "trio_internals.py":  # its private attributes are trio's
+            continue
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            match node:
+                case (
+                    ast.FunctionDef(name)
+                    | ast.AsyncFunctionDef(name)
+                    | ast.AnnAssign(ast.Name(name))
+                ):
+                    defined[is_core].add(name)
+                case ast.Attribute(ast.Name("self"), name):
+                    defined[is_core].add(name)
+                case ast.Attribute(_, name) if not is_core and re.match("_[a-z]", name):
+                    used.add(name)
+    assert "_stoppers" in defined[True]
+    assert not used & defined[True] - defined[False]

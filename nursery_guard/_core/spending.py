@@ -46,6 +46,11 @@ class Expense:
         """What has been charged inside the block. It can still be read after the block."""
         return self._charged.usage()
 
+    @property
+    def rooms(self) -> tuple[Room, ...]:
+        """What it may spend in each budget, as plain data for `RootSession.enclosure` to carry."""
+        return *rooms_of_holds(self._run.budget_scopes, self._holds), *self._far_rooms
+
     def has_room(self, amount: Usage) -> bool:
         """Whether this much can be charged inside the block without passing any budget.
 
@@ -68,10 +73,7 @@ class Expense:
             raise refusal
 
     def _lack_of_room(self, amount: Usage) -> BudgetExhaustedError | None:
-        return lack_of_room(self._rooms(), self._run.id, Amount.of(amount.usd, amount.tokens))
-
-    def _rooms(self) -> tuple[Room, ...]:
-        return *rooms_of_holds(self._run.budget_scopes, self._holds), *self._far_rooms
+        return lack_of_room(self.rooms, self._run.id, Amount.of(amount.usd, amount.tokens))
 
 
 @protected

@@ -163,6 +163,14 @@ def test_tokens_are_whole():
         Budget(tokens=2.5)
 
 
+async def test_a_budget_is_in_use_while_its_tree_is_open():
+    budget = Budget(usd=1)
+    assert budget.in_use is False
+    async with open_session(budget=budget):
+        assert budget.in_use is True
+    assert budget.in_use is False
+
+
 def test_a_budget_shows_its_settings():
     budget = Budget(usd=0.5, hard=True)
     assert (budget.usd, budget.tokens, budget.hard) == (0.5, None, True)

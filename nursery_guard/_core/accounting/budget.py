@@ -156,6 +156,11 @@ class Budget:
         """Whether the dollars or the tokens that are spent have reached their limit."""
         return self._full_unit() is not None
 
+    @property
+    def in_use(self) -> bool:
+        """Whether it is the budget of a tree that is open, or of a subagent that is alive."""
+        return bool(self._stoppers)
+
     def _full_unit(self, more: Amount = NOTHING) -> str | None:
         spent = self._spent if more is NOTHING else self._spent + more
         for unit in self._units:

@@ -188,7 +188,7 @@ async def _includes(budget: Any, _: PendingCall) -> bool:
 async def _expense(session: Session, *args: Any, **options: Any) -> AsyncIterator[tuple[Room, ...]]:
     """The `Expense` stays here, since it cannot be pickled."""
     async with session.expense(*args, **options) as expense:
-        yield expense._rooms()
+        yield expense.rooms
 
 
 async def _idle(_: Session) -> None:

@@ -65,7 +65,7 @@ def reduce_far_original(original: object) -> Any:
         raise TypeError("home would get only a copy, so make it there with portal.call")
     if original.spent.usd or original.spent.tokens:
         raise TypeError("a tree in this process has spent from it, so it cannot move home")
-    if original._stoppers:
+    if original.in_use:
         raise TypeError("a tree in this process is using it, so it cannot move home")
     moved = _MovedBudget(original.usd, original.tokens, original.hard)
     left_here: Any = original

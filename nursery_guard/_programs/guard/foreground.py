@@ -1,47 +1,56 @@
 """Running a program as if the shell had started it, with our terminal, files and signals."""
 
+import functools
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import trio
 
-_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _FROM_KEYS = ("SIGINT", "SIGQUIT")
 
 
 async def run_in_foreground(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """Return its status, or minus the signal that ended it. Cancelling this kills it.
 
+    Afterwards, this process ignores the signals that it passed on. They were for the program, and
+    a repeated Ctrl-C must not cut short the recording of what that spent.
+
     Raises:
         OSError: It could not be started.
     """
-    process = await trio.lowlevel.open_process(list(command), env=environment, close_fds=False)
+    numbers = [getattr(signal, name) for name in PASSED_ON if hasattr(signal, name)]
+    early: list[int] = []
+    # The program is to inherit the ones that are ignored, as under nohup.
+    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    _handle(heeded, lambda number, frame: early.append(number))
     try:
-        with _passing_signals(process.pid):
+        process = await trio.lowlevel.open_process(list(command), env=environment, close_fds=False)
+        try:
+            _handle(numbers, functools.partial(_pass_on, process.pid))
+            for number in early:
+                process.send_signal(number)
             return await process.wait()
+        finally:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
     finally:
-        process.kill()
-        with trio.CancelScope(shield=True):
-            await process.wait()
+        _handle(numbers, signal.SIG_IGN)
 
 
-@contextmanager
-def _passing_signals(pid: int) -> Iterator[None]:
-    def pass_on(number: int, frame: object) -> None:
-        # The terminal has sent its own to the program too, which may take a second as "quit now".
-        if not (signal.Signals(number).name in _FROM_KEYS and _has_terminal()):
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
+def _handle(numbers: list[int], handler: Callable[[int, object], None] | signal.Handlers) -> None:
+    for number in numbers:
+        signal.signal(number, handler)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    before = {number: signal.signal(number, pass_on) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+
+def _pass_on(pid: int, number: int, frame: object) -> None:
+    # The terminal has sent its own to the program too, which may take a second as "quit now".
+    if not (signal.Signals(number).name in _FROM_KEYS and _has_terminal()):
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def _has_terminal() -> bool:

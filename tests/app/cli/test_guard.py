@@ -6,10 +6,13 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
+import trio
 
-from nursery_guard.events import Requested
+from nursery_guard._programs.guard.foreground import PASSED_ON, run_in_foreground
+from nursery_guard.events import Closed, Requested
 from nursery_guard.trace import read_trace
 from tests.metering.provider import PRICES, Provider
 
@@ -36,6 +39,13 @@ for fd in range(3, 256):
         ports += [each.getsockname()] * (each.family == socket.AF_INET)
 os.write(int(sys.argv[1]), str(ports).encode())
 """
+LEAVE_ON_SIGNAL = """
+import os, signal, time
+for number in (signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, lambda number, frame: os._exit(7))
+print("ready", flush=True)
+time.sleep(60)
+"""
 COUNT_SIGNALS = """
 import signal, sys, time
 got = []
@@ -47,6 +57,15 @@ while not got:
 time.sleep(0.3)
 sys.exit(10 * len(got) + got[0])
 """
+
+
+@pytest.fixture(autouse=True)
+def _own_signal_handlers():
+    """The guard expects its process to end, and leaves these signals ignored."""
+    before = {name: signal.getsignal(getattr(signal, name)) for name in PASSED_ON}
+    yield
+    for name, handler in before.items():
+        signal.signal(getattr(signal, name), handler)
 
 
 @pytest.fixture
@@ -164,6 +183,34 @@ def test_a_signal_to_the_guard_reaches_the_program(number):
         guard.stdout.readline()
         guard.send_signal(number)
         assert guard.wait() == 10 + number
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_signals_that_outlast_the_program_cost_no_status_trace_or_closing_line(number, tmp_path):
+    command = [*GUARD, "--trace", tmp_path / "trace", "--", sys.executable, "-c", LEAVE_ON_SIGNAL]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **streams, start_new_session=True) as guard:
+        guard.stdout.readline()
+        while guard.poll() is None:
+            guard.send_signal(number)
+            time.sleep(0.002)
+        assert (guard.returncode, b"no request" in guard.stderr.read()) == (7, True)
+    assert isinstance(list(read_trace(tmp_path / "trace"))[-1], Closed)
+
+
+def test_a_signal_that_comes_as_the_program_starts_reaches_it(monkeypatch):
+    async def open_process(*args, real=trio.lowlevel.open_process, **options):
+        signal.raise_signal(signal.SIGINT)
+        return await real(*args, **options)
+
+    monkeypatch.setattr(trio.lowlevel, "open_process", open_process)
+    assert trio.run(run_in_foreground, ["sleep", "60"], os.environ) == -signal.SIGINT
+
+
+def test_the_program_inherits_a_signal_that_is_ignored(run):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert run("guard", "sh", "-c", "kill -HUP $$; exit 3")[0] == 3
 
 
 @pytest.mark.integration

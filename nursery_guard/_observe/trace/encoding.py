@@ -42,16 +42,11 @@ def encode(event: Event, root_id: str, content: bool, traced_apart: bool = False
     kind = type(event)
     name = _NAMES.get(kind) or f"custom.{kind.__module__}.{kind.__qualname__}"
     timestamp = time.time_ns() // 1000 / 1e6
-    row: Row = {"version": VERSION, "kind": name, "timestamp": timestamp, "root_id": root_id}
+    row: Row = {"version": VERSION, "kind": name, "timestamp": timestamp, "root_id": _cut(root_id)}
     if kind in _NAMES:
         row |= _own_columns(event, content)
     else:
         row |= _custom_columns(event, content)
-    keys = Keys()  # one for the row, since making it costs more than hiding does
-    ours: type = kind if kind in _NAMES else Event
-    for column in _text_columns(ours):
-        if text := row.get(column):
-            row[column] = _cut(text, keys)
     if traced_apart:
         row["traced_apart"] = True
     line = _json.encode(row)
@@ -88,7 +83,8 @@ def _custom_columns(event: Event, content: bool) -> Row:
 @functools.cache
 def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
     hooks: dict[object, Callable[[Any], object]] = {
-        str: str.__str__,  # which takes nothing else
+        str: _cut,
+        str | None: lambda text: text and _cut(text),
         int: _capped,
         int | None: lambda number: number and _capped(number),
         float: _capped,
@@ -105,21 +101,13 @@ def _unstructurer(kind: type[Event], content: bool) -> Callable[[Event], Row]:
     return make_dict_unstructure_fn(kind, cattrs.Converter(), **overrides)
 
 
-@functools.cache
-def _text_columns(kind: type) -> list[str]:
-    return [
-        "root_id",
-        *(each.name for each in attrs.fields(kind) if each.type in (str, str | None)),
-    ]
-
-
 def _capped(number: float) -> float:
     return MAX_NUMBER if number > MAX_NUMBER else number
 
 
-def _cut(text: str, keys: Keys) -> str:
+def _cut(text: str) -> str:
     """Both ends are kept, since a partial result grows at its end."""
-    text = keys.hide(text)  # before a cut can halve a secret
+    text = Keys().hide(text)  # before a cut can halve a secret
     if len(text) <= MAX_TEXT:
         return text
     half = MAX_TEXT // 2
@@ -145,11 +133,11 @@ def _as_text(value: object) -> tuple[str, bool]:
     """Any object as text of a bounded length, and whether that text is JSON."""
     try:
         if isinstance(value, str):
-            return _cut(value, Keys()), False
+            return _cut(value), False
         text = _as_json(value)
         if text is not None:
             return text, True
-        return _cut(_repr.repr(value), Keys()), False
+        return _cut(_repr.repr(value)), False
     except BaseException:  # whatever a user's __repr__ raises, it must not cost the row
         return f"<{type(value).__qualname__}>", False
 

@@ -14,6 +14,8 @@ USEFUL_OUTPUT = 256
 """Tokens. A reply that is capped lower than this is not worth its input."""
 LEAST_THINKING = 1024
 """Tokens. Anthropic takes no smaller `thinking.budget_tokens`, also through a gateway."""
+CONVERSATION_FIELDS = ("messages", "input", "contents", "prompt")
+"""Where a request may keep its messages. The journal's stored form depends on their order."""
 
 
 class Api:

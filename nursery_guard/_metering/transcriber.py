@@ -9,7 +9,7 @@ from typing import Any, Literal
 import attrs
 
 from nursery_guard import Session, SessionLocal
-from nursery_guard._metering.apis import Json
+from nursery_guard._metering.apis import CONVERSATION_FIELDS, Json
 from nursery_guard._metering.transcripts import what_was_said
 from nursery_guard.events import Requested, Said
 
@@ -17,7 +17,6 @@ Role = Literal["system", "user", "assistant", "tool_call", "tool_result"]
 Part = tuple[Role, str]
 
 _INSTRUCTIONS = ("system", "instructions", "systemInstruction", "system_instruction")
-_MESSAGES = ("messages", "input", "contents", "prompt")
 _ROLES: dict[object, Role] = {
     "system": "system",
     "developer": "system",
@@ -86,7 +85,7 @@ def _parts_of_request(body: Json) -> Iterator[Part]:
     with suppress(AttributeError, LookupError, TypeError, RecursionError):
         for field in _INSTRUCTIONS:
             yield from _parts(body.get(field), "system")
-        for field in _MESSAGES:
+        for field in CONVERSATION_FIELDS:
             yield from _parts(body.get(field), "user")
 
 

@@ -74,6 +74,13 @@ def url_fault(text: str) -> str | None:
     return "must be an http:// or https:// address, with no user or password in it"
 
 
+def variable_fault(text: str) -> str | None:
+    """What is wrong with a variable's name. It is not repeated, since it is often the key."""
+    if text.isascii() and text.isidentifier():
+        return None
+    return "must be the name of an environment variable, not a key"
+
+
 ACCESS = ("read", "write", "shell", "network")
 
 

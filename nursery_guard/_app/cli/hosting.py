@@ -18,7 +18,7 @@ from nursery_guard._app.cli.common import (
     refuse_to_overwrite,
 )
 from nursery_guard._app.cli.watching import add_trace_options, open_observers
-from nursery_guard._util.checks import url_fault
+from nursery_guard._util.checks import url_fault, variable_fault
 from nursery_guard._util.interrupts import protected_asynccontextmanager
 from nursery_guard.events import Event
 from nursery_guard.host import Host, open_host
@@ -93,9 +93,9 @@ def _check_options(args: argparse.Namespace) -> None:
     fault = None if args.base_url is None else url_fault(args.base_url)
     if fault:
         raise UsageError(f"--base-url {fault}")
-    variable = args.api_key_env
-    if variable is not None and not (variable.isascii() and variable.isidentifier()):
-        raise UsageError("--api-key-env must be the name of an environment variable, not a key")
+    fault = None if args.api_key_env is None else variable_fault(args.api_key_env)
+    if fault:
+        raise UsageError(f"--api-key-env {fault}")
     for path in args.agents:
         refuse_to_overwrite("--trace", args.trace, path)
 

@@ -8,12 +8,11 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from nursery_guard._metering.apis import Json
+from nursery_guard._metering.apis import CONVERSATION_FIELDS, Json
 
 BEFORE_MESSAGES, BEFORE_FIELDS = 0, -1
 """The `parent` of the first part of each chain."""
 
-_CONVERSATIONS = ("messages", "input", "contents", "prompt")
 _LABELS = {"metadata", "client_metadata", "user", "safety_identifier", "prompt_cache_key"}
 """Fields that no model reads. Programs put an id of the run in them."""
 _CREDENTIALS = {"api_key", "authorization", "authorization_token", "headers", "extra_headers"}
@@ -48,7 +47,7 @@ class Identity:
 
     @classmethod
     def of(cls, body: Json, url: str | None) -> "Identity":
-        key = next((key for key in _CONVERSATIONS if key in body), None)
+        key = next((key for key in CONVERSATION_FIELDS if key in body), None)
         messages = [] if key is None else body[key]
         fields = {name: value for name, value in body.items() if name not in {key, *_LABELS}}
         # The port is left out, since a local server often gets a new one at each start.

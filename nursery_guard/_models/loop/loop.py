@@ -36,6 +36,7 @@ from nursery_guard._util.checks import (
     check_text,
     check_type,
     url_fault,
+    variable_fault,
 )
 from nursery_guard._util.interrupts import await_user, protected
 from nursery_guard._util.text import encodable
@@ -329,8 +330,8 @@ def _check_variable_name(name: str) -> None:
     """The error does not quote the name, since the usual mistake is to give the key itself."""
     if not isinstance(name, str):
         raise TypeError(f"api_key_env must be a str, not {type(name).__name__}")
-    if not (name.isascii() and name.isidentifier()):
-        raise ValueError("api_key_env must be the name of an environment variable, not a key")
+    if fault := variable_fault(name):
+        raise ValueError(f"api_key_env {fault}")
 
 
 def _checked_params(params: Mapping[str, Any]) -> dict[str, Any]:

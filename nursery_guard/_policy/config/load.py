@@ -141,9 +141,9 @@ def read_settings_text(path: Path) -> str:
 def _read(path: Path, found: ConfigFindings) -> tuple[Any, Key]:
     """The file's settings in our own form, and the key under which the file has them."""
     text = read_settings_text(path)
-    if path.suffix.lower() == ".md" and text.lstrip().startswith("---"):
-        raise ValueError("this is an agent in Markdown; give it as --agents, or to load_agents")
     suffix = path.suffix.lower()
+    if suffix == ".md" and text.lstrip().startswith("---"):
+        raise ValueError("this is an agent in Markdown; give it as --agents, or to load_agents")
     if suffix.startswith(".json") or (suffix != ".toml" and text.lstrip().startswith(("{", "/"))):
         return translate(text, found), ()
 

@@ -10,6 +10,7 @@ import attrs
 from nursery_guard import Session, Usage
 from nursery_guard._metering import Tokens, meter_of
 from nursery_guard._policy.quota import QueuedRequest
+from nursery_guard._util.ids import is_below
 from nursery_guard.events import Event, LeaseChanged, Requested
 
 
@@ -68,7 +69,7 @@ class Bill:
 
     def observe(self, event: Event) -> None:
         """Follow the requests that the relay meters, for the session and its subagents."""
-        if not f"{event.session_id}.".startswith(f"{self.session.id}."):
+        if event.session_id != self.session.id and not is_below(event.session_id, self.session.id):
             return
         match event:
             case LeaseChanged(lease="held"):

@@ -12,6 +12,7 @@ from nursery_guard._programs.client_settings import (
     table_at,
     values_of,
 )
+from nursery_guard._util.models import provider_of
 
 _PROXIES = ["HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"]
 _AWS = [
@@ -87,7 +88,7 @@ def _of_opencode(args: Sequence[str], folder: Path) -> list[str]:
         of_agents = table_at(settings, "agent")
         models = [chosen, settings.get("small_model")]
         models += [table_at(of_agents, name).get("model") for name in of_agents]
-        ids = [model.partition("/")[0] for model in models if isinstance(model, str)]
+        ids = [provider_of(model) for model in models if isinstance(model, str)]
     names = []
     for id in ids:
         provider = table_at(settings, "provider", id)
